@@ -1,0 +1,1 @@
+"""The normtools command. Nothing here is a public Python interface."""

@@ -1,0 +1,3 @@
+from normtools_cli.main import main
+
+main()

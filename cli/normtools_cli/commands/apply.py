@@ -1,0 +1,23 @@
+import click
+
+import normtools as nt
+from normtools_cli.options import ModelOptions, OutputOptions, model_options, output_options
+from normtools_cli.results import check_outputs
+
+
+@click.command("apply")
+@model_options
+@click.argument("stats", type=click.Path(readable=False))
+@output_options(saves=True)
+def command(source: ModelOptions, stats: str, out: OutputOptions) -> None:
+    """Put statistics saved with --stats-only into their model.
+
+    \b
+    Example:
+      normtools apply model.safetensors night.safetensors -o night-model.safetensors
+    """
+    check_outputs(out, source.model)
+    from normtools_cli.workbench import Workbench
+
+    bench = Workbench(source)
+    bench.finish(nt.apply(bench.model, stats), out)

@@ -1,0 +1,59 @@
+import shlex
+from dataclasses import replace
+
+import click
+
+import normtools as nt
+from normtools_cli.options import (
+    DataOptions,
+    ModelOptions,
+    OutputOptions,
+    data_options,
+    layers_option,
+    model_options,
+    output_options,
+)
+from normtools_cli.results import check_outputs
+
+_CARRIED = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "max_samples")
+
+
+@click.command("drift")
+@model_options
+@layers_option
+@data_options()
+@output_options()
+def command(
+    source: ModelOptions, layers: tuple[str, ...] | None, data: DataOptions, out: OutputOptions
+) -> None:
+    """Measure how far stored statistics are from your data's.
+
+    \b
+    Example:
+      normtools drift model.safetensors --data photos/ --html drift.html
+    """
+    check_outputs(out, source.model)
+    from normtools_cli.workbench import Workbench
+
+    bench = Workbench(source, data.device)
+    report = nt.drift(bench.model, layers=layers, **bench.data_arguments(data))
+    typed = {
+        "MODEL": shlex.join([source.model, *_flags(source, ("arch", "factory", "weights"))]),
+        "DATA": " --data ".join(map(shlex.quote, data.data)),
+    }
+    typed["DATA"] = " ".join([typed["DATA"], *map(shlex.quote, _flags(data, _CARRIED))])
+    bench.finish(
+        replace(report, command=" ".join(typed.get(word, word) for word in report.command.split())), out
+    )
+
+
+def _flags(options: object, names: tuple[str, ...]) -> list[str]:
+    """The options that the suggested command needs too."""
+    words = []
+    for name in names:
+        if (value := getattr(options, name)) is not None:
+            words += [
+                f"--{name.replace('_', '-')}",
+                ",".join(map(str, value)) if isinstance(value, tuple) else str(value),
+            ]
+    return words

@@ -1,0 +1,36 @@
+import click
+
+import normtools as nt
+from normtools_cli.options import (
+    ModelOptions,
+    OutputOptions,
+    input_shape_option,
+    layers_option,
+    model_options,
+    output_options,
+)
+from normtools_cli.results import check_outputs
+
+
+@click.command("fold")
+@model_options
+@layers_option
+@input_shape_option
+@output_options(saves=True)
+def command(
+    source: ModelOptions,
+    layers: tuple[str, ...] | None,
+    input_shape: tuple[int, ...] | None,
+    out: OutputOptions,
+) -> None:
+    """Merge BatchNorm into the layer before it, for inference.
+
+    \b
+    Example:
+      normtools fold model.safetensors -o folded.safetensors
+    """
+    check_outputs(out, source.model)
+    from normtools_cli.workbench import Workbench
+
+    bench = Workbench(source)
+    bench.finish(nt.fold(bench.model, bench.example(input_shape), layers=layers), out)

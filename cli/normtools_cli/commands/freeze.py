@@ -1,0 +1,26 @@
+import click
+
+import normtools as nt
+from normtools_cli.options import ModelOptions, OutputOptions, layers_option, model_options, output_options
+from normtools_cli.results import check_outputs
+
+
+@click.command("freeze")
+@model_options
+@layers_option
+@click.option("--parameters", is_flag=True, help="Also stop the gradients of weights and biases.")
+@output_options(saves=True)
+def command(
+    source: ModelOptions, layers: tuple[str, ...] | None, parameters: bool, out: OutputOptions
+) -> None:
+    """Fix BatchNorm statistics, also in train mode.
+
+    \b
+    Example:
+      normtools freeze model.safetensors -o frozen.safetensors
+    """
+    check_outputs(out, source.model)
+    from normtools_cli.workbench import Workbench
+
+    bench = Workbench(source)
+    bench.finish(nt.freeze(bench.model, layers=layers, parameters=parameters), out)

@@ -1,0 +1,70 @@
+import os
+from typing import Any
+
+import click
+
+import normtools as nt
+from normtools_cli.options import (
+    DataOptions,
+    ModelOptions,
+    OutputOptions,
+    data_options,
+    layers_option,
+    model_options,
+    output_options,
+)
+from normtools_cli.results import check_outputs
+
+
+@click.command("recalibrate")
+@model_options
+@click.option(
+    "--validate",
+    type=click.Path(readable=False),
+    help="Labelled data. Searches for the best --keep, and changes nothing if nothing helps.",
+)
+@click.option(
+    "--keep",
+    type=click.FloatRange(0, 1),
+    metavar="K",
+    help="Share of the stored statistics that stays, 0 to 1.",
+)
+@click.option(
+    "--method",
+    type=click.Choice(["auto", "exact", "pooled", "average", "ema"]),
+    default="auto",
+    help="Default: auto.",
+)
+@layers_option
+@click.option("--frozen", is_flag=True, help="Include frozen BatchNorm layers.")
+@click.option("--stats-only", is_flag=True, help="Write only the statistics, for 'normtools apply'.")
+@data_options()
+@output_options(saves=True)
+def command(
+    source: ModelOptions,
+    validate: str | None,
+    stats_only: bool,
+    data: DataOptions,
+    out: OutputOptions,
+    **options: Any,
+) -> None:
+    """Measure BatchNorm statistics afresh on your data.
+
+    Under torchrun, the processes share the files and the first writes the result.
+
+    \b
+    Example:
+      normtools recalibrate timm/resnet18.a1_in1k --data photos/ -o tuned.safetensors
+    """
+    leader = os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
+    if leader:
+        check_outputs(out, source.model)
+    from normtools_cli.workbench import Workbench, process_group
+
+    with process_group(data.device) as distributed:
+        bench = Workbench(source, data.device)
+        options |= bench.data_arguments(data)
+        labelled = bench.dataset(data, (validate,), None) if validate else None
+        report = nt.recalibrate(bench.model, validate=labelled, distributed=distributed, **options)
+    if leader:
+        bench.finish(report, out, stats_only)

@@ -1,0 +1,68 @@
+from dataclasses import replace
+from typing import Any
+
+import click
+
+import normtools as nt
+from normtools_cli.options import (
+    DataOptions,
+    ModelOptions,
+    OutputOptions,
+    data_options,
+    input_shape_option,
+    layers_option,
+    model_options,
+    output_options,
+)
+from normtools_cli.results import check_outputs
+
+
+@click.command("swap")
+@model_options
+@click.option(
+    "--to", type=click.Choice(["group", "layer", "instance", "rms"]), default="group", help="Default: group."
+)
+@click.option(
+    "--groups",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=32,
+    help="At most this many groups. Default: 32.",
+)
+@click.option(
+    "--rebalance",
+    is_flag=True,
+    help="Also standardise channels inside the layer before each norm. Needs --data.",
+)
+@layers_option
+@input_shape_option
+@click.option("--dry-run", is_flag=True, help="Show the plan, and write no model.")
+@data_options(required=False)
+@output_options(saves=True, required=False)
+def command(
+    source: ModelOptions,
+    input_shape: tuple[int, ...] | None,
+    data: DataOptions,
+    out: OutputOptions,
+    **options: Any,
+) -> None:
+    """Replace BatchNorm by a norm that ignores the batch.
+
+    With --data, about a hundred unlabelled samples, the model keeps most of what it learned.
+
+    \b
+    Example:
+      normtools swap timm/resnet18.a1_in1k --to group --data photos/ --rebalance -o gn.safetensors
+    """
+    if options["dry_run"]:
+        out = replace(out, output=None)
+    elif out.output is None:
+        raise click.UsageError("give -o OUTPUT, or --dry-run to see the plan")
+    if options["rebalance"] and not data.data:
+        raise click.UsageError("--rebalance needs --data")
+    check_outputs(out, source.model)
+    from normtools_cli.workbench import Workbench
+
+    bench = Workbench(source, data.device)
+    example = bench.example(input_shape) if input_shape else None
+    bench.finish(nt.swap(bench.model, example=example, **options, **bench.data_arguments(data)), out)

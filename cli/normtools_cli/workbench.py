@@ -1,0 +1,129 @@
+"""Open what a command works on. Importing this imports torch, so commands do it late."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import click
+import torch
+import torch.distributed as dist
+
+from normtools.checkpoints.loading import open_model
+from normtools.checkpoints.saving import widen, write
+from normtools.data.array_set import ARRAY_SUFFIXES, arrays
+from normtools.data.image_set import images
+from normtools.data.samples import Samples
+from normtools.data.traits import declared_example
+from normtools.errors import ArgumentError, brief
+from normtools.layers.history import description_of, set_description
+from normtools.layers.state import resolve_device
+from normtools.reports.base import Report
+from normtools_cli.options import DataOptions, ModelOptions, OutputOptions
+from normtools_cli.results import deliver
+
+_IMAGE_OPTIONS = ("input_size", "interpolation", "crop_pct", "crop_mode")
+
+
+class Workbench:
+    """A loaded model. Half-precision checkpoints are worked on in float32 and saved as they came."""
+
+    def __init__(self, source: ModelOptions, device: str = "cpu", *, inspecting: bool = False) -> None:
+        if source.arch and source.factory:
+            raise click.UsageError("--arch and --factory both say what the network is; give one of them")
+        resolve_device(device)
+        factory = _import(source.factory) if source.factory else None
+        self.loaded = open_model(
+            source.model,
+            arch=source.arch,
+            model=None,
+            factory=factory,
+            weights=source.weights,
+            lenient=inspecting,
+        )
+        self.model = self.loaded.model
+        self._dtypes = {} if inspecting else widen(self.model)
+
+    def dataset(self, options: DataOptions, paths: tuple[str, ...], max_samples: int | None) -> Samples:
+        shard = (
+            (dist.get_rank(), dist.get_world_size())
+            if dist.is_available() and dist.is_initialized()
+            else (0, 1)
+        )
+        given = asdict(options)
+        common: dict[str, Any] = {name: given[name] for name in ("seed", "batch_size", "mean", "std")} | {
+            "shard": shard,
+            "max_samples": max_samples,
+        }
+        geometry = {name: given[name] for name in _IMAGE_OPTIONS if given[name] is not None}
+        if any(path.lower().endswith(ARRAY_SUFFIXES) for path in paths):
+            if len(paths) > 1 or geometry:
+                raise click.UsageError(
+                    "an array file stands alone and is not resized; leave out other data and the image size options"
+                )
+            return arrays(paths[0], self.model, **common)
+        dataset = images(paths, self.model, progress=_progress(options), **common, **geometry)
+        if geometry or options.mean or options.std:  # The saved statistics belong to these settings.
+            set_description(
+                self.model, description_of(self.model)._replace(preprocessing=dataset.preprocessing)
+            )
+        return dataset
+
+    def data_arguments(self, options: DataOptions) -> dict[str, Any]:
+        return {
+            "data": self.dataset(options, options.data, options.max_samples) if options.data else None,
+            "mask": False if options.no_mask else None,
+            "device": options.device,
+            "memory": options.memory,
+            "progress": _progress(options),
+        }
+
+    def example(self, shape: tuple[int, ...] | None, samples: int = 2) -> torch.Tensor:
+        example = declared_example(self.model, shape, samples)
+        if example is None:
+            raise ArgumentError(
+                "the model does not declare its input; give the shape of one sample, as in --input-shape 3,224,224"
+            )
+        return example
+
+    def finish(self, report: Report, out: OutputOptions, stats_only: bool = False) -> None:
+        if out.output is not None:
+            write(self.model, out.output, stats_only, self._dtypes)
+        deliver(report, out)
+
+
+def _progress(options: DataOptions) -> bool:
+    shown = sys.stderr.isatty() if options.progress is None else options.progress
+    return shown and os.environ.get("RANK", "0") == "0"
+
+
+def _import(spec: str) -> Any:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        factory = pkgutil.resolve_name(spec)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ArgumentError(
+            f"cannot import {spec} ({brief(error)}); write --factory package.module:callable"
+        ) from None
+    if not callable(factory):
+        raise ArgumentError(f"{spec} is not callable; write --factory package.module:callable")
+    return factory
+
+
+@contextmanager
+def process_group(device: str) -> Iterator[bool]:
+    """Join the other processes if torchrun started this one. Yields whether it did."""
+    if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "LOCAL_RANK" not in os.environ:
+        yield False
+        return
+    if device == "cuda" and resolve_device(device):
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("gloo")  # Only moments are exchanged, and those go through the host.
+    try:
+        yield True
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,46 @@
+"""Write new statistics into real layers, all or none."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor, nn
+
+from normtools.engine.moments import as_statistics
+from normtools.errors import ModelError
+from normtools.formats.keys import COUNTER
+from normtools.layers.catalog import own_tensor
+from normtools.layers.history import mark_recalibrated
+from normtools.layers.state import transaction
+from normtools.layers.walk import Norm
+from normtools.reports.base import label
+from normtools.reports.statistics import Shift
+
+NewStatistics = Mapping[Norm, Sequence[Tensor]]
+
+
+def require_representable(norm: Norm, values: Sequence[Tensor]) -> None:
+    for buffer, value in zip(norm.statistics, values, strict=True):
+        if not value.to(buffer.dtype).isfinite().all():
+            raise ModelError(
+                f"a statistic of {label(norm.name)} is {float(value.abs().max()):.3g}, which overflows "
+                f"{buffer.dtype}; keep the norm layers in float32, or use bfloat16"
+            )
+
+
+def shifts(new: NewStatistics) -> list[Shift]:
+    """From what the layers hold now to the new values."""
+    return [
+        Shift(as_statistics(*norm.statistics), as_statistics(*values), norm.eps)
+        for norm, values in new.items()
+    ]
+
+
+def commit(model: nn.Module, new: NewStatistics, *, fresh: bool, steps: Mapping[Norm, int]) -> None:
+    """`fresh` says that nothing is left of the old values; `steps` adds to the batch counters."""
+    with transaction(model) as changes:
+        for norm, values in new.items():
+            for buffer, value in zip(norm.statistics, values, strict=True):
+                changes.write(buffer, value)
+            if norm in steps and (counter := own_tensor(norm.module, COUNTER)) is not None:
+                changes.write(counter, counter + steps[norm])
+            if fresh:
+                mark_recalibrated(norm.module)

@@ -1,0 +1,213 @@
+"""Build a network from a name in timm's or transformers' own registry. Nothing from a file is imported."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from normtools.checkpoints.weights import State, find_tensor
+from normtools.data.traits import for_channels, timm_config
+from normtools.errors import CheckpointError, NormToolsError, brief, some, warn
+from normtools.formats.config import Description
+from normtools.formats.keys import COUNTER
+from normtools.formats.manifest import Architecture
+from normtools.layers.state import same_random_state
+
+# Settings that would make a library read other files, or fetch and run code.
+_UNSAFE = (
+    *("pretrained", "checkpoint_path", "cache_dir", "device", "model_name", "auto_map", "custom_pipelines"),
+    *(
+        "attn_implementation",
+        "experts_implementation",
+        "trust_remote_code",
+        "use_pretrained",
+        "transformers_weights",
+    ),
+)
+
+
+def build(description: Description, architecture: Architecture) -> nn.Module:
+    """A network with random weights."""
+    try:
+        with same_random_state():
+            if architecture.library == "timm":
+                return _build_timm(description, architecture)
+            cls, config = _transformers_parts(architecture)
+            model: nn.Module = cls.from_config(config) if architecture.name == "AutoModel" else cls(config)
+            return model
+    except NormToolsError:
+        raise
+    except Exception as error:  # Constructors reject odd arguments in many ways.
+        raise CheckpointError(
+            f"cannot build {architecture.name} ({brief(error)}); build it yourself for model= or --factory"
+        ) from None
+
+
+def _build_timm(description: Description, architecture: Architecture) -> nn.Module:
+    import timm
+
+    name = architecture.name
+    if not timm.is_model(name) or ":" in name or "/" in name:
+        raise CheckpointError(f"timm has no architecture called {name}; {_suggestion(name)}")
+    overlay: dict[str, Any] = {}
+    if settings := description.preprocessing:
+        overlay = {
+            key: value for key, value in asdict(settings).items() if value is not None and key != "processor"
+        }
+    model: nn.Module = timm.create_model(name, pretrained_cfg_overlay=overlay, **_safe(architecture.args))
+    return model
+
+
+def _suggestion(name: str) -> str:
+    import difflib
+
+    import timm
+
+    close = difflib.get_close_matches(name, timm.list_models())
+    return (
+        f"did you mean {some(close)}?"
+        if close
+        else "check the name, upgrade timm, or use --factory or model="
+    )
+
+
+def timm_pretrained(name: str) -> nn.Module:
+    import timm
+
+    if not timm.is_model(name):
+        raise CheckpointError(f"{name} is not a file, a folder or a timm model; {_suggestion(name)}")
+    try:
+        with same_random_state():
+            model: nn.Module = timm.create_model(name, pretrained=True)
+    except Exception as error:  # Network and loading errors share no base class.
+        raise CheckpointError(
+            f"cannot get pretrained weights for {name} ({brief(error)}); give a checkpoint file with --arch"
+        ) from None
+    return model
+
+
+def sized_for(description: Description, architecture: Architecture, state: State) -> Description:
+    """Take a timm model's head size and input channels from its weights."""
+    if architecture.library != "timm":
+        return description._replace(architecture=architecture)
+    args = {key: value for key, value in architecture.args.items() if key != "in_chans"}
+    default = skeleton(
+        Description(), replace(architecture, args={k: v for k, v in args.items() if k != "num_classes"})
+    )
+    config, shapes = timm_config(default), {key: tensor.shape for key, tensor in default.state_dict().items()}
+    heads, stems = (
+        [f"{name}.weight" for name in _names(config.get(part))] for part in ("classifier", "first_conv")
+    )
+    if heads and (head := find_tensor(state, heads[0])) is not None and head.ndim:
+        args["num_classes"] = len(head)
+    elif heads and heads[0] in shapes:
+        args.setdefault("num_classes", 0)
+    channels = architecture.args.get("in_chans")
+    stem = find_tensor(state, stems[0]) if stems and stems[0] in shapes else None
+    if stem is not None and stem.ndim > 1:
+        usual = getattr(default, "in_chans", 3)
+        channels = (
+            usual * stem.shape[1] // shapes[stems[0]][1] if stem.shape[1] != shapes[stems[0]][1] else None
+        )
+    settings = description.preprocessing
+    if channels:
+        args["in_chans"] = channels
+        if settings and settings.input_size:
+            settings = for_channels(replace(settings, input_size=(channels, *settings.input_size[1:])))
+    return description._replace(architecture=replace(architecture, args=args), preprocessing=settings)
+
+
+def skeleton(description: Description, architecture: Architecture) -> nn.Module:
+    """The network's structure, without the cost of its weights where it allows that."""
+    try:
+        with torch.device("meta"):
+            return build(description, architecture)
+    except CheckpointError:
+        return build(description, architecture)
+
+
+def from_published(architecture: Architecture, state: State, source: object) -> tuple[nn.Module, list[str]]:
+    """Load through transformers, which renames the keys of published files. Also gives the missing keys."""
+    cls, config = _transformers_parts(architecture)
+    import transformers
+
+    if architecture.name == "AutoModel":
+        cls = type(skeleton(Description(), architecture))
+    log = transformers.logging
+    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    dtypes = [tensor.dtype for tensor in state.values() if tensor.is_floating_point()]
+    try:
+        with same_random_state():
+            copies = {key: tensor.clone() for key, tensor in state.items()}  # The originals map the file.
+            model, info = cls.from_pretrained(
+                None,
+                config=config,
+                state_dict=copies,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                dtype=max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32),
+            )
+    except (RuntimeError, ValueError, TypeError, OSError) as error:
+        raise CheckpointError(
+            f"transformers cannot load {source} ({brief(error)}); check its config.json"
+        ) from None
+    finally:
+        log.set_verbosity(verbosity)
+        if bars:
+            log.enable_progress_bar()
+    if wrong := sorted(entry[0] for entry in info["mismatched_keys"]):
+        raise CheckpointError(
+            f"{source} does not fit its config.json: {some(wrong)} have other shapes; use the matching config"
+        )
+    if unused := sorted(key for key in info["unexpected_keys"] if not key.endswith(COUNTER)):
+        warn(f"{architecture.name} does not use {some(unused)} from {source}, so saving it leaves them out")
+    return model, sorted(key for key in info["missing_keys"] if not key.endswith(COUNTER))
+
+
+def _transformers_parts(architecture: Architecture) -> tuple[Any, Any]:
+    try:
+        import transformers
+    except ImportError:
+        raise CheckpointError(
+            "this is a transformers model; install that library: pip install transformers"
+        ) from None
+    args = _safe(architecture.args)
+    cls = getattr(transformers, architecture.name, None) if architecture.name.isidentifier() else None
+    known = architecture.name == "AutoModel" or (
+        isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)
+    )
+    if (
+        not known
+        or str(args.get("model_type")) not in transformers.CONFIG_MAPPING
+        or args.get("quantization_config")
+    ):
+        raise CheckpointError(
+            f"{architecture.name} is quantised or not part of transformers, and remote code is never run; "
+            "upgrade transformers, or build the model yourself for model= or --factory"
+        )
+    try:
+        return cls, transformers.CONFIG_MAPPING[args["model_type"]].from_dict(args)
+    except Exception as error:  # Its validation errors share no base class.
+        raise CheckpointError(
+            f"the config of {architecture.name} is malformed ({brief(error)}); repair it"
+        ) from None
+
+
+def _safe(args: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in args.items() if not _unsafe(key)}
+    return {
+        key: _safe(value) if isinstance(value, dict) and key != "label2id" else value
+        for key, value in kept.items()
+    }
+
+
+def _unsafe(key: object) -> bool:
+    name = str(key).lstrip("_")
+    return name.startswith(_UNSAFE) and not name.startswith("pretrained_window")
+
+
+def _names(value: object) -> list[str]:
+    return [value] if isinstance(value, str) else list(value) if isinstance(value, (list, tuple)) else []

@@ -1,0 +1,104 @@
+"""Write a model's manifest, naming an architecture only if that rebuilds the same network."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from normtools.checkpoints.architectures import sized_for, skeleton
+from normtools.checkpoints.replaying import replay
+from normtools.checkpoints.weights import State, plain_keys
+from normtools.data.traits import class_names, image_processor, is_transformers, preprocessing_of, timm_config
+from normtools.errors import NormToolsError
+from normtools.formats.config import Description
+from normtools.formats.manifest import VERSION, Architecture, Manifest, Preprocessing
+from normtools.layers.history import all_edits, description_of
+from normtools.layers.records import record
+from normtools.layers.state import transaction
+from normtools.layers.walk import norms, unwrap, walk
+
+# Settings that do not change what the network computes in eval mode.
+_IRRELEVANT = re.compile(
+    r"training|momentum|inplace|fused_attn|name_or_path|num_classes|num_labels|.*(drop|checkpointing).*"
+)
+_IDLE_IN_EVAL = re.compile(r"Identity|\w*Drop(out|Path|Block)\w*")
+
+
+def manifest_of(model: nn.Module, state: State) -> Manifest:
+    processor = image_processor(model)
+    own = preprocessing_of(model)
+    settings = (
+        Preprocessing(processor=json.loads(processor.to_json_string()))
+        if processor and not (own and own.input_size)
+        else own
+    )
+    manifest = Manifest(
+        VERSION,
+        preprocessing=settings,
+        labels=None if is_transformers(model) else class_names(model),
+        norms=tuple(map(record, norms(model))),
+        edits=all_edits(model),
+    )
+    for guess in _guesses(unwrap(model)):
+        try:
+            description = sized_for(Description(guess, settings), guess, state)
+            rebuilt = skeleton(description, description.architecture or guess)
+            with transaction(rebuilt) as changes:
+                replay(changes, rebuilt, manifest, momentum=True)
+        except NormToolsError:
+            continue
+        if _same_network(rebuilt, model, state):
+            return replace(manifest, architecture=description.architecture)
+    return manifest
+
+
+def _guesses(model: Any) -> list[Architecture]:
+    if is_transformers(model):
+        config = json.loads(model.config.to_json_string(use_diff=False))
+        config.pop("_name_or_path", None)
+        return [Architecture("transformers", type(model).__name__, config)]
+    guesses = [known] if (known := description_of(model).architecture) else []
+    if name := timm_config(model).get("architecture"):
+        args = {}
+        if size := getattr(model, "_model_args", {}).get("img_size"):
+            args["img_size"] = size
+        pool = getattr(model, "global_pool", None) or getattr(
+            getattr(model, "head", None), "global_pool", None
+        )
+        pool = getattr(pool, "pool_type", pool)
+        guesses.append(Architecture("timm", name, args))
+        guesses += [Architecture("timm", name, args | {"global_pool": pool})] if isinstance(pool, str) else []
+    return guesses
+
+
+def _same_network(rebuilt: nn.Module, model: nn.Module, state: State) -> bool:
+    shapes = {key: tensor.shape for key, tensor in rebuilt.state_dict().items()}
+    if shapes != {key: tensor.shape for key, tensor in state.items()}:
+        return False
+    buffers = dict(model.named_buffers())
+    unsaved = {name: buffers[key].shape for key, name in plain_keys(model, buffers).items()}
+    if unsaved != {name: buffer.shape for name, buffer in rebuilt.named_buffers()}:
+        return False
+    ours, theirs = (
+        {name: m for name, m in walk(n) if not _IDLE_IN_EVAL.fullmatch(type(m).__name__)}
+        for n in (rebuilt, model)
+    )
+    return ours.keys() == theirs.keys() and all(
+        _same_module(module, theirs[name]) for name, module in ours.items()
+    )
+
+
+def _same_module(rebuilt: nn.Module, real: nn.Module) -> bool:
+    if type(rebuilt) is not type(real) or "forward" in vars(real).keys() - vars(rebuilt).keys():
+        return False
+    names = [name for name in vars(rebuilt) if not name.startswith("_") and not _IRRELEVANT.fullmatch(name)]
+    return all(_setting(vars(rebuilt)[name]) == _setting(vars(real).get(name)) for name in names)
+
+
+def _setting(value: object) -> object:
+    """Plain values as they are, functions by name, and anything else as equal."""
+    if isinstance(value, (list, tuple)):
+        return [_setting(item) for item in value]
+    return value if isinstance(value, (int, float, str, type(None))) else getattr(value, "__qualname__", ...)

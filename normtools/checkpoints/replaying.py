@@ -1,0 +1,71 @@
+"""Bring a model's structure and norm settings to what a manifest describes."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from normtools.errors import CheckpointError
+from normtools.formats.manifest import Edit, Manifest
+from normtools.layers import catalog, history
+from normtools.layers.state import Transaction
+from normtools.layers.walk import Norm, norms, unwrap, walk
+from normtools.surgery.feeders import LINEAR_LAYERS
+from normtools.surgery.replace import add_bias, apply_edit
+
+_REMEDY = "pass the architecture that it was saved from, without edits of its own"
+
+
+def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, momentum: bool) -> None:
+    """`momentum` also restores that training setting, which a caller's own model may have chosen anew."""
+    chains: dict[str, list[Edit]] = {}
+    for edit in manifest.edits:
+        chains.setdefault(edit.layer, []).append(replace(edit, layer=""))
+    modules = dict(walk(model))
+    for name, chain in chains.items():
+        if name not in modules:
+            raise CheckpointError(f"the checkpoint edits {name}, which the model does not have; {_REMEDY}")
+        module = modules[name]
+        done = list(history.edits_of(module))
+        if done != chain[: len(done)]:
+            raise CheckpointError(f"{name} has been edited differently from the checkpoint; {_REMEDY}")
+        for edit in chain[len(done) :]:
+            module = _step(changes, model, name, module, edit)
+
+    found = {name: norm for norm in norms(model) for name in norm.names}
+    for record in manifest.norms:
+        if (norm := found.get(record.name)) is None:
+            continue  # A class that was registered only in the process that saved it; its keys are still checked.
+        groups = catalog.groups_of(norm.module, norm.entry)
+        kinds = {norm.entry.kind, record.kind}
+        if (len(kinds) > 1 and kinds != set(catalog.BATCH_KINDS)) or groups != record.groups:
+            saved, built = (
+                f"{k} norm{f' with {g} groups' if g else ''}"
+                for k, g in ((record.kind, record.groups), (norm.entry.kind, groups))
+            )
+            raise CheckpointError(
+                f"{record.name} was saved as a {saved}, but the model has a {built}; {_REMEDY}"
+            )
+        if record.eps not in (None, norm.eps) and (
+            attribute := catalog.eps_attribute(norm.module, norm.entry)
+        ):
+            setattr(norm.module, attribute, record.eps)
+        if momentum and isinstance(vars(norm.module).get("momentum", ""), (int, float, type(None))):
+            vars(norm.module)["momentum"] = record.momentum
+        if record.recalibrated:
+            history.mark_recalibrated(norm.module)
+
+
+def _step(changes: Transaction, model: nn.Module, name: str, module: Any, edit: Edit) -> nn.Module:
+    if edit.op == "add_bias" and isinstance(module, LINEAR_LAYERS):
+        if module.bias is None:
+            add_bias(module)
+        return module
+    entry = catalog.lookup(module)
+    editable = entry and entry.kind in catalog.BATCH_KINDS and entry.trusted and module is not unwrap(model)
+    if entry is None or not editable or edit.op == "add_bias":
+        raise CheckpointError(
+            f"the checkpoint's {edit.op} cannot be replayed on {name}, a {type(module).__name__}; "
+            f"{_REMEDY}, and call nt.register first for your own norm classes"
+        )
+    return apply_edit(changes, model, Norm((name,), module, entry), edit)

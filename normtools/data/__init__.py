@@ -1,0 +1,1 @@
+"""Batches, images, arrays and labels."""

@@ -1,0 +1,168 @@
+"""Find image files in folders, tar shards and lists, and decode them."""
+
+import glob
+import io
+import os
+import tarfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from normtools.errors import DataError, brief
+from normtools.formats.listing import IMAGE_SUFFIXES, LISTING_SUFFIXES, is_image_name, read_listing
+from normtools.formats.locate import Source
+
+MAX_PIXELS = 170_000_000
+MAX_MEMBER_BYTES = 2**30
+_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+# By content, but never a format such as EPS, for which Pillow would run another program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+
+
+class Picture(NamedTuple):
+    """An image file, or a member of a tar.
+
+    Attributes:
+        classes: Texts that may be its label, the likeliest first.
+        content: Its offset and size in a plain tar, or its bytes from a compressed one.
+    """
+
+    name: str
+    path: Path
+    classes: tuple[str, ...] = ()
+    content: tuple[int, int] | bytes | None = None
+
+    def read(self) -> bytes:
+        if isinstance(self.content, bytes):
+            return self.content
+        if not self.path.is_file():
+            raise FileNotFoundError("no such file")
+        offset, size = self.content or (0, -1)
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+
+def find_pictures(sources: Source | Sequence[Source]) -> tuple[list[Picture], str | None]:
+    """The pictures in a stable order, and why a listing gave no labels."""
+    sources = [sources] if isinstance(sources, (str, os.PathLike)) else sources
+    pictures: list[Picture] = []
+    problem = None
+    for source in sources:
+        given = Path(source).expanduser()
+        matches = (
+            [given] if os.path.lexists(given) else sorted(map(Path, glob.glob(str(given), recursive=True)))
+        )
+        if not matches:
+            raise DataError(f"{source} does not exist; give an image folder, tar shards or a list of paths")
+        for path in matches:
+            try:
+                if path.is_dir():
+                    pictures += _in_folder(path)
+                elif path.name.lower().endswith(_TAR_SUFFIXES):
+                    pictures += _in_tar(path)
+                elif path.suffix.lower() in LISTING_SUFFIXES:
+                    paths, labels, problem = read_listing(path)
+                    pictures += [
+                        Picture(str(p), p, (labels[i],) if labels else (p.parent.name,))
+                        for i, p in enumerate(paths)
+                    ]
+                elif is_image_name(path.name):
+                    pictures.append(Picture(str(path), path, (path.parent.name,)))
+            except (OSError, EOFError, tarfile.TarError) as error:
+                raise DataError(
+                    f"cannot read {path} ({brief(error)}); check its permissions or copy it again"
+                ) from None
+    if not pictures:
+        kinds = ", ".join(IMAGE_SUFFIXES[:5])
+        raise DataError(
+            f"found no images in {', '.join(map(str, sources))}; give a folder, tar or list with {kinds} files"
+        )
+    return pictures, problem
+
+
+def _wanted(parts: Sequence[str]) -> bool:
+    """Not the hidden files that operating systems leave around."""
+    return not any((part.startswith(".") and part not in (".", "..")) or part == "__MACOSX" for part in parts)
+
+
+def _classes(parts: Sequence[str]) -> tuple[str, ...]:
+    return (parts[0], parts[-2]) if len(parts) > 1 else ()
+
+
+def _in_folder(root: Path) -> list[Picture]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    files: list[Path] = []
+    seen, top = set(), root.resolve()
+    for folder, children, names in os.walk(root, onerror=fail, followlinks=True):
+        real = Path(folder).resolve()
+        # A link to somewhere inside is read under its real name; a link to a parent would be a loop.
+        detour = (
+            folder != str(root)
+            and os.path.islink(folder)
+            and (real.is_relative_to(top) or top.is_relative_to(real))
+        )
+        if real in seen or (detour and _wanted(Path(os.path.relpath(real, top)).parts)):
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(child for child in children if _wanted([child]))
+        files += [Path(folder, name) for name in sorted(names) if _wanted([name])]
+    pictures = [
+        Picture(str(f), f, _classes(f.relative_to(root).parts)) for f in files if is_image_name(f.name)
+    ]
+    return pictures or [
+        p for file in files if file.name.lower().endswith(_TAR_SUFFIXES) for p in _in_tar(file)
+    ]
+
+
+def _in_tar(path: Path) -> Iterator[Picture]:
+    """Nothing is extracted. A WebDataset `.cls` file gives the label of the image with its stem."""
+    found, labels = [], {}
+    with tarfile.open(path) as tar:
+        seekable = isinstance(tar.fileobj, io.BufferedReader)
+        for member in tar:
+            name = PurePosixPath(member.name)
+            if not member.isfile() or not _wanted(name.parts) or not (file := tar.extractfile(member)):
+                continue
+            if name.suffix == ".cls":
+                labels[name.with_suffix("")] = file.read(256).decode(errors="replace").strip()
+            elif is_image_name(name.name):
+                if member.size > MAX_MEMBER_BYTES:
+                    raise DataError(
+                        f"{name} in {path} is over the limit of {MAX_MEMBER_BYTES:,} bytes; remove it"
+                    )
+                found.append((name, (member.offset_data, member.size) if seekable else file.read()))
+    for name, content in found:
+        label = labels.get(name.with_suffix(""))
+        yield Picture(f"{path}:{name}", path, (label,) if label else _classes(name.parts), content)
+
+
+def open_image(name: str, raw: bytes) -> Image.Image:
+    too_large = DataError(f"{name} is over the limit of {MAX_PIXELS:,} pixels; shrink or remove it")
+    Image.init()
+    try:
+        image = Image.open(io.BytesIO(raw), formats=[kind for kind in _FORMATS if kind in Image.OPEN])
+    except Image.DecompressionBombError:
+        raise too_large from None
+    if image.width * image.height > MAX_PIXELS:
+        raise too_large
+    return image
+
+
+def decode(picture: Picture, mode: str) -> Image.Image:
+    """Upright, with 8 bits in each channel."""
+    image = open_image(picture.name, picture.read())
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these to white.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        full = 65535 if image.mode != "F" or values.max() > 255 else 255 if values.max() > 1 else 1
+        image = Image.fromarray((values * (255 / full)).round().clip(0, 255).astype(np.uint8))
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image.convert(mode)

@@ -1,0 +1,129 @@
+"""What a model expects as input and gives as output, as far as it says."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normtools.errors import DataError, brief
+from normtools.formats.config import label_names
+from normtools.formats.manifest import Preprocessing, from_json
+from normtools.layers.history import description_of
+from normtools.layers.walk import unwrap
+
+
+def is_transformers(model: nn.Module) -> bool:
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(unwrap(model)).__mro__)
+
+
+def first_layer(model: nn.Module) -> nn.Module | None:
+    kinds = (nn.modules.conv._ConvNd, nn.Linear, nn.Embedding)
+    return next((module for module in model.modules() if isinstance(module, kinds)), None)
+
+
+def image_channels(model: nn.Module) -> int | None:
+    """None where the first convolution does not see the image itself, as after a space-to-depth stem."""
+    layer = first_layer(model)
+    declared = getattr(unwrap(model), "in_chans", None)
+    if isinstance(layer, nn.Conv2d) and (layer.weight.shape[1] * layer.groups in (1, 2, 3, 4, declared)):
+        return layer.weight.shape[1] * layer.groups
+    return declared if isinstance(declared, int) else None
+
+
+def head_size(model: nn.Module) -> int | None:
+    core = unwrap(model)
+    classifier: Any = getattr(core, "get_classifier", None)
+    head = classifier() if classifier else None
+    if isinstance(head, (nn.Linear, nn.Conv2d)):
+        return len(head.weight)
+    if isinstance(declared := getattr(core, "num_classes", None), int):
+        return declared or None
+    if is_transformers(core):
+        return len(class_names(core) or ()) or None
+    return next(
+        (len(m.weight) for m in reversed(list(core.modules())) if isinstance(m, (nn.Linear, nn.Conv2d))), None
+    )
+
+
+def class_names(model: nn.Module) -> tuple[str, ...] | None:
+    core = unwrap(model)
+    if is_transformers(core):
+        return label_names(getattr(core.config, "id2label", None))
+    return description_of(core).labels or label_names(timm_config(core).get("label_names"))
+
+
+def timm_config(model: nn.Module) -> dict[str, Any]:
+    config = getattr(unwrap(model), "pretrained_cfg", None)
+    return config if isinstance(config, dict) else {}
+
+
+def preprocessing_of(model: nn.Module) -> Preprocessing | None:
+    """The settings from the model's checkpoint or timm config, adapted to its real channel count."""
+    settings = description_of(model).preprocessing
+    if settings is None and (config := timm_config(model)):
+        try:
+            settings = from_json(Preprocessing, config)
+        except ValueError as error:
+            raise DataError(f"the model's pretrained_cfg is malformed: {error}; correct it") from None
+    if settings is None or settings.input_size is None:
+        return settings
+    size = getattr(unwrap(model), "_model_args", {}).get("img_size") or settings.input_size[1:]
+    height, width = (size, size) if isinstance(size, int) else size
+    return for_channels(
+        replace(settings, input_size=(image_channels(model) or settings.input_size[0], height, width))
+    )
+
+
+def for_channels(settings: Preprocessing) -> Preprocessing:
+    """One mean and deviation for each input channel. Those of another channel count are averaged."""
+    channels = settings.input_size[0] if settings.input_size else 3
+
+    def adapt(values: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        return values if not values or len(values) == channels else (sum(values) / len(values),) * channels
+
+    return replace(settings, mean=adapt(settings.mean), std=adapt(settings.std))
+
+
+def image_processor(model: nn.Module) -> Any:
+    """A transformers model's own image processor, from the library's classes only; None if it has none."""
+    if not is_transformers(model):
+        return None
+    import transformers
+
+    settings = description_of(model).preprocessing
+    if not (settings and settings.processor):
+        try:
+            source = str(unwrap(model).name_or_path)
+            return (
+                transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+                if source
+                else None
+            )
+        except (OSError, ValueError):
+            return None
+    config = {key: value for key, value in settings.processor.items() if key != "auto_map"}
+    name = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
+    name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
+    if not (name.endswith("ImageProcessor") and name.isidentifier() and hasattr(transformers, name)):
+        return None
+    try:
+        return getattr(transformers, name).from_dict(config)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise DataError(f"the image processor's config is malformed ({brief(error)}); correct it") from None
+
+
+def declared_example(
+    model: nn.Module, shape: tuple[int, ...] | None = None, samples: int = 2
+) -> Tensor | None:
+    """Seeded random samples of this shape, or of the one that the model declares."""
+    generator = torch.Generator().manual_seed(0)
+    main_input = getattr(unwrap(model), "main_input_name", None)
+    if isinstance(first_layer(model), nn.Embedding) and (shape or main_input == "input_ids"):
+        return torch.randint(2, (samples, *(shape or (7,))), generator=generator)
+    if shape is None and (settings := preprocessing_of(model)):
+        shape = settings.input_size
+    if shape is None and main_input == "pixel_values":
+        size = getattr(unwrap(model).config, "image_size", 224)
+        shape = (image_channels(model) or 3, *((size, size) if isinstance(size, int) else size))
+    return None if shape is None else torch.randn((samples, *shape), generator=generator)

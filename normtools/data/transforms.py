@@ -1,0 +1,105 @@
+"""From a decoded image to a model's input."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from normtools.data.traits import for_channels, image_channels, image_processor, preprocessing_of
+from normtools.errors import ArgumentError, DataError, warn
+from normtools.formats.manifest import Preprocessing
+
+INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "box", "hamming", "lanczos")
+CROP_MODES = ("center", "squash", "border")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any]) -> Preprocessing:
+    """The model's own settings with the given ones on top."""
+    overrides = {name: value for name, value in overrides.items() if value is not None}
+    processor = image_processor(model)
+    if processor is not None and not overrides:
+        return Preprocessing(processor=processor.to_dict())
+    settings = replace(preprocessing_of(model) or Preprocessing(), processor=None)
+    if processor is not None:
+        settings = replace(settings, mean=_numbers(processor.image_mean), std=_numbers(processor.image_std))
+    if "input_size" in overrides:
+        size = tuple(int(n) for n in _numbers(overrides["input_size"]))
+        size = size * 2 if len(size) == 1 else size
+        overrides["input_size"] = (image_channels(model) or 3, *size) if len(size) == 2 else size
+    overrides |= {name: _numbers(overrides[name]) for name in ("mean", "std") if name in overrides}
+    try:
+        settings = replace(settings, **overrides)
+    except ValueError as error:
+        raise ArgumentError(f"{error}; correct it") from None
+    if settings.input_size is None:
+        raise DataError(
+            "the model does not say how to preprocess images; give --input-size, --mean and --std "
+            "(input_size=, mean= and std= in Python)"
+        )
+    for name, default in _IMAGENET.items():
+        if name in overrides and len(overrides[name]) not in (1, settings.input_size[0]):
+            raise ArgumentError(
+                f"{name} has {len(overrides[name])} values; give 1, or one for each of {settings.input_size[0]} channels"
+            )
+        if not getattr(settings, name):
+            warn(
+                f"the model declares no image {name}, so ImageNet's is used; give {name} if it was trained otherwise"
+            )
+            assumed: dict[str, Any] = {name: default}
+            settings = replace(settings, **assumed)
+    return for_channels(settings)
+
+
+def _numbers(values: Any) -> tuple[float, ...]:
+    return tuple(np.atleast_1d(np.asarray(values, dtype=float)).tolist())
+
+
+def normalise(pixels: Tensor, settings: Preprocessing) -> Tensor:
+    """8-bit channels-first pixels as the model's input."""
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (settings.mean, settings.std))
+    return pixels.float().div_(255).sub_(mean).div_(std)
+
+
+class Transform:
+    """In two steps: `resize` runs in threads, and `finish` uses torch, which has its own."""
+
+    def __init__(self, model: nn.Module, settings: Preprocessing) -> None:
+        self._settings = settings
+        self._processor = image_processor(model) if settings.processor else None
+        channels = settings.input_size[0] if settings.input_size else image_channels(model) or 3
+        if channels not in _MODES:
+            raise DataError(
+                f"the model takes {channels} channels, which image files do not have; give an array file"
+            )
+        self.mode = _MODES[channels]
+        if self._processor is None:
+            from timm.data import create_transform
+
+            interpolation, crop_mode = settings.interpolation or "bicubic", settings.crop_mode or "center"
+            for value, choices in ((interpolation.lower(), INTERPOLATIONS), (crop_mode.lower(), CROP_MODES)):
+                if value not in choices:
+                    raise ArgumentError(
+                        f"the preprocessing setting {value!r} is unknown; choose from {', '.join(choices)}"
+                    )
+            self._resize = create_transform(
+                settings.input_size,
+                mean=settings.mean,
+                interpolation=interpolation.lower(),
+                crop_pct=settings.crop_pct,
+                crop_mode=crop_mode.lower(),
+                use_prefetcher=True,
+            )
+
+    def resize(self, image: Image.Image) -> Any:
+        return image if self._processor is not None else self._resize(image)
+
+    def finish(self, resized: Any) -> Tensor:
+        if self._processor is None:
+            return normalise(torch.from_numpy(resized), self._settings).contiguous()
+        pixels: Tensor = self._processor(resized, return_tensors="pt")["pixel_values"][0]
+        return pixels

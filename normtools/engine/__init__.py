@@ -1,0 +1,1 @@
+"""The one pass engine behind recalibration, drift and the fitted swap."""

@@ -1,0 +1,108 @@
+"""Per-channel moments: measured in float32, piece by piece, and merged in float64."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normtools.reports.statistics import Statistics
+
+_LANES = 1024
+_OFF_CENTRE = 64  # The largest squared mean, in variances, that float32 sums handle well.
+
+
+class Moments(NamedTuple):
+    """Count, mean and biased variance.
+
+    `mean` and `var` are (C,), or (rows, C) for several sets of `size` values each. `size` is a tensor
+    under a mask, so that a GPU need not report it to the host.
+    """
+
+    size: float | Tensor
+    mean: Tensor
+    var: Tensor
+
+    @property
+    def unbiased_var(self) -> Tensor:
+        others = (self.size - 1).clamp_min(1) if isinstance(self.size, Tensor) else max(self.size - 1, 1)
+        return self.var * (self.size / others)
+
+    def finite(self) -> Tensor:
+        return (self.mean + self.var).isfinite().all()
+
+    def to(self, device: torch.device | str) -> "Moments":
+        size = self.size.to(device) if isinstance(self.size, Tensor) else self.size
+        return Moments(size, self.mean.to(device), self.var.to(device))
+
+
+def as_statistics(mean: Tensor, var: Tensor) -> Statistics:
+    return Statistics(mean.detach().flatten().tolist(), var.detach().flatten().tolist())
+
+
+def widened(x: Tensor) -> Tensor:
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def measure(x: Tensor, mask: Tensor | None = None) -> Moments:
+    """The moments of each channel on axis 1. `mask` has x's shape without that axis."""
+    x = widened(x)
+    axes = (0, *range(2, x.ndim))
+    if mask is not None:
+        x, real = x.double(), mask.unsqueeze(1)
+        size = mask.sum(dtype=torch.float64)
+        mean = x.where(real, 0).sum(axes, keepdim=True) / size.clamp_min(1)
+        return Moments(
+            size, mean.flatten(), (x - mean).where(real, 0).square_().sum(axes) / size.clamp_min(1)
+        )
+    if x.is_cpu:
+        return _measure_on_cpu(x)
+    var, mean = torch.var_mean(x, axes, correction=0)
+    return Moments(x.numel() // x.shape[1], mean, var)
+
+
+def _measure_on_cpu(x: Tensor) -> Moments:
+    """BatchNorm's own kernel is some twenty times faster than var_mean here, but sums naively."""
+    channels, lanes = x.shape[1], 1
+    last = x.movedim(1, -1)
+    if last.is_contiguous():
+        # Treating neighbouring positions as further channels keeps each float32 sum short.
+        rows = x.numel() // channels
+        while rows % 2 == 0 and rows > 1024 and 2 * lanes * channels <= _LANES:
+            rows, lanes = rows // 2, lanes * 2
+        x = last.view(rows, lanes * channels)
+    mean, var = torch.batch_norm_update_stats(x, None, None, 0.0)
+    risky = (mean.square() > _OFF_CENTRE * var).nonzero()[:, 0]
+    if len(risky):
+        exact = torch.batch_norm_update_stats(x.index_select(1, risky).double(), None, None, 0.0)
+        mean, var = mean.double(), var.double()
+        mean[risky], var[risky] = exact
+    return Moments(x.numel() // (lanes * channels), mean.view(lanes, channels), var.view(lanes, channels))
+
+
+def per_sample(x: Tensor, mask: Tensor | None, samples: int) -> tuple[Tensor, Tensor]:
+    """Float64 means and variances shaped (samples, C). Tokens flattened into axis 0 are regrouped."""
+    samples = samples if len(x) % samples == 0 else len(x)
+    x = widened(x).movedim(1, -1).reshape(samples, -1, x.shape[1])
+    if mask is None:
+        mean = x.mean(1, keepdim=True)
+        return mean[:, 0].double(), (x - mean).square_().mean(1).double()
+    real = mask.reshape(samples, -1, 1)
+    size = real.sum(1, keepdim=True).clamp_min(1)
+    mean = x.where(real, 0).sum(1, keepdim=True) / size
+    return mean[:, 0].double(), ((x - mean).where(real, 0).square_().sum(1) / size[:, 0]).double()
+
+
+def merge(parts: Sequence[Moments]) -> Moments:
+    """Chan's formula for many sets at once: the variance within them plus the variance between them."""
+    channels = parts[0].mean.shape[-1]
+    means = [part.mean.reshape(-1, channels) for part in parts]
+    mean = torch.cat(means).double()
+    var = torch.cat([part.var.reshape(-1, channels) for part in parts]).double()
+    weights = torch.cat(
+        [mean.new_ones(len(rows)) * part.size for rows, part in zip(means, parts, strict=True)]
+    )
+    weights = weights / weights.sum().clamp_min(1)
+    centre = (weights[:, None] * mean).sum(0)
+    size: float | Tensor = sum(len(rows) * part.size for rows, part in zip(means, parts, strict=True))
+    return Moments(size, centre, (weights[:, None] * (var + (mean - centre).square())).sum(0))

@@ -1,0 +1,105 @@
+"""Keep several processes in step, failures included.
+
+All communication is one collective, `exchange`. A rank that fails sends its error as its next message,
+so the others learn of it at whichever exchange they have reached, and nobody waits for ever.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from normtools.engine.moments import Moments, merge
+from normtools.errors import ArgumentError, DistributedError, NormToolsError, brief
+
+Message = TypeVar("Message")
+
+
+class ShortcutFailed(Exception):
+    """The fast way of running this model gave other results than the plain way."""
+
+
+class Failure(NamedTuple):
+    """An exception in the terms on which all ranks decide alike whether to try again."""
+
+    kind: str
+    text: str
+
+
+class Peers:
+    """The process group, or just this process."""
+
+    def __init__(self, distributed: bool) -> None:
+        if distributed and not (dist.is_available() and dist.is_initialized()):
+            raise ArgumentError(
+                "distributed=True needs a process group; call torch.distributed.init_process_group first"
+            )
+        self.size = dist.get_world_size() if distributed else 1
+        self.failure = Failure("", "")
+        self._announced: BaseException | None = None
+
+    def exchange(self, message: Message) -> list[Message]:
+        """Every rank's message, in rank order."""
+        messages = self._gather(message)
+        if failure := _worst(messages):
+            self.failure = failure
+            self._announced = DistributedError(f"{failure.text}; no rank's model was changed")
+            raise self._announced
+        return messages
+
+    def merged(self, local: Moments | None, device: torch.device) -> Moments | None:
+        if self.size == 1:
+            return local
+        parts = [part for part in self.exchange(local and local.to("cpu")) if part is not None]
+        return merge(parts).to(device) if parts else None
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Every rank leaves this block normally, or every rank by an exception, with the same `failure`."""
+        try:
+            yield
+            self.exchange(None)
+        except BaseException as error:
+            if error is not self._announced:
+                self._announced = error
+                rank = dist.get_rank() if self.size > 1 else 0
+                own = Failure(_kind(error), f"rank {rank} failed with {type(error).__name__}: {brief(error)}")
+                self.failure = _worst(self._gather(own)) or own
+            raise
+
+    def reraise(self, error: BaseException) -> BaseException:
+        """For an error that all ranks are about to raise, and so need not be told of."""
+        self._announced = error
+        return error
+
+    def _gather(self, message: Any) -> list[Any]:
+        if self.size == 1:
+            return [message]
+        messages: list[Any] = [None] * self.size
+        try:
+            dist.all_gather_object(messages, message)
+        except RuntimeError as error:
+            self.failure = Failure("fatal", "")
+            raise self.reraise(
+                DistributedError(f"lost contact with another rank ({brief(error)}); see its log")
+            ) from None
+        return messages
+
+
+_KINDS = ("fatal", "memory", "shortcut", "unknown")
+
+
+def _kind(error: BaseException) -> str:
+    if isinstance(error, NormToolsError) or not isinstance(error, Exception):
+        return "fatal"
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error):
+        return "memory"
+    return "shortcut" if isinstance(error, ShortcutFailed) else "unknown"
+
+
+def _worst(messages: list[Any]) -> Failure | None:
+    return min(
+        (m for m in messages if isinstance(m, Failure)), key=lambda f: _KINDS.index(f.kind), default=None
+    )

@@ -1,0 +1,58 @@
+"""What a short first pass tells about the model: the order of its layers, and their cost in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from normtools.data.batches import Batch, Caller
+from normtools.engine.stations import Station
+from normtools.layers.flow import trace
+
+PIECE_BYTES = 13 * 2**20  # The largest activation of a micro-batch: small enough for malloc to reuse.
+_HEAP_SLACK = 1.15
+_RUNNER_BYTES = 64 * 2**10
+_WORTH_SKIPPING = 2**20
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """Sizes are in bytes for each byte of input, so that they scale with batch and image size.
+
+    Attributes:
+        order: The stations reached, in the order of their first calls.
+        held: What a pass holds while it is paused at each station.
+        stoppable: Stations after which so much work follows that a pass should end there when it can.
+        static: Nothing suggests that another batch would take another path.
+    """
+
+    order: list[int] = field(default_factory=list)
+    held: dict[int, float] = field(default_factory=dict)
+    largest: float = 0.0
+    stoppable: frozenset[int] = frozenset()
+    static: bool = False
+
+    def piece_size(self, batch: Batch) -> int | None:
+        """Samples per micro-batch, spread evenly over the batch."""
+        pieces = -(-int(self.largest * batch.nbytes) // PIECE_BYTES)
+        return -(-batch.samples // pieces) if self.static and pieces > 1 else None
+
+    def cost(self, batch_bytes: int, batches: int, stations: Sequence[int]) -> float:
+        """The memory that lockstep needs to take these batches through these stations."""
+        unseen = max(self.held.values(), default=0.0)
+        held = max((self.held.get(index, 0.0 if self.static else unseen) for index in stations), default=0.0)
+        return batch_bytes * (1 + held * _HEAP_SLACK) + batches * _RUNNER_BYTES
+
+
+def fly(caller: Caller, stations: Sequence[Station], batch: Batch) -> Pilot:
+    flow = trace(caller.model, lambda: caller(batch), [station.module for station in stations])
+    calls = {
+        i: flow.calls[station.module] for i, station in enumerate(stations) if station.module in flow.calls
+    }
+    static = not flow.reads_values and all(len(made) == 1 for made in calls.values())
+    worth = max(_WORTH_SKIPPING, flow.allocated / 10)
+    return Pilot(
+        sorted(calls, key=lambda i: calls[i][0].order),
+        {i: max(call.live_bytes for call in made) / batch.nbytes for i, made in calls.items()},
+        flow.largest / batch.nbytes,
+        frozenset(i for i, made in calls.items() if static and flow.allocated - made[0].allocated > worth),
+        not flow.reads_values,
+    )

@@ -1,0 +1,60 @@
+"""The errors and the warning that normtools raises."""
+
+import warnings
+from collections.abc import Sequence
+
+
+class NormToolsError(Exception):
+    """Base of every error of normtools. The model is as it was before the call."""
+
+
+class ArgumentError(NormToolsError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class ModelError(NormToolsError):
+    """The model does not support the operation."""
+
+
+class DataError(NormToolsError):
+    """The data is empty, unreadable, non-finite or does not fit the model."""
+
+
+class CheckpointError(NormToolsError):
+    """A checkpoint cannot be found, read, matched or written."""
+
+
+class DistributedError(NormToolsError):
+    """Another rank failed, so this one stopped too."""
+
+
+class NormToolsWarning(UserWarning):
+    """The operation went ahead, but the result may not be what you expect."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), NormToolsWarning, stacklevel=3)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a file cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def some(names: Sequence[object], limit: int = 3) -> str:
+    """The first few of a list that may be long."""
+    shown = ", ".join(map(str, names[:limit]))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def count(number: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("ch", "ss")) else "s")
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def brief(error: BaseException) -> str:
+    """Another library's exception, short enough to quote inside one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 240 else text[:237] + "..."

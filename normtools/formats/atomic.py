@@ -1,0 +1,59 @@
+"""Writes that leave the old content or the new, never half of either."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from normtools.errors import CheckpointError, brief
+
+
+def check_writable(path: Path) -> None:
+    """Fail now rather than after the long work."""
+    with _staging(path):
+        pass
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path. The file or folder of files made there replaces `path` if the block succeeds."""
+    with _staging(path) as (scratch, target):
+        yield scratch
+        # Smallest first, so that in an existing folder the weights are the last to change.
+        files = sorted(scratch.iterdir(), key=os.path.getsize) if scratch.is_dir() else [scratch]
+        moves = {file: target / file.name if scratch.is_dir() else target for file in files}
+        blank = scratch.with_name("blank")
+        blank.touch()  # Has the mode that the umask gives; safetensors would leave 0600.
+        for file, final in moves.items():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+            shutil.copymode(final if final.exists() else blank, file)
+        for source, final in (moves if target.exists() else {scratch: target}).items():
+            os.replace(source, final)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def _staging(path: Path) -> Iterator[tuple[Path, Path]]:
+    target = Path(os.path.realpath(path))  # Write through a link rather than over it.
+    if target.parent.name == "blobs" and path.is_symlink():
+        raise CheckpointError(
+            f"{path} links into a model hub's cache, which must not change; choose another output"
+        )
+    try:
+        if target.exists() and not (target.is_file() or target.is_dir()):
+            raise CheckpointError(f"{path} is not a regular file; choose another output")
+        home = target if target.is_dir() else target.parent
+        with tempfile.TemporaryDirectory(prefix=".normtools-", dir=home) as folder:
+            yield Path(folder) / "new", target
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot write {path}: {error.strerror or brief(error)}; "
+            "choose a folder that exists, is writable and has free space"
+        ) from None

@@ -1,0 +1,1 @@
+"""Read-only operations: inspect, drift and diff."""

@@ -1,0 +1,208 @@
+"""Behavioural inspection: one traced pass, and a probe of everything that might be a norm."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from normtools.data.batches import Forward, example_call
+from normtools.inspection.findings import finding
+from normtools.inspection.placement import dropout_before, origin, placements
+from normtools.layers import catalog
+from normtools.layers.flow import Call, trace
+from normtools.layers.probe import probe
+from normtools.layers.state import Device, resolve_device, sandbox
+from normtools.layers.trees import tensors
+from normtools.layers.walk import Norm, paths, require_values
+from normtools.reports.inspection import Behaviour, Finding, LayerInfo
+
+_FEW_VALUES = 8
+_NEVER_INSIDE_A_NORM = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
+
+
+@dataclass
+class Observation:
+    norms: list[Norm]
+    names: dict[nn.Module, list[str]]
+    calls: dict[nn.Module, list[Call]]
+    behaviour: dict[nn.Module, Behaviour]
+
+    def __post_init__(self) -> None:
+        self._modules = {norm.module for norm in self.norms}
+        self._placements = placements({m: self.calls[m][0] for m in self._modules if m in self.calls})
+
+    def complete(self, norm: Norm, info: LayerInfo) -> tuple[LayerInfo, list[Finding]]:
+        """Add what was seen to what the catalog says."""
+        if norm.module not in self.calls:
+            message = "The example never reached it in eval mode, so it is unused or for training only. Recalibration skips it."
+            return replace(info, calls=0), [finding("not-reached", norm.name, message)]
+        call, seen = self.calls[norm.module][0], self.behaviour[norm.module]
+        shape, source = call.layout.shape, origin(call.input)
+        info = replace(
+            info,
+            axes=catalog.axes_of(norm.module, norm.entry, len(shape)),
+            input_shape=shape,
+            calls=len(self.calls[norm.module]),
+            fed_by=self._describe(source.module, source.op),
+            placement=self._placements.get(norm.module),
+            behaviour=seen,
+        )
+        problems = list(_disagreements(info, seen)) if norm.entry.trusted else []
+        if problems or not norm.entry.trusted:
+            info = replace(
+                info,
+                kind=seen.kind
+                if seen.kind not in ("unknown", "other") or info.kind == "unknown"
+                else info.kind,
+            )
+        for field in ("axes", "centered", "eps", "groups"):
+            measured = getattr(seen, field)
+            if measured is not None and (problems or not norm.entry.trusted or getattr(info, field) is None):
+                info = replace(info, **{field: measured})
+        if info.channels:
+            info = replace(info, values_per_channel=math.prod(shape) // info.channels)
+        problems += _hazards(info, shape)
+        if info.kind == "batch" and dropout_before(call.input, self._modules):
+            problems.append(
+                (
+                    "dropout-before-batchnorm",
+                    "Dropout feeds it, so training records a larger variance than eval sees. Recalibrate after training.",
+                )
+            )
+        return info, [finding(code, norm.name, message) for code, message in problems]
+
+    def _describe(self, module: nn.Module | None, op: str | None) -> str:
+        if op is None:
+            return "input"
+        name = self.names[module][0] if module in self.names else ""
+        leaf = module is not None and (module in self._modules or not module._modules)
+        return name if name and leaf else f"{op.strip('_')} in {name}" if name else op.strip("_")
+
+
+def observe(
+    model: nn.Module, known: Sequence[Norm], example: Any, forward: Forward | None, device: Device
+) -> Observation:
+    require_values(model)
+    names, by_module = paths(model), {norm.module: norm for norm in known}
+    inside_norms = {child for norm in known for child in norm.module.modules()}
+    strangers = [m for m in names if m not in inside_norms and _could_be_norm(m, by_module)]
+    with sandbox(model, device):
+        run = example_call(model, example, resolve_device(device, model), forward)
+        calls = trace(model, run, [*by_module, *strangers]).calls
+
+    behaviour: dict[nn.Module, Behaviour] = {}
+    probed: dict[str, tuple[Behaviour, bool]] = {}
+    for module, (call, *_) in calls.items():
+        if module in by_module or call.output_shape == call.layout.shape:
+            key = _signature(module, call)
+            if key not in probed:
+                probed[key] = probe(module, call.arguments)
+            behaviour[module], normalises = probed[key]
+            if normalises and module not in by_module:
+                by_module[module] = Norm(
+                    tuple(names[module]), module, catalog.Entry("unknown", trusted=False)
+                )
+    # A wrapper around a norm behaves like one, but it is the inner module that normalises.
+    found = [by_module[m] for m in names if m in by_module]
+    found = [n for n in found if n in known or not any(c in by_module for c in list(n.module.modules())[1:])]
+    return Observation(found, names, calls, behaviour)
+
+
+def _could_be_norm(module: nn.Module, known: dict[nn.Module, Norm]) -> bool:
+    if type(module).__module__.startswith("torch."):
+        return False
+    return not any(isinstance(m, _NEVER_INSIDE_A_NORM) or m in known for m in module.modules())
+
+
+def _signature(module: nn.Module, call: Call) -> str:
+    """Equal for layers that must behave alike, so that each sort is probed once."""
+    parts = [
+        (id(type(m)), [(k, v) for k, v in vars(m).items() if k[0] != "_" or isinstance(v, (int, float, str))])
+        for m in module.modules()
+    ]
+    held = [(name, t.shape) for name, t in (*module.named_parameters(), *module.named_buffers())]
+    return repr((parts, held, call.arguments, [t.dtype for t in tensors(call.arguments)]))
+
+
+def _disagreements(info: LayerInfo, seen: Behaviour) -> Iterator[tuple[str, str]]:
+    # Where the catalog says "other", a probe's plainer name may be just as right.
+    wrong = (
+        []
+        if info.kind == "other" or seen.kind in ("unknown", info.kind) or _same_thing(info, seen)
+        else ["kind"]
+    )
+    wrong += [
+        f
+        for f in ("axes", "centered")
+        if None not in (a := getattr(info, f), b := getattr(seen, f)) and a != b
+    ]
+    if info.groups and seen.groups and info.groups != seen.groups:
+        wrong.append("groups")
+    if info.eps is not None and seen.eps is not None and not math.isclose(info.eps, seen.eps, rel_tol=0.05):
+        wrong.append("eps")
+    if wrong and not _degenerate(info, seen):
+        said = ", ".join(f"{f} {getattr(seen, f)} rather than {getattr(info, f)}" for f in wrong)
+        yield (
+            "catalog-mismatch",
+            f"It does not do what its class suggests: measured {said}. Check its forward or nt.register.",
+        )
+
+
+def _same_thing(info: LayerInfo, seen: Behaviour) -> bool:
+    """One group is a layer norm, and one channel per group an instance norm, but for the affine's shape."""
+    per_sample = {"group", "layer", "instance"}
+    return (
+        info.kind in per_sample
+        and seen.kind in per_sample
+        and (info.weight_shape is None or info.groups == info.channels)
+    )
+
+
+def _degenerate(info: LayerInfo, seen: Behaviour) -> bool:
+    """Axes of size 1 that the probe could not enlarge show nothing."""
+    hidden = set(info.axes or ()) - set(seen.axes or ())
+    return bool(hidden) and all(info.input_shape and info.input_shape[axis] == 1 for axis in hidden)
+
+
+def _hazards(info: LayerInfo, shape: tuple[int, ...]) -> Iterator[tuple[str, str]]:
+    values = math.prod(shape[axis] for axis in info.axes or ())
+    if info.kind == "group" and info.axes and 1 in info.axes:
+        values //= info.groups or 1
+    if info.kind == "batch":
+        if values < _FEW_VALUES:
+            yield (
+                "few-values",
+                (
+                    f"At this batch size of {shape[0]}, training would normalise it over {values} per channel. "
+                    "Use larger batches, freeze it or swap it."
+                ),
+            )
+        if len(shape) == 3:
+            yield (
+                "padding-may-count",
+                "It runs over sequences, so any padding counts in its statistics. Recalibrate with a mask.",
+            )
+    elif info.kind in ("group", "instance", "layer", "rms") and info.axes is not None and values <= 2:
+        code, fate = (
+            ("one-value-groups", "ignores its input")
+            if values == 1
+            else ("few-values", "keeps little but a sign")
+        )
+        if values == 1 or info.centered:
+            yield (
+                code,
+                f"It normalises groups of {values}, so its output {fate}. Use fewer groups or another norm.",
+            )
+    if info.kind in ("layer", "rms") and info.axes and len(info.axes) == 1:
+        size = shape[info.axes[0]]
+        twins = [axis for axis in range(1, len(shape)) if axis != info.axes[0] and shape[axis] == size > 1]
+        if twins and info.axes[0] == len(shape) - 1:
+            yield (
+                "ambiguous-axis",
+                (
+                    f"It reduces axis {info.axes[0]}, but axis {twins[0]} also has size {size}, so a wrong layout "
+                    "would raise no error. Check which one holds the features."
+                ),
+            )

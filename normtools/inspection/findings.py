@@ -1,0 +1,203 @@
+"""What can be wrong with a norm layer. Every finding code is defined here."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from normtools.errors import count
+from normtools.formats.keys import COUNTER, STATISTICS
+from normtools.formats.manifest import NormRecord
+from normtools.formats.tensors import StoredTensor
+from normtools.reports.inspection import BufferState, Finding, Kind, LayerInfo, Severity
+
+CODES: dict[str, Severity] = {
+    "non-finite-statistics": "error",
+    "negative-variance": "error",
+    "non-finite-affine": "error",
+    "missing-buffers": "error",
+    "mismatched-shapes": "error",
+    "one-value-groups": "error",
+    "never-updated": "warning",
+    "few-batches": "warning",
+    "statistics-still-move": "warning",
+    "fp16-overflow": "warning",
+    "few-values": "warning",
+    "ambiguous-axis": "warning",
+    "dropout-before-batchnorm": "warning",
+    "catalog-mismatch": "warning",
+    "untrained": "info",
+    "tiny-variance": "info",
+    "no-running-statistics": "info",
+    "not-reached": "info",
+    "padding-may-count": "info",
+}
+_FP16_MAX = 65504
+_USUAL_MOMENTUM = 0.1
+_MOST_INITIAL_WEIGHT = 0.05
+_RECALIBRATE = "'normtools recalibrate' measures them afresh."
+
+
+def finding(code: str, layer: str | None, message: str) -> Finding:
+    return Finding(code, CODES[code], layer, message)
+
+
+class StoredNorm(NamedTuple):
+    """A layer's description and its own tensors, from a file or a module."""
+
+    info: LayerInfo
+    tensors: Mapping[str, StoredTensor]
+
+    def values(self, name: str) -> Sequence[float] | None:
+        return self.tensors[name].values() if name in self.tensors else None
+
+
+def stored_norm(
+    record: NormRecord, tensors: Mapping[str, StoredTensor], candidates: tuple[Kind, ...] = ()
+) -> StoredNorm:
+    info = LayerInfo(
+        **vars(record),
+        candidates=candidates,
+        weight_shape=tensors["weight"].shape if "weight" in tensors else None,
+        bias_shape=tensors["bias"].shape if "bias" in tensors else None,
+        buffers=_buffer_state(tensors),
+    )
+    return StoredNorm(info, tensors)
+
+
+def _buffer_state(tensors: Mapping[str, StoredTensor]) -> BufferState | None:
+    mean, var, counter = (
+        tensors[name].values() if name in tensors else None for name in (*STATISTICS, COUNTER)
+    )
+    if not var:
+        return None
+    means, variances = ([v for v in values or () if math.isfinite(v)] for values in (mean, var))
+    broken = len(means) < len(mean or ()) or len(variances) < len(var) or min(variances) < 0
+    return BufferState(
+        "invalid" if broken else "initial" if not any(means) and set(variances) == {1} else "updated",
+        tensors["running_var"].dtype,
+        int(counter[0]) if counter and math.isfinite(counter[0]) else None,
+        min(means, default=None),
+        max(means, default=None),
+        min(variances, default=None),
+        statistics.median(variances) if variances else None,
+        max(variances, default=None),
+    )
+
+
+def check_buffers(norms: Sequence[StoredNorm]) -> list[Finding]:
+    affine = [(norm.values("weight") or (), norm.values("bias") or ()) for norm in norms]
+    # Initialisers give a norm one constant weight and bias; training does not keep them so.
+    trained = any(len(set(values)) > 1 for pair in affine for values in pair)
+    trained |= any(norm.info.buffers and norm.info.buffers.state == "updated" for norm in norms)
+    findings = []
+    for norm, (weight, bias) in zip(norms, affine, strict=True):
+        problems = [*_shapes(norm), *_statistics(norm, trained), *_settings(norm.info)]
+        if not all(map(math.isfinite, (*weight, *bias))):
+            problems.append(
+                (
+                    "non-finite-affine",
+                    "Its weight or bias holds NaN or infinity. Go back to an earlier checkpoint.",
+                )
+            )
+        findings += [finding(code, norm.info.name, message) for code, message in problems]
+    return findings
+
+
+def _shapes(norm: StoredNorm) -> Iterator[tuple[str, str]]:
+    absent = [name for name in STATISTICS if name not in norm.tensors]
+    expected = norm.info.kind == "frozen_batch" or COUNTER in norm.tensors or len(absent) == 1
+    if (
+        absent
+        and expected
+        and norm.info.kind != "other"
+        and (absent != ["running_mean"] or norm.info.kind != "unknown")
+    ):
+        yield missing_buffers(absent)
+    sizes = {
+        name: math.prod(t.shape)
+        for name, t in norm.tensors.items()
+        if name in (*STATISTICS, "weight", "bias")
+    }
+    if not absent and len(set(sizes.values()) - {1}) > 1:
+        found = ", ".join(f"{name} {size}" for name, size in sizes.items())
+        yield "mismatched-shapes", f"Its tensors differ in size ({found}). Prune all of them alike."
+
+
+def missing_buffers(names: Sequence[str]) -> tuple[str, str]:
+    return "missing-buffers", (
+        f"The checkpoint lacks its {' and '.join(names)}, as when only parameters are saved. Save state_dict() "
+        "instead, or load it with strict=False and recalibrate."
+    )
+
+
+def _statistics(norm: StoredNorm, trained: bool) -> Iterator[tuple[str, str]]:
+    info, buffers = norm.info, norm.info.buffers
+    if buffers is None:
+        return
+    mean, var = norm.values("running_mean") or (), norm.values("running_var") or ()
+    if broken := sum(not math.isfinite(v) for v in (*mean, *var)):
+        yield (
+            "non-finite-statistics",
+            f"Its statistics hold NaN or infinity ({count(broken, 'value')}). {_RECALIBRATE}",
+        )
+    if negative := sum(v < 0 for v in var):
+        yield (
+            "negative-variance",
+            f"Its statistics hold {count(negative, 'negative variance')}. {_RECALIBRATE}",
+        )
+    if buffers.state == "initial":
+        if trained:
+            yield (
+                "never-updated",
+                f"Its statistics were never updated: they are 0 and 1 beside trained weights. {_RECALIBRATE}",
+            )
+        else:
+            yield (
+                "untrained",
+                "Its statistics and affine values are as initialised. Load weights or train before evaluating.",
+            )
+    elif buffers.state == "updated" and not info.recalibrated and info.kind == "batch":
+        # Without a class, the file does not say what the momentum was.
+        momentum = info.momentum if info.class_name else _USUAL_MOMENTUM
+        batches = buffers.batches_tracked or 0
+        if (
+            momentum
+            and 0 < momentum < 1
+            and batches > 0
+            and (share := (1 - momentum) ** batches) > _MOST_INITIAL_WEIGHT
+        ):
+            at = (
+                f"at momentum {momentum:g}"
+                if info.class_name
+                else f"if the momentum was the usual {momentum:g}"
+            )
+            yield (
+                "few-batches",
+                (
+                    f"After {count(batches, 'batch')} {at}, the initial value still weighs {share:.3f} in its statistics. {_RECALIBRATE}"
+                ),
+            )
+    if buffers.var_max is not None and buffers.var_max > _FP16_MAX:
+        yield (
+            "fp16-overflow",
+            f"A variance of {buffers.var_max:.3g} overflows in fp16. Keep the layer in float32, use bfloat16, or fold it.",
+        )
+    if tiny := sum(0 <= v < (info.eps or 0) for v in var):
+        yield (
+            "tiny-variance",
+            f"It has {count(tiny, 'variance')} below eps: dead channels, usual after training. No action is needed.",
+        )
+
+
+def _settings(info: LayerInfo) -> Iterator[tuple[str, str]]:
+    if info.kind == "batch" and info.mode == "train" and info.requires_grad is False and info.buffers:
+        yield (
+            "statistics-still-move",
+            "Its parameters are frozen, but in train mode its statistics still move. nt.freeze(model) stops that.",
+        )
+    if info.kind == "batch" and info.class_name and not any((info.buffers, info.channels is None)):
+        yield (
+            "no-running-statistics",
+            "It holds no running statistics, so eval outputs depend on the batch. Swap it if that is unwanted.",
+        )

@@ -1,0 +1,1 @@
+"""Adapters for training frameworks. Each needs its own extra."""

@@ -1,0 +1,1 @@
+"""What norm layers are, and how to look at or edit a model safely."""

@@ -1,0 +1,204 @@
+"""Record the data flow of one real forward pass, which works where torch.fx cannot trace.
+
+Values are tracked by storage, so a view counts as the tensor that it views.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+from normtools.layers.trees import map_tensors, tensors
+
+# These read a tensor's shape or type but not its values.
+_METADATA = {
+    *("__get__", "__len__", "size", "dim", "ndimension", "numel", "stride", "is_contiguous", "is_complex"),
+    *("is_floating_point", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty"),
+    "untyped_storage",
+}
+_TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
+_FIRST_ARGUMENT_ONLY = {"reshape_as", "view_as", "expand_as", "type_as", "to"}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride())
+
+
+@dataclass(eq=False)
+class Value:
+    """The result of one operation, or a tensor from outside, such as an input or a weight.
+
+    Attributes:
+        module: The innermost module that was running when it was made.
+        ancestors: A bit for each value that it depends on, itself included.
+        kept: Something still held it after the pass: it is an output, or was stored.
+    """
+
+    op: str | None
+    inputs: list["Value"]
+    module: nn.Module | None
+    layout: Layout
+    bit: int
+    ancestors: int
+    users: list["Value"] = field(default_factory=list)
+    kept: bool = False
+
+    def depends_on(self, other: "Value") -> bool:
+        return bool(self.ancestors & other.bit)
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a watched module.
+
+    Attributes:
+        arguments: Shapes only: the tensors are on the meta device.
+        order: How many watched calls came before.
+        live_bytes: The size of all that the pass had made and still held when the call began.
+        allocated: The same, counting what had been freed too.
+    """
+
+    input: Value
+    layout: Layout
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    order: int
+    live_bytes: int
+    allocated: int
+    output: Value | None = None
+    output_shape: tuple[int, ...] | None = None
+
+
+class Flow(TorchFunctionMode):
+    """Use `trace` to make one.
+
+    Attributes:
+        allocated: The bytes of all tensors made so far.
+        largest: The bytes of the largest of them.
+        reads_values: Values reached Python, so that the path taken may depend on the data.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: dict[nn.Module, list[Call]] = {}
+        self.stack: list[nn.Module] = []
+        self._values: dict[StorageWeakRef, Value] = {}
+        self._sizes: dict[StorageWeakRef, int] = {}
+        self._count = 0
+        self.allocated = self.largest = 0
+        self.reads_values = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        op = getattr(func, "__name__", str(func))
+        if op in _METADATA:
+            return func(*args, **kwargs)
+        given = _dense(args[:1] if op in _FIRST_ARGUMENT_ONLY else (args, kwargs))
+        inputs, versions = [self._value(t) for t in given], [_version(t) for t in given]
+        result = func(*args, **kwargs)
+        if (
+            "dropout" in op
+            and kwargs.get("p", args[1] if len(args) > 1 else 0)
+            and isinstance(result, Tensor)
+        ):
+            result = result.clone()  # In eval mode it returns its input, which would hide it.
+        outputs, storages = _dense(result), {_storage(t) for t in given}
+        made = [t for t in outputs if _storage(t) not in storages]
+        for tensor in made:
+            size = self._sizes[_storage(tensor)] = tensor.untyped_storage().nbytes()
+            self.allocated, self.largest = self.allocated + size, max(self.largest, size)
+        self.reads_values |= op in _TO_PYTHON
+        made += [t for t, version in zip(given, versions, strict=True) if _version(t) != version]
+        for tensor in made:
+            self._values[_storage(tensor)] = self._new(op, inputs, Layout.of(tensor))
+        if not outputs:  # item(), numpy() and the like still use the values.
+            self._new(op, inputs, Layout((), ()))
+        return result
+
+    def known(self, tensor: Tensor) -> Value | None:
+        """The value of a tensor that took part in the pass."""
+        return self._values.get(_storage(tensor))
+
+    def _live_bytes(self) -> int:
+        self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()}
+        return sum(self._sizes.values())
+
+    def _value(self, tensor: Tensor) -> Value:
+        storage = _storage(tensor)
+        if storage not in self._values:
+            self._values[storage] = self._new(None, [], Layout.of(tensor))
+        return self._values[storage]
+
+    def _new(self, op: str | None, inputs: list[Value], layout: Layout) -> Value:
+        bit = 1 << self._count
+        self._count += 1
+        value = Value(op, inputs, self.stack[-1] if self.stack and op else None, layout, bit, bit)
+        for source in inputs:
+            source.users.append(value)
+            value.ancestors |= source.ancestors
+        return value
+
+
+def trace(model: nn.Module, run: Callable[[], object], watched: Collection[nn.Module]) -> Flow:
+    """Call `run`, which runs the model inside a sandbox, and record the calls of the watched modules."""
+    flow, watched, order = Flow(), set(watched), itertools.count()
+    open_calls: list[Call | None] = []
+
+    def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        flow.stack.append(module)
+        call = None
+        if module in watched and (given := _dense((args, kwargs))):
+            arguments = map_tensors(lambda t: torch.empty_like(t, device="meta"), (args, kwargs))
+            call = Call(
+                flow._value(given[0]),
+                Layout.of(given[0]),
+                arguments,
+                next(order),
+                flow._live_bytes(),
+                flow.allocated,
+            )
+            flow.calls.setdefault(module, []).append(call)
+        open_calls.append(call)
+
+    def leave(module: nn.Module, args: object, output: object) -> None:
+        flow.stack.pop()
+        if (call := open_calls.pop()) and (results := _dense(output)):
+            call.output, call.output_shape = flow._value(results[0]), tuple(results[0].shape)
+
+    with ExitStack() as stack:
+        for module in _hookable(model):
+            # Innermost, so that what the user's own hooks do counts as happening outside the module.
+            stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(leave, prepend=True))
+        with flow:
+            output = run()
+    for storage, value in flow._values.items():
+        value.kept = not storage.expired()
+    del output
+    return flow
+
+
+def _hookable(model: nn.Module) -> Iterator[nn.Module]:
+    return (module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule))
+
+
+def _dense(tree: object) -> list[Tensor]:
+    return [t for t in tensors(tree) if t.layout == torch.strided and not t.is_nested]
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

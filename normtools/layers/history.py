@@ -1,0 +1,46 @@
+"""What normtools remembers on modules, so that it follows them through copies and into larger models."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from normtools.formats.config import Description
+from normtools.formats.manifest import Edit
+from normtools.layers.walk import paths, unwrap
+
+_EDITS, _RECALIBRATED, _DESCRIPTION = "_normtools_edits", "_normtools_recalibrated", "_normtools_description"
+
+
+def edits_of(module: nn.Module) -> tuple[Edit, ...]:
+    """The steps that led from the architecture's own layer to this one."""
+    edits: tuple[Edit, ...] = vars(module).get(_EDITS, ())
+    return edits
+
+
+def set_edits(module: nn.Module, edits: tuple[Edit, ...]) -> None:
+    vars(module).pop(_EDITS, None)
+    if edits:
+        vars(module)[_EDITS] = edits
+
+
+def all_edits(model: nn.Module) -> tuple[Edit, ...]:
+    return tuple(replace(edit, layer=names[0]) for m, names in paths(model).items() for edit in edits_of(m))
+
+
+def is_recalibrated(module: nn.Module) -> bool:
+    """If so, its batch counter no longer says how much of the initial value is left."""
+    return _RECALIBRATED in vars(module)
+
+
+def mark_recalibrated(module: nn.Module) -> None:
+    vars(module)[_RECALIBRATED] = True
+
+
+def description_of(model: nn.Module) -> Description:
+    """What the checkpoint that the model came from said about it."""
+    description: Description = vars(unwrap(model)).get(_DESCRIPTION, Description())
+    return description
+
+
+def set_description(model: nn.Module, description: Description) -> None:
+    vars(unwrap(model))[_DESCRIPTION] = description

@@ -1,0 +1,108 @@
+"""Layers for the cases that no torch class covers.
+
+Each applies the `drop` and `act` of the layer it replaced, under the same names as timm's fused layers,
+so state dict keys do not change. Pickled models name these classes, so they keep their names and module.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class _Fused(nn.Module):
+    """Mixed in before a norm class."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.drop: nn.Module = nn.Identity()
+        self.act: nn.Module = nn.Identity()
+
+    def _finish(self, x: Tensor) -> Tensor:
+        y: Tensor = self.act(self.drop(x))
+        return y
+
+
+class GroupNormAct(_Fused, nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._finish(F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps))
+
+
+class InstanceNormAct(GroupNormAct):
+    """One channel in each group."""
+
+
+class ChannelLayerNorm(_Fused, nn.LayerNorm):
+    """LayerNorm over axis 1 at each position, for inputs of any rank."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = F.layer_norm(input.movedim(1, -1), self.normalized_shape, self.weight, self.bias, self.eps)
+        return self._finish(_channels_first(x, input))
+
+
+class ChannelRMSNorm(_Fused):
+    """RMSNorm over axis 1 at each position. Unlike torch's, it has a bias to hold a BatchNorm's."""
+
+    def __init__(self, num_channels: int, eps: float) -> None:
+        super().__init__()
+        self.num_channels, self.eps = num_channels, eps
+        self.weight: Tensor | None = nn.Parameter(torch.ones(num_channels))
+        self.bias: Tensor | None = nn.Parameter(torch.zeros(num_channels))
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = F.rms_norm(input.movedim(1, -1), [self.num_channels], self.weight, self.eps)
+        if self.bias is not None:
+            x = x + self.bias
+        return self._finish(_channels_first(x, input))
+
+    def extra_repr(self) -> str:
+        return f"{self.num_channels}, eps={self.eps}"
+
+
+def _channels_first(x: Tensor, like: Tensor) -> Tensor:
+    """Code after a BatchNorm may call view(), which needs the layout that went in."""
+    x = x.movedim(-1, 1)
+    return x.contiguous() if like.is_contiguous() else x
+
+
+class FrozenBatchNorm(_Fused):
+    """A BatchNorm of any rank that uses its stored statistics in both modes.
+
+    It is no torch BatchNorm, so code that resets or converts those passes it by.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, num_features: int, eps: float) -> None:
+        super().__init__()
+        self.num_features, self.eps = num_features, eps
+        self.momentum: float | None = None
+        self.weight: Tensor | None = nn.Parameter(torch.ones(num_features))
+        self.bias: Tensor | None = nn.Parameter(torch.zeros(num_features))
+        self.register_buffer("running_mean", torch.zeros(num_features))
+        self.register_buffer("running_var", torch.ones(num_features))
+        self.register_buffer("num_batches_tracked", torch.tensor(0))
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        return self._finish(x)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}"
+
+
+class AnyRankBatchNorm(_Fused, nn.BatchNorm2d):
+    """Stands in for a layer whose input rank is unknown, as SyncBatchNorm's is."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        pass
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._finish(super().forward(input))
+
+
+class SyncBatchNormAct(_Fused, nn.SyncBatchNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._finish(super().forward(input))

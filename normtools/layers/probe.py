@@ -1,0 +1,279 @@
+"""Measure what a module does to its input, whatever its class is called."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from normtools.layers.catalog import own_tensor, running_statistics
+from normtools.layers.state import sandbox, substitute
+from normtools.layers.trees import map_tensors, tensors
+from normtools.reports.inspection import Behaviour, Kind
+
+_LARGE = 1e3  # An input scale at which no usual eps matters.
+_TOLERANCE = 2e-3
+Result = TypeVar("Result")
+
+
+def probe(module: nn.Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> tuple[Behaviour, bool]:
+    """Probe a scratch copy with inputs shaped like these arguments.
+
+    Returns:
+        The measurements, and whether the module normalises at all.
+    """
+    with sandbox(module, "cpu", copy_all=True), torch.autocast("cpu", enabled=False):
+        prober = _Prober(module, arguments)
+        for shape in prober.shapes():
+            if _attempt(lambda shape=shape: prober.accepts(shape)):  # type: ignore[misc]
+                return _attempt(prober.measure) or (Behaviour(), False)
+    return Behaviour(), False
+
+
+def _attempt(step: Callable[[], Result]) -> Result | None:
+    """Unknown code may reject any input we invent, with any exception. That only leaves a question open."""
+    try:
+        return step()
+    except Exception:
+        return None
+
+
+class _Prober:
+    def __init__(self, module: nn.Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
+        self.module, self.arguments = module, arguments
+        self.seen = tensors(arguments)[0]
+        # Not float64 by default: torch's RMSNorm takes its default eps from the dtype.
+        self.dtype = torch.float64 if self.seen.dtype == torch.float64 else torch.float32
+        self.generator = torch.Generator().manual_seed(0)
+        substitute(module, lambda _, t: t.to(self.dtype) if t.is_floating_point() else t)
+        for name, child in module.named_children():
+            if name in ("act", "drop") or type(child).__module__.endswith((".activation", ".dropout")):
+                module._modules[name] = nn.Identity()
+        # Trained values can hide behaviour: a weight of zero hides all of it.
+        self.affine = [*module.parameters(), *(b for name, b in module.named_buffers() if name == "weight")]
+        for tensor in self.affine:
+            tensor.fill_(1)
+        for name, value in (("running_mean", 0), ("running_var", 1)):
+            if (statistic := own_tensor(module, name)) is not None:
+                statistic.fill_(value)
+        self.x = torch.empty(0)
+
+    def shapes(self) -> Iterator[tuple[int, ...]]:
+        """An axis of size 1 shows nothing, so try larger ones first. A few samples are enough."""
+        seen = tuple(self.seen.shape)
+        if len(seen) > 1:
+            samples = 3 if math.prod(seen[1:]) > 512 else 8
+            yield (samples, *(3 if size == 1 and axis else size for axis, size in enumerate(seen[1:])))
+            yield (samples, *seen[1:])
+        yield seen
+
+    def accepts(self, shape: tuple[int, ...]) -> bool:
+        self.x = torch.randn(shape, generator=self.generator, dtype=self.dtype)
+        return self.run(self.x, train=False).shape == shape
+
+    def run(self, x: Tensor, train: bool = True) -> Tensor:
+        return self._call(x, train)[0]
+
+    def _call(self, x: Tensor, train: bool) -> tuple[Tensor, bool]:
+        """The output, and whether the call changed the module's tensors."""
+
+        def fill(tensor: Tensor) -> Tensor:
+            if tensor is self.seen:
+                return x.clone()
+            shape = x.shape if tensor.shape == self.seen.shape else tensor.shape  # A gate, for example.
+            return torch.ones(shape, dtype=self.dtype if tensor.is_floating_point() else tensor.dtype)
+
+        def state() -> list[Tensor]:
+            return [
+                *self.module.state_dict().values(),
+                *self.module.buffers(),
+                *tensors(vars(self.module).get("running_mean")),
+            ]
+
+        before = state()
+        with sandbox(self.module, copy_all=True):
+            for module in self.module.modules():
+                module.training = train
+            torch.default_generator.manual_seed(0)  # The same noise in every call, if it draws any.
+            args, kwargs = map_tensors(fill, self.arguments)
+            output = tensors(self.module.forward(*args, **kwargs))[0]
+            return output, not all(map(torch.equal, before, state()))
+
+    def reach(self, train: bool) -> Tensor:
+        """Which outputs react to the first input element. Both signs, since a ReLU hides one of them."""
+        reached = torch.zeros(self.x.shape, dtype=torch.bool)
+        for x in (self.x, -self.x):
+            poked = x.clone()
+            poked.view(-1)[0] += math.sqrt(x.numel()) + 1
+            reached |= (self.run(poked, train) - self.run(x, train)).abs() > 1e-6
+        return reached
+
+    def measure(self) -> tuple[Behaviour, bool]:
+        def mixes(reached: Tensor | None) -> bool | None:
+            return None if reached is None or self.x.ndim < 2 or len(self.x) < 2 else bool(reached[1:].any())
+
+        reached = _attempt(lambda: self.reach(train=True))
+        found = Behaviour(
+            mixes_samples_in_train=mixes(reached), mixes_samples_in_eval=mixes(self.reach(train=False))
+        )
+        if reached is None:
+            return found, False
+        found = replace(found, running_state=self._call(self.x + 1, train=True)[1])
+        extents = [
+            int(reached.movedim(a, 0).reshape(n, -1).any(1).sum()) for a, n in enumerate(reached.shape)
+        ]
+        axes = tuple(axis for axis, extent in enumerate(extents) if extent > 1)
+        if not axes:
+            return self._elementwise(found)
+        partial = [a for a in axes if extents[a] < reached.shape[a]]
+        groups = None
+        if len(partial) == 1 and reached.shape[partial[0]] % extents[partial[0]] == 0:
+            groups = reached.shape[partial[0]] // extents[partial[0]]
+
+        big = self.x * _LARGE
+        output = self.run(big)
+        normalises = _close(self.run(big * 2), output) and _close(self.run(self.x * 30), output, 0.2)
+        centered = _close(self.run(big + _LARGE), output) and bool(output.std() > 0)
+        found = replace(found, kind="other", axes=axes, groups=groups, centered=centered)
+        if not normalises or (partial and not groups):
+            return replace(
+                found, groups=groups if normalises or self._tiled(partial, extents) else None
+            ), normalises
+
+        def standardise(x: Tensor) -> Tensor:
+            return _standardise(x, axes, partial[0] if groups else None, groups or 1, centered)
+
+        # Sums of a few values, and inputs off centre, tell a root mean square from a standard deviation.
+        off_centre = big + _LARGE / 2
+        z, y = standardise(off_centre), self.run(off_centre)
+        gain = _gain(y, z)
+        if gain is None:
+            return found, True
+        kind = self._kind(axes, groups, centered)
+        values = math.prod(extents)
+        unbiased = (
+            values < 10_000 and abs(gain / max(round(gain), 1) - math.sqrt(1 - 1 / values)) < 0.1 / values
+        )
+        eps, placement = self._eps(standardise(self.x) * (math.sqrt(1 - 1 / values) if unbiased else 1))
+        return replace(
+            found,
+            kind=kind,
+            groups=groups or (1 if kind == "group" else None),
+            eps=eps,
+            eps_placement=placement,
+        ), True
+
+    def _tiled(self, partial: list[int], extents: list[int]) -> bool:
+        """Groups do not overlap, unlike the sliding window of a local response norm."""
+        if len(partial) != 1:
+            return False
+        axis, poked = partial[0], self.x.clone()
+        poked.select(axis, extents[axis] - 1).add_(10)
+        return bool((self.run(poked) - self.run(self.x)).select(axis, extents[axis]).abs().max() <= 1e-6)
+
+    def _kind(self, axes: tuple[int, ...], groups: int | None, centered: bool) -> Kind:
+        rank = self.x.ndim
+        if 0 in axes and len(axes) == rank - 1:
+            return "batch" if centered and not groups else "other"
+        if groups:
+            return "group" if centered else "other"
+        varied = self._affine_axes()
+        if (
+            varied is None
+        ):  # Without an affine, only a map's two or more spatial axes suggest an instance norm.
+            varied = {1} if rank > 3 and axes == tuple(range(2, rank)) else set(axes)
+        if varied and not varied & set(axes):
+            return "instance" if centered else "other"
+        if not centered:
+            return "rms"
+        return "group" if varied and len(varied) < len(axes) else "layer"
+
+    def _affine_axes(self) -> set[int] | None:
+        """The axes along which the affine values differ: one changed value touches a single index of each."""
+        vectors = [tensor for tensor in self.affine if tensor.numel() > 1]
+        if not vectors:
+            return None
+        before = self.run(self.x)
+        first = (0,) * vectors[0].ndim
+        vectors[0][first] += 1
+        touched = (self.run(self.x) != before).nonzero()
+        vectors[0][first] -= 1
+        return {a for a, size in enumerate(self.x.shape) if size > 1 and len(touched[:, a].unique()) == 1}
+
+    def _eps(self, unit: Tensor) -> tuple[float | None, Literal["inside", "outside"] | None]:
+        """Shrink an input of deviation 1 until the response fades.
+
+        At scale s the response is s / sqrt(s² + eps) with eps inside the root, and s / (s + eps) outside.
+        """
+        rest = self.run(unit * 1e-30)
+        full = (self.run(unit * _LARGE) - rest).double()
+
+        def response(scale: float) -> float:
+            return float(((self.run(unit * scale) - rest) * full).sum() / full.square().sum())
+
+        low, high = -16.0, 2.0
+        if response(10**low) > 0.99:
+            return 0.0, None
+        for _ in range(6):
+            middle = (low + high) / 2
+            low, high = (middle, high) if response(10**middle) < 0.5 else (low, middle)
+        points = [(s, response(s)) for s in (10**low / 2, 10**high * 2)]
+        if all(0 < r < 1 for _, r in points):
+            inside, outside = (
+                [s * s * (1 / r**2 - 1) for s, r in points],
+                [s * (1 / r - 1) for s, r in points],
+            )
+            if math.isclose(*inside, rel_tol=0.02):
+                return float(f"{inside[0]:.3g}"), "inside"
+            if math.isclose(*outside, rel_tol=0.02):
+                return float(f"{outside[0]:.3g}"), "outside"
+        return None, None
+
+    def _elementwise(self, found: Behaviour) -> tuple[Behaviour, bool]:
+        """No input affects another: a frozen BatchNorm, or no norm at all."""
+        statistics = running_statistics(self.module)
+        if statistics is None:
+            return found, False
+        mean, var = statistics
+        centred_before = self.run(self.x)
+        mean.fill_(1)
+        centered = _close(self.run(self.x + 1), centred_before)
+        mean.fill_(0)
+
+        def slope(variance: float) -> float:
+            var.fill_(variance)
+            return float((self.run(self.x.abs()) - self.run(self.x * 0)).double().mean())
+
+        # 1 / slope² is linear in the variance with eps inside the root, and crosses zero at -eps.
+        a, b, c = (slope(v) ** -2 for v in (1e-12, 1e-4, 1.0))
+        eps = max(a / (c - a) - 1e-12, 0.0)
+        inside = math.isclose(b / c, (1e-4 + eps) / (1 + eps), rel_tol=1e-3)
+        found = replace(found, kind="frozen_batch", axes=(), centered=centered)
+        if inside:
+            found = replace(found, eps=float(f"{eps:.3g}") if eps > 1e-15 else 0.0, eps_placement="inside")
+        return found, True
+
+
+def _close(a: Tensor, b: Tensor, tolerance: float = _TOLERANCE) -> bool:
+    return bool((a - b).norm() <= tolerance * (b - b.mean()).norm())
+
+
+def _standardise(
+    x: Tensor, axes: tuple[int, ...], grouped: int | None, groups: int, centered: bool
+) -> Tensor:
+    z = x
+    if grouped is not None:
+        z = x.unflatten(grouped, (groups, -1))
+        axes = tuple(axis + (axis >= grouped) for axis in axes)
+    if centered:
+        z = z - z.mean(axes, keepdim=True)
+    return (z / z.square().mean(axes, keepdim=True).sqrt()).reshape(x.shape)
+
+
+def _gain(y: Tensor, z: Tensor) -> float | None:
+    """The a for which y = a z + b, if there is one."""
+    y, z = y.double() - y.double().mean(), z.double() - z.double().mean()
+    gain = float((y * z).sum() / z.square().sum())
+    return gain if gain and _close(gain * z, y) else None

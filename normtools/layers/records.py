@@ -1,0 +1,53 @@
+"""Describe modules in the torch-free terms of manifests and file inspection."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from normtools.formats.keys import COUNTER, STATISTICS
+from normtools.formats.manifest import NormRecord
+from normtools.formats.tensors import StoredTensor
+from normtools.layers import catalog
+from normtools.layers.history import is_recalibrated
+from normtools.layers.walk import Norm
+
+
+def record(norm: Norm, rank: int | None = None) -> NormRecord:
+    module, entry = norm.module, norm.entry
+    momentum = getattr(module, "momentum", None)
+    depth = catalog.trailing_dims(module)
+    return NormRecord(
+        name=norm.name,
+        kind=entry.kind,
+        class_name=type(module).__name__,
+        aliases=norm.names[1:],
+        channels=norm.channels or None,
+        axes=catalog.axes_of(module, entry, rank or entry.rank),
+        reduces=f"last {depth}" if entry.reduces == "last" and depth > 1 else entry.reduces,
+        centered=entry.centered,
+        eps=norm.eps,
+        groups=catalog.groups_of(module, entry),
+        momentum=float(momentum) if isinstance(momentum, (int, float)) else None,
+        activation=norm.activation,
+        recalibrated=is_recalibrated(module) if entry.kind in catalog.BATCH_KINDS else None,
+    )
+
+
+def stored(tensor: Tensor) -> StoredTensor:
+    return StoredTensor(
+        tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), partial(_values, tensor)
+    )
+
+
+def _values(tensor: Tensor) -> list[float] | None:
+    if tensor.is_meta or tensor.is_quantized or tensor.is_complex() or tensor.layout != torch.strided:
+        return None
+    return tensor.detach().flatten().tolist()
+
+
+def own_tensors(module: nn.Module) -> dict[str, StoredTensor]:
+    found = {name: catalog.own_tensor(module, name) for name in (*STATISTICS, COUNTER)}
+    found["weight"] = catalog.own_tensor(module, "weight", "gamma", "scale", "g")
+    found["bias"] = catalog.own_tensor(module, "bias", "beta", "shift", "b")
+    return {name: stored(t) for name, t in found.items() if t is not None and not nn.parameter.is_lazy(t)}

@@ -1,0 +1,185 @@
+"""Find a model's norm layers under the names that its checkpoint would give them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+
+from normtools.errors import ArgumentError, ModelError, some
+from normtools.formats.keys import join
+from normtools.layers import catalog
+from normtools.reports.base import Skipped, grouped
+
+Patterns = str | Sequence[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """A norm module with every path that leads to it."""
+
+    names: tuple[str, ...]
+    module: nn.Module
+    entry: catalog.Entry
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def eps(self) -> float | None:
+        return catalog.eps_of(self.module, self.entry)
+
+    @property
+    def channels(self) -> int:
+        return catalog.channels_of(self.module) or 0
+
+    @property
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        """Looked up each time, because a sandbox puts scratch copies in their place."""
+        pair = catalog.running_statistics(self.module)
+        if pair is None:
+            raise ModelError(f"{self.name} has no running statistics; leave it out with layers=")
+        return pair
+
+    @property
+    def activation(self) -> str | None:
+        act = self.module._modules.get("act") if self.entry.fused else None
+        return None if act is None or isinstance(act, nn.Identity) else type(act).__name__
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """The name of the child that a DataParallel, DDP, averaging or torch.compile wrapper holds."""
+    if "_orig_mod" in module._modules:
+        return "_orig_mod"
+    return "module" if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else None
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while child := wrapped_child(module):
+        module = module.get_submodule(child)
+    return module
+
+
+def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module at every path, aliases included, with wrappers left out."""
+    module = unwrap(module)
+    yield path, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from walk(child, join(path, name))
+
+
+def paths(model: nn.Module) -> dict[nn.Module, list[str]]:
+    found: dict[nn.Module, list[str]] = {}
+    for path, module in walk(model):
+        found.setdefault(module, []).append(path)
+    return found
+
+
+def norms(model: nn.Module) -> list[Norm]:
+    require_eager(model)
+    found = []
+    modules = paths(model)
+    # Quantisation-aware convolutions read their norm's buffers directly instead of just calling it.
+    captive = {m._modules.get("bn") for m in modules if any(map(_is_qat, type(m).__mro__))}
+    for module, names in modules.items():
+        if entry := catalog.lookup(module):
+            if module in captive:
+                entry = catalog.Entry(
+                    "batch", untouchable="it is fused for quantisation-aware training; run this first"
+                )
+            found.append(Norm(tuple(names), module, entry))
+    return found
+
+
+def _is_qat(cls: type) -> bool:
+    return cls.__module__.startswith("torch.ao.nn.intrinsic.qat")
+
+
+def require_eager(model: object) -> None:
+    if isinstance(model, torch.export.ExportedProgram):
+        raise ModelError(
+            "the model is an exported program, whose layers are gone; use the model from before export"
+        )
+    if not isinstance(model, nn.Module):
+        raise ModelError(
+            f"expected a torch.nn.Module, not {type(model).__name__}; nt.load(source) opens a checkpoint"
+        )
+    for path, module in walk(model):
+        where = path or "the model"
+        if isinstance(module, torch.jit.ScriptModule):
+            held = (name.rpartition(".")[2] for name, _ in module.named_buffers())
+            if not path or "running_mean" in held:
+                raise ModelError(
+                    f"{where} is TorchScript, whose layers are sealed; use the model from before scripting"
+                )
+        graph = vars(module).get("_graph") or vars(module).get("graph")
+        if isinstance(graph, torch.fx.Graph) and any(str(n.target).startswith("aten.") for n in graph.nodes):
+            raise ModelError(
+                f"{where} is an exported graph, whose layers are gone; use the model from before export"
+            )
+
+
+def require_values(model: nn.Module) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ModelError(f"{name} is lazy and has no values yet; run one forward pass first")
+        if tensor.is_meta:
+            raise ModelError(f"{name} is on the meta device and has no values; load the weights first")
+
+
+def select(found: Sequence[Norm], patterns: Patterns) -> list[Norm]:
+    """The norms that match a glob, or lie inside a module that does."""
+    if patterns is None:
+        return list(found)
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    if not patterns:
+        raise ArgumentError("layers is empty; give glob patterns such as 'layer4.*', or None for all layers")
+    chosen = set()
+    for pattern in patterns:
+        matches = {
+            n
+            for n in found
+            for name in n.names
+            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        }
+        if not matches:
+            names = some([norm.name for norm in found], 4)
+            raise ArgumentError(
+                f"the pattern {pattern!r} matches no BatchNorm layer; they have names like {names}"
+            )
+        chosen |= matches
+    return [norm for norm in found if norm in chosen]
+
+
+def batch_norms(model: nn.Module, patterns: Patterns, verb: str) -> tuple[list[Norm], list[Skipped]]:
+    """The selected layers that keep or use batch statistics, and those of them that must be left alone."""
+    found = [
+        norm
+        for norm in norms(model)
+        if norm.entry.kind in catalog.BATCH_KINDS
+        or catalog.own_tensor(norm.module, "running_var") is not None
+    ]
+    if not found:
+        raise ModelError(
+            f"the model has no BatchNorm layers to {verb}; 'normtools inspect' or nt.inspect lists its norms"
+        )
+    require_values(model)
+    usable, skipped = [], []
+    for norm in select(found, patterns):
+        if norm.entry.kind not in catalog.BATCH_KINDS:
+            skipped.append(
+                Skipped(norm.name, f"{type(norm.module).__name__} keeps statistics but is no BatchNorm")
+            )
+        elif norm.entry.untouchable:
+            skipped.append(Skipped(norm.name, norm.entry.untouchable))
+        else:
+            usable.append(norm)
+    return usable, skipped
+
+
+def nothing_to_do(verb: str, skipped: Sequence[Skipped]) -> ModelError:
+    reasons = " ".join(grouped([(s.name, s.reason) for s in skipped])[:3])
+    return ModelError(f"there is no layer to {verb}. {reasons}")

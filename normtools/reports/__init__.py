@@ -1,0 +1,1 @@
+"""Results as frozen dataclasses, with their text, JSON and HTML forms. No torch."""

@@ -1,0 +1,113 @@
+"""The result of `recalibrate` and `apply`."""
+
+from dataclasses import dataclass
+
+from normtools.errors import count
+from normtools.reports.base import Report, Skipped, label, skipped_notes
+from normtools.reports.statistics import Shift, scatters
+from normtools.reports.view import Bars, View, table
+
+
+@dataclass(frozen=True)
+class LayerMove:
+    """How far a layer's statistics moved, in standard deviations."""
+
+    name: str
+    distance: float
+    mean_shift: float
+    scale_shift: float
+    values_per_channel: int | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    keep: float
+    score: float
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The score of each `keep` tried. `samples` is None for a scoring function."""
+
+    metric: str
+    samples: int | None
+    trials: tuple[Trial, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class CalibrationReport(Report):
+    method: str
+    exact: bool
+    changed: bool
+    keep: float
+    samples: int
+    batches: int
+    waves: int
+    passes: int
+    layers: tuple[LayerMove, ...]
+    skipped: tuple[Skipped, ...]
+    mask: str | None = None
+    ranks: int = 1
+    validation: Validation | None = None
+    predictions_changed: int | None = None
+    predictions_compared: int | None = None
+    notes: tuple[str, ...] = ()
+    _shifts: tuple[Shift, ...] = ()
+
+    def _view(self) -> View:
+        data = f"{count(self.samples, 'sample')} in {count(self.batches, 'batch')}"
+        data += f" on {self.ranks} ranks" if self.ranks > 1 else ""
+        if self.changed:
+            verdict = f"Recalibrated {count(len(self.layers), 'layer')} on {data}: method {self.method}, "
+            verdict += f"keep {self.keep:g}{'' if self.exact else ', not exact'}."
+        elif self.validation:
+            verdict = (
+                f"Left the model as it was: no statistics from {data} scored better than the stored ones."
+            )
+        else:
+            verdict = "Left the model as it was, because keep is 1."
+        notes = [*skipped_notes(self.skipped), *self.notes]
+        if self.mask:
+            notes.append(f"Only real positions counted, as given by {self.mask}.")
+        if self.validation:
+            size = f" on {count(self.validation.samples, 'sample')}" if self.validation.samples else ""
+            scores = [
+                f"{t.keep:g}{' (stored)' if t.keep == 1 else ''}: {t.score:.4g}"
+                for t in self.validation.trials
+            ]
+            notes.append(f"Validation {self.validation.metric}{size}, by keep: {'; '.join(scores)}.")
+        elif self.changed:
+            if self.predictions_compared:
+                verdict += f" {self.predictions_changed:,} of {self.predictions_compared:,} sampled predictions changed."
+            verdict += (
+                " Recalibrating can also do harm: --validate (validate= in Python) checks that it helps."
+            )
+        return _moves("Recalibration", verdict, self.layers, notes, self._shifts)
+
+
+@dataclass(frozen=True, repr=False)
+class ApplyReport(Report):
+    source: str
+    layers: tuple[LayerMove, ...]
+    same_weights: bool
+    _shifts: tuple[Shift, ...] = ()
+
+    def _view(self) -> View:
+        notes = [] if self.same_weights else ["These statistics were saved with other weights."]
+        verdict = f"Applied the statistics of {count(len(self.layers), 'layer')}."
+        return _moves(f"Statistics from {self.source}", verdict, self.layers, notes, self._shifts)
+
+
+def _moves(
+    title: str, verdict: str, layers: tuple[LayerMove, ...], notes: list[str], shifts: tuple[Shift, ...]
+) -> View:
+    names = [label(layer.name) for layer in layers]
+    rows = [(label(x.name), x.distance, x.mean_shift, x.scale_shift, x.values_per_channel) for x in layers]
+    depth = Bars("Distance moved in standard deviations, by depth", names, [x.distance for x in layers])
+    return View(
+        f"{title} (moves are in standard deviations)",
+        verdict,
+        table(["layer", "moved", "mean", "scale", "values per channel"], rows),
+        notes,
+        [depth, *scatters(shifts, "stored", "new")],
+    )

@@ -1,0 +1,140 @@
+"""Views as HTML with inline SVG: no scripts and nothing fetched."""
+
+import html
+import math
+from collections.abc import Callable, Sequence
+
+from normtools.errors import printable
+from normtools.reports.view import Bars, Scatter, View
+
+# Every rule is scoped and colours are inherited, so that a notebook's own theme is left alone.
+_STYLE = """
+.normtools{font:15px/1.45 system-ui,sans-serif;max-width:920px;margin:0 auto;overflow-wrap:anywhere}
+.normtools h1{font-size:15px;font-weight:600;opacity:.7;margin:0 0 6px}
+.normtools .verdict{font-size:18px;margin:0 0 12px;padding:10px 14px;border-left:4px solid #2f7fd1;
+background:#2f7fd11a}
+.normtools pre{padding:8px 14px;background:#8882;white-space:pre-wrap}
+.normtools .plots{display:flex;flex-wrap:wrap;gap:12px 20px;margin:16px 0}
+.normtools figure{margin:0;flex:1 1 340px;max-width:450px}
+.normtools figure.wide{flex-basis:100%;max-width:none}
+.normtools figcaption{font-weight:600;font-size:14px}
+.normtools svg{width:100%;height:auto}
+.normtools svg text{fill:currentColor;font-size:12px}
+.normtools .rows{overflow-x:auto}
+.normtools table{border-collapse:collapse;width:100%;font-size:13px;font-variant-numeric:tabular-nums}
+.normtools th,.normtools td{text-align:left;padding:3px 12px 3px 0;border-bottom:1px solid #8884;
+white-space:nowrap}
+"""
+_INK, _MARK, _GRID = "#2f7fd1", "#d9730d", "#8885"
+_LEFT, _TOP, _BOTTOM = 62, 10, 40
+
+
+def page(view: View) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy"'
+        " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f'<title>{_escape(view.title)}</title></head><body style="margin:24px">'
+        f"{fragment(view)}</body></html>\n"
+    )
+
+
+def fragment(view: View) -> str:
+    plots = "".join(_bars(p) if isinstance(p, Bars) else _scatter(p) for p in view.plots)
+    rows = "".join(f"<tr>{_each('td', row)}</tr>" for row in view.table.rows)
+    return (
+        f'<div class="normtools"><style>{_STYLE}</style><h1>{_escape(view.title)}</h1>'
+        f'<p class="verdict">{_escape(view.verdict)}</p>{_each("pre", [view.command] if view.command else [])}'
+        f'<ul>{_each("li", view.notes)}</ul><div class="plots">{plots}</div>'
+        f'<div class="rows"><table><tr>{_each("th", view.table.columns)}</tr>{rows}</table></div></div>'
+    )
+
+
+def _escape(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _each(tag: str, texts: Sequence[str]) -> str:
+    return "".join(f"<{tag}>{_escape(text)}</{tag}>" for text in texts)
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle", extra: str = "") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"{extra}>{_escape(text)}</text>'
+
+
+def _line(x1: float, y1: float, x2: float, y2: float, colour: str = _GRID, width: int = 1) -> str:
+    return f'<path d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}" stroke="{colour}" stroke-width="{width}"/>'
+
+
+def _figure(title: str, width: int, height: int, parts: Sequence[str], style: str = "") -> str:
+    return (
+        f'<figure class="{style}"><figcaption>{_escape(title)}</figcaption>'
+        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{_escape(title)}">'
+        f"{''.join(parts)}</svg></figure>"
+    )
+
+
+def _ticks(values: Sequence[float], least_step: float = 1e-9) -> list[float]:
+    """Round numbers that enclose the values."""
+    low, high = min(values), max(values)
+    rough = max((high - low) / 5 or 0.2, least_step)
+    unit = 10.0 ** math.floor(math.log10(rough))
+    step = next(unit * k for k in (1, 2, 5, 10) if unit * k >= rough)
+    first = math.floor(low / step)
+    return [i * step for i in range(first, max(math.ceil(high / step), first + 1) + 1)]
+
+
+def _scale(ticks: Sequence[float], start: float, end: float) -> Callable[[float], float]:
+    return lambda value: start + (value - ticks[0]) / (ticks[-1] - ticks[0] or 1) * (end - start)
+
+
+def _drawable(*values: float | None) -> bool:
+    return all(value is not None and abs(value) < 1e100 for value in values)
+
+
+def _bars(plot: Bars) -> str:
+    width, height = 900, 220
+    values, marks = (
+        {i: value for i, value in enumerate(series) if value is not None and _drawable(value)}
+        for series in (plot.values, plot.marks)
+    )
+    if not values:
+        return ""
+    ticks = _ticks([0, *values.values(), *marks.values()])
+    y = _scale(ticks, height - _BOTTOM + 14, _TOP)
+    slot = (width - _LEFT) / len(plot.names)
+    parts = [_line(_LEFT, y(t), width, y(t)) + _text(_LEFT - 6, y(t) + 4, f"{t:.3g}", "end") for t in ticks]
+    for i, value in values.items():
+        parts.append(
+            f'<rect x="{_LEFT + slot * (i + 0.1):.1f}" y="{min(y(value), y(0)):.1f}" width="{slot * 0.8:.1f}"'
+            f' height="{abs(y(0) - y(value)):.1f}" fill="{_INK}">'
+            f"<title>{_escape(plot.names[i])}: {value:.3g}</title></rect>"
+        )
+    parts += [_line(_LEFT + slot * i, y(m), _LEFT + slot * (i + 1), y(m), _MARK, 2) for i, m in marks.items()]
+    parts.append(_text(_LEFT, height - 8, plot.names[0], "start"))
+    parts.append(_text(width, height - 8, plot.names[-1], "end"))
+    return _figure(plot.title, width, height, parts, "wide")
+
+
+def _scatter(plot: Scatter) -> str:
+    width, height = 440, 300
+    points = [point for point in plot.points if _drawable(*point)]
+    if plot.log:
+        points = [(math.log10(a), math.log10(b)) for a, b in points if a > 0 and b > 0]
+    if not points:
+        return ""
+    ticks = _ticks([value for point in points for value in point], 1 if plot.log else 1e-9)
+    low, high = ticks[0], ticks[-1]
+    x, y = _scale(ticks, _LEFT, width - 20), _scale(ticks, height - _BOTTOM, _TOP)
+    parts = []
+    for tick in ticks:
+        label = f"{10**tick if plot.log else tick:.3g}"
+        parts += [_line(x(low), y(tick), x(high), y(tick)), _text(_LEFT - 6, y(tick) + 4, label, "end")]
+        parts += [_line(x(tick), y(low), x(tick), y(high)), _text(x(tick), y(low) + 16, label)]
+    parts.append(f'<g fill="{_INK}" fill-opacity=".4">')
+    parts += [f'<circle cx="{x(a):.1f}" cy="{y(b):.1f}" r="2"/>' for a, b in points]
+    parts += ["</g>", _line(x(low), y(low), x(high), y(high), _MARK)]
+    parts.append(_text(x((low + high) / 2), height - 6, plot.x_label))
+    parts.append(_text(-y((low + high) / 2), 12, plot.y_label, extra=' transform="rotate(-90)"'))
+    return _figure(plot.title, width, height, parts)

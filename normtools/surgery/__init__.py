@@ -1,0 +1,1 @@
+"""Structural edits: swap, freeze, sync and fold."""

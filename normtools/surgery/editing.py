@@ -1,0 +1,107 @@
+"""Edits that keep what a layer computes: freeze, unfreeze, sync and unsync."""
+
+from torch import nn
+
+from normtools.formats.manifest import Edit
+from normtools.layers.state import transaction
+from normtools.layers.walk import Norm, Patterns
+from normtools.reports.surgery import LayerEdit, SurgeryReport
+from normtools.surgery.eligibility import Objection, replaceable, without_statistics
+from normtools.surgery.replace import apply_edit
+
+
+def freeze(model: nn.Module, *, layers: Patterns = None, parameters: bool = False) -> SurgeryReport:
+    """Replace BatchNorm layers by ones that use their stored statistics even after `model.train()`.
+
+    Eval outputs and state dict keys stay the same, and `unfreeze` restores the layers exactly.
+
+    Args:
+        layers: Glob patterns over dotted paths.
+        parameters: Also stop the gradients of the layers' weights and biases.
+
+    Example:
+        >>> report = nt.freeze(model)
+    """
+
+    def objection(norm: Norm) -> str | None:
+        return "already frozen" if norm.entry.kind == "frozen_batch" else without_statistics(norm)
+
+    note = (
+        ()
+        if parameters
+        else (
+            "Weights and biases keep their requires_grad; --parameters (parameters=True in Python) freezes them too.",
+        )
+    )
+    return _edit(model, layers, Edit("freeze", parameters=parameters), objection, note)
+
+
+def unfreeze(model: nn.Module, *, layers: Patterns = None) -> SurgeryReport:
+    """Undo `freeze`. The frozen layers of torchvision, timm and transformers become trainable BatchNorm.
+
+    Example:
+        >>> _ = nt.freeze(model)
+        >>> report = nt.unfreeze(model)
+    """
+    return _edit(
+        model,
+        layers,
+        Edit("unfreeze"),
+        lambda norm: None if norm.entry.kind == "frozen_batch" else "not frozen",
+    )
+
+
+def sync(model: nn.Module, *, layers: Patterns = None, process_group: object = None) -> SurgeryReport:
+    """Replace BatchNorm layers by SyncBatchNorm, keeping fused activations. Call it before wrapping in DDP.
+
+    Example:
+        >>> report = nt.sync(model)
+    """
+
+    def objection(norm: Norm) -> str | None:
+        if isinstance(norm.module, nn.SyncBatchNorm):
+            return "already synchronised"
+        return "frozen, so there is nothing to synchronise" if norm.entry.kind == "frozen_batch" else None
+
+    return _edit(model, layers, Edit("sync"), objection, process_group=process_group)
+
+
+def unsync(model: nn.Module, *, layers: Patterns = None) -> SurgeryReport:
+    """Replace SyncBatchNorm layers by plain BatchNorm, keeping fused activations.
+
+    Example:
+        >>> _ = nt.sync(model)
+        >>> report = nt.unsync(model)
+    """
+    return _edit(
+        model,
+        layers,
+        Edit("unsync"),
+        lambda n: None if isinstance(n.module, nn.SyncBatchNorm) else "not synchronised",
+    )
+
+
+def _edit(
+    model: nn.Module,
+    layers: Patterns,
+    edit: Edit,
+    objection: Objection,
+    notes: tuple[str, ...] = (),
+    process_group: object = None,
+) -> SurgeryReport:
+    norms, skipped = replaceable(model, layers, edit.op, objection)
+    done = []
+    with transaction(model) as changes:
+        for norm in norms:
+            new = apply_edit(changes, model, norm, edit)
+            if edit.op == "sync":
+                vars(new)["process_group"] = process_group
+            done.append(edited(norm, new))
+    return SurgeryReport(edit.op, tuple(done), tuple(skipped), notes=notes if done else ())
+
+
+def edited(norm: Norm, new: nn.Module) -> LayerEdit:
+    groups = getattr(new, "num_groups", None)
+    return LayerEdit(
+        norm.name, type(norm.module).__name__, type(new).__name__, norm.channels, groups, norm.activation
+    )

@@ -1,0 +1,82 @@
+"""Which layers can be replaced without losing anything that they do."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from normtools.errors import ModelError
+from normtools.formats.keys import COUNTER, STATISTICS
+from normtools.layers.catalog import own_tensor, running_statistics
+from normtools.layers.state import sandbox, substitute
+from normtools.layers.walk import Norm, Patterns, batch_norms, unwrap
+from normtools.reports.base import Skipped
+from normtools.surgery.replace import FUSED, fused_children
+
+Objection = Callable[[Norm], str | None]
+_WELL_KNOWN = ("torch.", "torchvision.", "timm.", "normtools.")
+
+
+def replaceable(
+    model: nn.Module, layers: Patterns, verb: str, objection: Objection
+) -> tuple[list[Norm], list[Skipped]]:
+    """The selected layers to which neither the operation nor the replace primitive objects."""
+    found, skipped = batch_norms(model, layers, verb)
+    if any(norm.module is unwrap(model) for norm in found):
+        raise ModelError(
+            "the model is itself a norm, which cannot be replaced in place; wrap it in torch.nn.Sequential"
+        )
+    usable = []
+    for norm in found:
+        if reason := objection(norm) or _not_understood(norm):
+            skipped.append(Skipped(norm.name, reason))
+        else:
+            usable.append(norm)
+    return usable, skipped
+
+
+def without_statistics(norm: Norm) -> str | None:
+    return (
+        None
+        if running_statistics(norm.module)
+        else "it has no running statistics (track_running_stats=False)"
+    )
+
+
+def _not_understood(norm: Norm) -> str | None:
+    module, name = norm.module, type(norm.module).__name__
+    if not norm.entry.trusted:
+        return f"the forward of {name} is not understood; if it is a plain BatchNorm, say so with nt.register"
+    if norm.eps is None:
+        return f"the eps of {name} is unknown; name it with nt.register"
+    allowed = {"weight", "bias", *STATISTICS, COUNTER, *(FUSED if norm.entry.fused else ())}
+    if extra := sorted({*module._parameters, *module._buffers, *module._modules} - allowed):
+        return f"it also holds {', '.join(extra)}, which would be lost; make any pruning or parametrisation permanent first"
+    if not type(module).__module__.startswith(_WELL_KNOWN) and not _acts_as_batch_norm(norm):
+        return f"{name} does not compute what its catalog entry says; check its forward and nt.register"
+    return None
+
+
+def _acts_as_batch_norm(norm: Norm) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    with sandbox(norm.module, "cpu", copy_all=True):
+        # Small variances, so that a wrong eps shows.
+        substitute(
+            norm.module,
+            lambda _, t: torch.rand(t.shape, generator=generator) / 100 if t.is_floating_point() else t,
+        )
+        held = [own_tensor(norm.module, name) for name in (*STATISTICS, "weight", "bias")]
+        mean, var, weight, bias = (None if t is None else t.flatten() for t in held)
+        for rank in [norm.entry.rank] if norm.entry.rank else [4, 2, 3, 5]:
+            x = torch.randn(4, norm.channels, *[2] * (rank - 2), generator=generator)
+            try:
+                actual = norm.module.forward(x.clone())
+            except Exception:  # Its way of saying that it takes another rank.
+                continue
+            expected = F.batch_norm(x, mean, var, weight, bias, training=mean is None, eps=norm.eps or 1e-30)
+            for child in fused_children(norm).values():
+                expected = child(expected)
+            if actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-4, atol=1e-5):
+                return True
+    return False

@@ -1,0 +1,142 @@
+"""The one replace primitive. Every edit, and every replay of an edit, goes through `apply_edit`."""
+
+from collections import OrderedDict
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from normtools.errors import ModelError
+from normtools.formats.keys import COUNTER, STATISTICS
+from normtools.formats.manifest import Edit
+from normtools.layers import history, modules
+from normtools.layers.catalog import own_tensor
+from normtools.layers.state import Transaction
+from normtools.layers.walk import Norm
+
+FUSED = ("drop", "act")
+_THAWED = "_normtools_thawed"
+_HOOKS = [name for name in vars(nn.Module()) if "hook" in name and ("forward" in name or "backward" in name)]
+_BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+_INSTANCE_NORMS = {3: nn.InstanceNorm1d, 4: nn.InstanceNorm2d, 5: nn.InstanceNorm3d}
+_UNDOES = {"unfreeze": "freeze", "unsync": "sync"}
+
+
+def apply_edit(changes: Transaction, model: nn.Module, norm: Norm, edit: Edit) -> nn.Module:
+    """Put the edited layer wherever the model holds the old one."""
+    old, steps = norm.module, history.edits_of(norm.module)
+    undoing = bool(steps) and steps[-1].op == _UNDOES.get(edit.op) and _THAWED in vars(old)
+    new: nn.Module
+    if undoing:  # Bring back the very object, so that its class and any other attributes return.
+        new, trainable = vars(old)[_THAWED]
+        for name in trainable:
+            changes.set_requires_grad(getattr(old, name), True)
+    else:
+        new = blank(norm, edit)
+    _inherit(norm, new, edit)
+    if edit.op in _UNDOES.values():
+        trainable = [
+            name for name, p in old.named_parameters(recurse=False) if p.requires_grad and edit.parameters
+        ]
+        vars(new)[_THAWED] = old, trainable
+        for name in trainable:
+            changes.set_requires_grad(getattr(new, name), False)
+    history.set_edits(new, steps[:-1] if undoing else (*steps, replace(edit, layer="")))
+    for parent in list(model.modules()):
+        holders: list[Any] = [vars(parent), *vars(parent).values()]
+        for holder in holders:  # Plain lists and dicts can hold aliases too.
+            items = (
+                holder.items()
+                if isinstance(holder, dict)
+                else enumerate(holder)
+                if isinstance(holder, list)
+                else ()
+            )
+            for key in [key for key, value in items if value is old]:
+                holder[key] = new
+    return new
+
+
+def add_bias(layer: Any) -> None:
+    """Give a convolution or linear layer a bias of zero. Call inside a transaction or a sandbox."""
+    size = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+    layer.bias = nn.Parameter(layer.weight.new_zeros(size), layer.weight.requires_grad)
+    history.set_edits(layer, (*history.edits_of(layer), Edit("add_bias")))
+
+
+def fused_children(norm: Norm) -> dict[str, nn.Module]:
+    """The dropout and activation that the layer applies, leaving out those that do nothing."""
+    children = {name: norm.module._modules.get(name) for name in FUSED} if norm.entry.fused else {}
+    return {
+        name: child
+        for name, child in children.items()
+        if child is not None and type(child) is not nn.Identity
+    }
+
+
+def blank(norm: Norm, edit: Edit) -> nn.Module:
+    """The new layer before it inherits anything: one of torch's own classes wherever one fits."""
+    size, eps, fused = norm.channels, norm.eps, fused_children(norm)
+    if eps is None:
+        raise ModelError(f"the eps of {norm.name} is unknown; name it with nt.register(cls, eps=...)")
+    match edit.op, edit.to:
+        case "fold", _:
+            return nn.Sequential(OrderedDict(fused)) if fused else nn.Identity()
+        case "freeze", _:
+            return modules.FrozenBatchNorm(size, eps)
+        case "sync", _:
+            return (modules.SyncBatchNormAct if fused else nn.SyncBatchNorm)(size, eps)
+        case "unfreeze" | "unsync", _:
+            plain = None if fused else _BATCH_NORMS.get(norm.entry.rank or 0)
+            return (plain or modules.AnyRankBatchNorm)(size, eps)
+        case "swap", "group" if edit.groups and edit.groups > 0 and size % edit.groups == 0:
+            return (modules.GroupNormAct if fused else nn.GroupNorm)(edit.groups, size, eps)
+        case "swap", "instance":
+            instance = None if fused else _INSTANCE_NORMS.get(edit.rank or 0)
+            return instance(size, eps, affine=True) if instance else modules.InstanceNormAct(size, size, eps)
+        case "swap", "layer":
+            return (nn.LayerNorm if edit.rank == 2 and not fused else modules.ChannelLayerNorm)(size, eps)
+        case "swap", "rms":
+            return modules.ChannelRMSNorm(size, eps)
+    raise ModelError(
+        f"{norm.name} has {size} channels and cannot take the edit {edit}; check that this is the right model"
+    )
+
+
+def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
+    old = norm.module
+    new.training = old.training
+    for name in _HOOKS:  # The same dicts, so that the user's handles still remove their hooks.
+        vars(new)[name] = vars(old)[name]
+    for name, child in new._modules.items():
+        child.training = old.training if name not in old._modules else getattr(old, name).training
+    if edit.op == "fold":
+        return
+    new.eps = norm.eps
+    for name in FUSED:
+        if name in new._modules and name in old._modules and norm.entry.fused:
+            new._modules[name] = old._modules[name]
+    for name in ("weight", "bias"):
+        tensor = own_tensor(old, name)
+        if tensor is not None and not isinstance(
+            tensor, nn.Parameter
+        ):  # Frozen layers keep these as buffers.
+            tensor = nn.Parameter(tensor, requires_grad=edit.op == "unfreeze")
+        new._buffers.pop(name, None)
+        new._parameters[name] = tensor
+    for flag in {"affine", "elementwise_affine"} & vars(new).keys():
+        setattr(new, flag, new.weight is not None)
+    if edit.op == "swap":
+        return
+    for name in STATISTICS:
+        new._buffers[name] = own_tensor(old, name)
+    counter = own_tensor(old, COUNTER)
+    if counter is None and new.running_mean is not None and edit.op != "freeze":
+        counter = torch.zeros((), dtype=torch.long, device=new.running_mean.device)
+    new._buffers[COUNTER] = counter
+    for name in ("momentum", "track_running_stats"):
+        if hasattr(old, name):
+            setattr(new, name, getattr(old, name))
+    if history.is_recalibrated(old):
+        history.mark_recalibrated(new)
