@@ -1,6 +1,5 @@
 """The command group, and the one place where errors and warnings become lines on stderr."""
 
-import os
 import signal
 import sys
 import warnings
@@ -65,7 +64,6 @@ for module in (inspect, drift, diff, recalibrate, apply, swap, freeze, unfreeze,
 
 
 def main() -> None:
-    """The process's entry point. Settings that a library must leave alone are made here."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages spare torch most of its page faults.
+    """The process's entry point."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # Unwind, so scratch files go.
     cli(prog_name="normtools")

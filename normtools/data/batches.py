@@ -106,13 +106,13 @@ class Caller:
         usable = isinstance(labels, Tensor) and labels.shape[:1] == (samples,)
         return Batch(index, payload, samples, masks, labels if usable else None, sliceable)
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: Batch, copy: bool = True) -> Any:
         """Inputs are copied, because models may change them in place and batches are run again."""
         main = None if self._forward else next(iter(tensors(batch.payload)), None)
 
         def place(tensor: Tensor) -> Tensor:
             cast = tensor is main and tensor.is_floating_point() and self._dtype is not None
-            return tensor.detach().to(self.device, self._dtype if cast else None, copy=True)
+            return tensor.detach().to(self.device, self._dtype if cast else None, copy=copy)
 
         payload = map_tensors(place, batch.payload)
         return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])

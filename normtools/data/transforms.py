@@ -100,6 +100,6 @@ class Transform:
 
     def finish(self, resized: Any) -> Tensor:
         if self._processor is None:
-            return normalise(torch.from_numpy(resized), self._settings).contiguous()
+            return normalise(torch.as_tensor(resized), self._settings).contiguous()
         pixels: Tensor = self._processor(resized, return_tensors="pt")["pixel_values"][0]
         return pixels

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from normtools.data.batches import Batch, Caller, Forward, Mask
 from normtools.data.feed import Feed
 from normtools.data.progress import progress_bar
+from normtools.engine.layout import FastConvolutions
 from normtools.engine.memory import budget
 from normtools.engine.moments import Moments
 from normtools.engine.peers import Peers
@@ -66,7 +67,7 @@ class Engine:
         self._verified = False
         self._may_split = True
         self._suspect: Exception | None = None
-        self._layouts: dict[nn.Module, nn.Parameter] = {}
+        self._fast: FastConvolutions | None = None
 
     def sweep(
         self,
@@ -86,7 +87,8 @@ class Engine:
         self.require_data(bool(result.preview))
         everywhere, piloted = list(range(len(stations))), None
         with progress_bar(self._progress, title, self.feed.expected) as bar:
-            self._use_fast_layout()
+            if self._way == Way.MICRO_BATCHES and self._fast is None:
+                self._fast = FastConvolutions(self.caller.model)
             while True:
                 if piloted != self._way:
                     if not self._attempt(partial(self._fly, stations, result, before)):
@@ -160,7 +162,9 @@ class Engine:
             return
         first = result.preview[0]
         small = self._way == Way.MICRO_BATCHES and first.sliceable and first.nbytes > 2**18
-        self._pilot = fly(self.caller, stations, first.slice(0, 2) if small else first)
+        self._pilot = fly(
+            self.caller, stations, first.slice(0, 2) if small else first, self._way == Way.MICRO_BATCHES
+        )
         if before and result.before is None:
             result.before = [self.caller(piece) for batch in result.preview for piece in self._split(batch)]
 
@@ -180,7 +184,7 @@ class Engine:
             )
 
         shown = bar.n
-        with tapped(self.caller, stations) as taps:
+        with tapped(self.caller, stations, self._pilot.thrift) as taps:
             wave = Wave(taps, stations, self._pilot, self.peers, self.caller.device, self._split, bar.update)
             try:
                 wave.solve(batches, fits, check=not self._verified or not result.waves)
@@ -226,7 +230,8 @@ class Engine:
 
     def _step_down(self) -> None:
         self._way, self._suspect, self._verified = Way(self._way - 1), None, False
-        self._restore_layout()
+        if self._fast:
+            self._fast.undo()
         if self._way == Way.LAYER_BY_LAYER:
             self._note(
                 "The model failed the lockstep self-check, so it was run once for each layer, which is slower."
@@ -237,26 +242,12 @@ class Engine:
             self.notes.append(note)
 
     def _cost(self, size: int, number: int, stations: list[int]) -> float:
-        return self._pilot.cost(size, number, [] if self._way == Way.LAYER_BY_LAYER else stations)
+        activations = self._pilot.cost(size, number, [] if self._way == Way.LAYER_BY_LAYER else stations)
+        return activations + (self._fast.nbytes if self._fast else 0)
 
     def _split(self, batch: Batch) -> list[Batch]:
         split = self._way == Way.MICRO_BATCHES and self._may_split
         return batch.split(self._pilot.piece_size(batch) if split else None)
-
-    def _use_fast_layout(self) -> None:
-        """Channels-last weights make a convolution, and so all that follows it, work channels-last."""
-        for module in self.caller.model.modules() if self._way == Way.MICRO_BATCHES else ():
-            weight = module._parameters.get("weight")
-            if isinstance(module, nn.Conv2d) and isinstance(weight, nn.Parameter):
-                self._layouts.setdefault(module, weight)
-                module.weight = nn.Parameter(
-                    weight.to(memory_format=torch.channels_last), requires_grad=False
-                )
-
-    def _restore_layout(self) -> None:
-        while self._layouts:
-            module, weight = self._layouts.popitem()
-            module.weight = weight
 
 
 class _Queue:

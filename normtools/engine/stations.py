@@ -15,6 +15,10 @@ from normtools.reports.base import Skipped, label
 _MOST_PARTS = 512
 
 
+class NonFinite(DataError):
+    """A measurement came out as NaN or infinite."""
+
+
 class Station:
     """Measures the input of one module. Subclasses say what to do with the moments."""
 
@@ -116,7 +120,7 @@ class Tally:
 
 
 def non_finite(batch: int, station: Station) -> DataError:
-    return DataError(
+    return NonFinite(
         f"batch {batch} (counting from 0) gives NaN or infinite values at layer {label(station.norm.name)}; "
         "check that batch and the layers before, and use float32 if half precision overflows"
     )

@@ -11,7 +11,7 @@ from normtools.engine.lockstep import Lockstep
 from normtools.engine.moments import Moments, merge
 from normtools.engine.peers import Peers, ShortcutFailed
 from normtools.engine.pilot import Pilot
-from normtools.engine.stations import Station, Tally
+from normtools.engine.stations import NonFinite, Station, Tally
 from normtools.engine.taps import Enough, Run, Taps
 
 _PREVIEW_SAMPLES = 32
@@ -139,7 +139,7 @@ class Wave:
                 self.irregular.add(index)
 
         def job(piece: Batch) -> None:
-            output = self._taps.run(piece, visit)
+            output = self._taps.run(piece, visit, thrifty=True)
             if piece.index in preview:
                 outputs[piece] = output
 
@@ -152,7 +152,12 @@ class Wave:
             return stop
 
         self.passes += 1
-        lockstep.run([partial(job, piece) for piece in pieces], release)
+        try:
+            lockstep.run([partial(job, piece) for piece in pieces], release)
+        except NonFinite:
+            if any(self._pilot.thrift.release.values()):
+                raise ShortcutFailed("a discarded activation may have been used after all") from None
+            raise
         if check and len(pieces) > 1:
             self._check([batch for batch in batches if batch.index in checked], seen)
             self.verified, self.was_split = True, bool(split)

@@ -46,7 +46,7 @@ def placements(calls: dict[nn.Module, Call]) -> dict[nn.Module, Literal["pre", "
     for module, call in calls.items():
         total = origin(call.input)
         if module not in found and total.op in _ADDS and len(total.inputs) == 2:
-            skip, branch = sorted(map(origin, total.inputs), key=lambda value: value.bit)
+            skip, branch = sorted(map(origin, total.inputs), key=lambda value: value.clock)
             if branch is not skip and branch.depends_on(skip):
                 found[module] = "final" if skip in pre_normed else "post"
     return found

@@ -3,7 +3,6 @@
 Values are tracked by storage, so a view counts as the tensor that it views.
 """
 
-import itertools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -49,13 +48,13 @@ class Value:
     inputs: list["Value"]
     module: nn.Module | None
     layout: Layout
-    bit: int
+    clock: int
     ancestors: int
     users: list["Value"] = field(default_factory=list)
     kept: bool = False
 
     def depends_on(self, other: "Value") -> bool:
-        return bool(self.ancestors & other.bit)
+        return bool(self.ancestors >> other.clock & 1)
 
 
 @dataclass(eq=False)
@@ -64,16 +63,16 @@ class Call:
 
     Attributes:
         arguments: Shapes only: the tensors are on the meta device.
-        order: How many watched calls came before.
-        live_bytes: The size of all that the pass had made and still held when the call began.
-        allocated: The same, counting what had been freed too.
+        clock: Values made from here on have at least this clock.
+        live: All that the pass had made and still held when the call began, with its bytes.
+        allocated: The bytes of all that it had made, freed or not.
     """
 
     input: Value
     layout: Layout
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    order: int
-    live_bytes: int
+    clock: int
+    live: dict[Value, int]
     allocated: int
     output: Value | None = None
     output_shape: tuple[int, ...] | None = None
@@ -129,9 +128,9 @@ class Flow(TorchFunctionMode):
         """The value of a tensor that took part in the pass."""
         return self._values.get(_storage(tensor))
 
-    def _live_bytes(self) -> int:
+    def _live(self) -> dict[Value, int]:
         self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()}
-        return sum(self._sizes.values())
+        return {self._values[storage]: size for storage, size in self._sizes.items()}
 
     def _value(self, tensor: Tensor) -> Value:
         storage = _storage(tensor)
@@ -140,9 +139,10 @@ class Flow(TorchFunctionMode):
         return self._values[storage]
 
     def _new(self, op: str | None, inputs: list[Value], layout: Layout) -> Value:
-        bit = 1 << self._count
+        value = Value(
+            op, inputs, self.stack[-1] if self.stack and op else None, layout, self._count, 1 << self._count
+        )
         self._count += 1
-        value = Value(op, inputs, self.stack[-1] if self.stack and op else None, layout, bit, bit)
         for source in inputs:
             source.users.append(value)
             value.ancestors |= source.ancestors
@@ -151,7 +151,7 @@ class Flow(TorchFunctionMode):
 
 def trace(model: nn.Module, run: Callable[[], object], watched: Collection[nn.Module]) -> Flow:
     """Call `run`, which runs the model inside a sandbox, and record the calls of the watched modules."""
-    flow, watched, order = Flow(), set(watched), itertools.count()
+    flow, watched = Flow(), set(watched)
     open_calls: list[Call | None] = []
 
     def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -163,8 +163,8 @@ def trace(model: nn.Module, run: Callable[[], object], watched: Collection[nn.Mo
                 flow._value(given[0]),
                 Layout.of(given[0]),
                 arguments,
-                next(order),
-                flow._live_bytes(),
+                flow._count,
+                flow._live(),
                 flow.allocated,
             )
             flow.calls.setdefault(module, []).append(call)

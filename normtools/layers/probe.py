@@ -207,7 +207,7 @@ class _Prober:
 
         At scale s the response is s / sqrt(s² + eps) with eps inside the root, and s / (s + eps) outside.
         """
-        rest = self.run(unit * 1e-30)
+        rest = (self.run(unit * _LARGE) + self.run(unit * -_LARGE)) / 2
         full = (self.run(unit * _LARGE) - rest).double()
 
         def response(scale: float) -> float:

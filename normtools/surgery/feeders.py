@@ -48,10 +48,14 @@ def wiring(model: nn.Module, norms: Sequence[Norm], run: Callable[[], object]) -
 def _wire(flow: Flow, norm: Norm, layers: set[Any], tied: set[Any]) -> Wiring:
     calls = flow.calls.get(norm.module, [])
     inside = set(norm.module.modules())
-    held = [flow.known(t) for name in STATISTICS if (t := own_tensor(norm.module, name)) is not None]
+    held = [
+        flow.known(t)
+        for name in (*STATISTICS, "weight", "bias")
+        if (t := own_tensor(norm.module, name)) is not None
+    ]
     found = Wiring([call.layout.shape for call in calls])
     if any(user.module not in inside for value in held if value for user in value.users):
-        return found._replace(reason="other code reads its statistics", read_elsewhere=True)
+        return found._replace(reason="other code reads its tensors", read_elsewhere=True)
     reason = (
         _objection(flow, norm, calls, layers, tied) if calls else "not reached by the example in eval mode"
     )

@@ -23,7 +23,7 @@ from normtools.surgery.planning import Step
 from normtools.surgery.replace import blank, fused_children
 
 _LEAST_SPREAD = 1e-4  # Below this a normalised channel is rounding noise, which γ must not amplify.
-_ABOVE_EPS = 1000
+_ABOVE_EPS = 100
 _MOST_ROWS = 1024
 
 

@@ -1,0 +1,180 @@
+"""Put many architectures through every operation, and check each result.
+
+    python examples/benchmarks/architectures.py surgery [NAME ...]
+    python examples/benchmarks/architectures.py inspect [NAME ...]
+
+Without names, it takes those in architectures.txt: one small member of each timm family, and a few from
+torchvision. Weights are random, affine values included, so nothing is downloaded. `name+flag` sets
+that argument of a timm model.
+"""
+
+import argparse
+import copy
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import timm
+import torch
+import torchvision
+from torch import nn
+
+import normtools as nt
+
+TORCHVISION = {
+    "googlenet": {"init_weights": False},
+    "fasterrcnn_mobilenet_v3_large_320_fpn": {
+        "weights_backbone": None,
+        "rpn_post_nms_top_n_test": 8,
+        "num_classes": 3,
+    },
+}
+
+
+def build(name):
+    if name.startswith("torchvision:"):
+        name = name.removeprefix("torchvision:")
+        return torchvision.models.get_model(name, **TORCHVISION.get(name, {})).eval()
+    name, *flags = name.split("+")
+    return timm.create_model(name, **dict.fromkeys(flags, True)).eval()
+
+
+def samples(model, count):
+    """Small inputs where the architecture allows them."""
+    size = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 96, 96))
+    if not getattr(model, "pretrained_cfg", {}).get("fixed_input_size"):
+        for side in (128, 224):
+            try:
+                outputs(model, torch.zeros(1, size[0], side, side))
+            except Exception:
+                continue
+            size = (size[0], side, side)
+            break
+    return (
+        torch.randn(count, *size) * torch.rand(count, 1, 1, 1).add(0.5)
+        + torch.randn(count, size[0], 1, 1) / 2
+    )
+
+
+@torch.no_grad()
+def outputs(model, x):
+    if hasattr(model, "rpn"):  # With random weights, which boxes survive is a matter of rounding.
+        return torch.cat([feature.flatten() for feature in model.backbone(x).values()])
+    output = model(x)
+    return output[0] if isinstance(output, tuple) else output
+
+
+def require_close(actual, expected, tolerance, what):
+    error = ((actual - expected).norm() / expected.norm()).item()
+    if not error <= tolerance:
+        raise AssertionError(f"{what} changed the outputs by {error:.2g}")
+
+
+def reloaded(model, name, folder):
+    nt.save(model, folder / "model.safetensors")
+    return nt.load(folder / "model.safetensors", model=build(name) if ":" in name or "+" in name else None)
+
+
+def worst_error(model, x):
+    """The float64 distance between stored statistics and what each layer receives."""
+    errors = []
+
+    def check(layer, args):
+        var, mean = torch.var_mean(args[0].double(), [0, *range(2, args[0].ndim)])
+        errors.append(((layer.running_mean - mean).abs() / (var + layer.eps).sqrt()).max().item())
+        errors.append(((layer.running_var - var).abs() / (var + layer.eps)).max().item())
+
+    handles = [layer.register_forward_pre_hook(check) for layer in batch_norms(model).values()]
+    with torch.no_grad():
+        model(x)
+    for handle in handles:
+        handle.remove()
+    return max(errors)
+
+
+def batch_norms(model):
+    return {name: m for name, m in model.named_modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
+
+
+def surgery(name, folder):
+    with torch.device("meta"):
+        if ":" not in name and not batch_norms(build(name)):
+            return None
+    model = build(name)
+    for layer in batch_norms(model).values():
+        if layer.weight is not None:
+            nn.init.uniform_(layer.weight, 0.3, 0.8)
+            nn.init.normal_(layer.bias, 0.5, 0.2)
+    x = samples(model, 6)
+    batches = [(list(part),) if hasattr(model, "rpn") else part for part in x.split(3)]
+    report = nt.recalibrate(model, batches)
+    error = worst_error(model, x)
+    if not (report.exact and error < 1e-2):
+        raise AssertionError(f"recalibration is off by {error:.2g}, and exact is {report.exact}")
+    expected, total = outputs(model, x[:2]), len(batch_norms(model))
+
+    nt.freeze(model)
+    require_close(outputs(model, x[:2]), expected, 0, "freeze")
+    folded = reloaded(model, name, folder)
+    require_close(outputs(folded, x[:2]), expected, 0, "reloading a frozen model")
+    nt.unfreeze(model)
+    fold = nt.fold(folded, batches[0])
+    require_close(outputs(reloaded(folded, name, folder), x[:2]), expected, 1e-3, "fold")
+
+    swapped = copy.deepcopy(model)
+    swap = nt.swap(swapped, data=batches, rebalance=True)
+    if set(batch_norms(swapped)) != {skipped.name for skipped in swap.skipped}:
+        raise AssertionError("the swap left a BatchNorm unreported")
+    require_close(
+        outputs(reloaded(swapped, name, folder), x[:2]),
+        outputs(swapped, x[:2]),
+        0,
+        "reloading a swapped model",
+    )
+    counts = f"{len(report.layers)} recalibrated to {error:.0e}, {len(fold.layers)} folded, {len(swap.layers)} swapped"
+    return f"{total} layers: {counts}{', in several passes' if report.passes > 1 else ''}"
+
+
+def inspect(name, folder):
+    model = build(name)
+    known = {layer.name for layer in nt.inspect(model).layers}
+    report = nt.inspect(model, example=samples(model, 1))
+    if wrong := [finding for finding in report.findings if finding.code == "catalog-mismatch"]:
+        raise AssertionError(f"{wrong[0].layer}: {wrong[0].message}")
+    if unsettled := [
+        x.name for x in report.layers if x.calls and x.name in known and x.behaviour.kind == "unknown"
+    ]:
+        raise AssertionError(f"the probe could not settle {unsettled[0]}")
+    found = sorted(
+        {f"{layer.class_name} ({layer.kind})" for layer in report.layers if layer.name not in known}
+    )
+    return f"{len(report.layers)} norms{'; found by probing: ' + ', '.join(found) if found else ''}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweep", choices=["surgery", "inspect"])
+    parser.add_argument("names", nargs="*")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    passed = failed = 0
+    for name in args.names or Path(__file__).with_suffix(".txt").read_text().split():
+        torch.manual_seed(0)
+        start = time.perf_counter()
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                result = {"surgery": surgery, "inspect": inspect}[args.sweep](name, Path(folder))
+            passed += result is not None
+        except Exception:
+            failed, result = failed + 1, f"FAILED\n{traceback.format_exc(-4)}"
+        if result:
+            print(f"{name} ({time.perf_counter() - start:.0f} s): {result}", flush=True)
+    print(f"{passed} passed, {failed} failed")
+    return failed > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

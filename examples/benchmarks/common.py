@@ -1,0 +1,31 @@
+"""Helpers that the benchmarks share."""
+
+import torch
+
+import normtools as nt
+
+
+def load_images(folder, model, limit=None):
+    """Preprocessed images and labels as two tensors."""
+    return next(
+        iter(torch.utils.data.DataLoader(data := nt.images(folder, model, max_samples=limit), len(data)))
+    )
+
+
+@torch.no_grad()
+def logits(model, images):
+    model.eval()
+    return torch.cat([model(part.contiguous(memory_format=torch.channels_last)) for part in images.split(8)])
+
+
+def top1(model, images, labels):
+    return 100 * (logits(model, images).argmax(1) == labels).double().mean().item()
+
+
+def print_row(*cells):
+    print("| " + " | ".join(f"{c:.1f}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+
+
+def print_header(*cells):
+    print_row(*cells)
+    print("|---" * len(cells) + "|")

@@ -1,0 +1,129 @@
+"""Recalibration throughput against other tools and a plain forward pass, on the same batches.
+
+    python examples/benchmarks/speed.py PHOTOS
+
+Each contender runs in a fresh process: one that ran second would inherit a warm heap.
+A model name with a tag gets its pretrained weights; any other gets random ones.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import timm
+import torch
+from common import load_images, print_header, print_row
+from fvcore.nn import update_bn_stats
+from torch.optim.swa_utils import update_bn
+
+from normtools import recalibrate
+
+# glibc keeps freed memory instead of returning it, which spares most page faults.
+TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+CONTENDERS = {
+    "normtools": ("normtools", {}),
+    "update_bn": ("update_bn", {}),
+    "fvcore": ("fvcore", {}),
+    "update_bn, channels-last": ("channels_last", {}),
+    "update_bn, tuned allocator": ("update_bn", TUNED),
+    "floor": ("floor", {}),
+}
+
+
+def timed(work, device):
+    start = time.perf_counter()
+    work()
+    if device != "cpu":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def contend(method, name, file, device):
+    """Images per second."""
+    torch.manual_seed(0)
+    model = timm.create_model(name, pretrained="." in name).to(device)
+    images = torch.load(file).to(device)
+    if method in ("channels_last", "floor"):
+        model.to(memory_format=torch.channels_last)
+        images = images.contiguous(memory_format=torch.channels_last)
+    batches = list(images.split(32))
+
+    @torch.inference_mode()
+    def forward(size, count):
+        for part in images[:count].split(size):
+            model(part)
+
+    if method == "floor":
+        model.eval()
+        size = min(
+            (2, 4, 8, 16, 32), key=lambda n: min(timed(lambda: forward(n, 32), device) for _ in range(2))
+        )
+    work = {
+        "normtools": lambda: recalibrate(model, batches),
+        "fvcore": lambda: update_bn_stats(model.train(), batches, len(batches)),
+        "floor": lambda: forward(size, len(images)),
+    }.get(method, lambda: update_bn(batches, model))
+    return len(images) / timed(work, device)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos")
+    parser.add_argument(
+        "--models", nargs="+", default=["resnet50.a1_in1k", "mobilenetv3_large_100", "resnet18.a1_in1k"]
+    )
+    parser.add_argument("--images", type=int, default=512)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        print(json.dumps(contend(args.worker, args.models[0], args.photos, args.device)))
+        return
+
+    runs = {}
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "images.pt")
+        images = load_images(args.photos, timm.create_model("resnet18"), args.images)[0]
+        torch.save(images, file)
+        for _, name, label in itertools.product(range(args.repeats), args.models, CONTENDERS):
+            method, environment = CONTENDERS[label]
+            command = [
+                sys.executable,
+                __file__,
+                file,
+                "--worker",
+                method,
+                "--models",
+                name,
+                "--device",
+                args.device,
+            ]
+            done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
+            runs.setdefault((name, label), []).append(json.loads(done.stdout))
+            print(f"{name}, {label}: {runs[name, label][-1]:.1f}", file=sys.stderr)
+    speed = {key: statistics.median(values) for key, values in runs.items()}
+
+    print_header(f"Images per second, {len(images)} images, median of {args.repeats}", *args.models)
+    for label in CONTENDERS:
+        print_row(label, *(speed[name, label] for name in args.models))
+    ratios = {
+        "the faster of update_bn and fvcore": ["update_bn", "fvcore"],
+        **{label: [label] for label in list(CONTENDERS)[3:]},
+    }
+    for title, rivals in ratios.items():
+        cells = [
+            speed[name, "normtools"] / max(speed[name, rival] for rival in rivals) for name in args.models
+        ]
+        print_row(f"normtools against {title}", *(f"{cell:.2f}×" for cell in cells))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""Two real gloo processes on loopback. They run this file as a script."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from support import Net, assert_exact, cnn, pictures, unchanged
+from torch import nn
+
+import normtools as nt
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+
+
+def share(x, rank, cut):
+    return list((x[:cut], x[cut:])[rank].split(6)) if len((x[:cut], x[cut:])[rank]) else []
+
+
+def unequal_shards(rank, cut=31, **options):
+    model, x = cnn(), pictures()
+    report = nt.recalibrate(model, share(x, rank, cut), distributed=True, **options)
+    assert (report.exact, report.samples, report.ranks) == (True, 40, 2)
+    assert_exact(model, [x])
+
+
+def empty_shard(rank):
+    unequal_shards(rank, cut=0)
+    unequal_shards(rank, cut=40)
+
+
+def one_rank_short_of_memory(rank):
+    unequal_shards(rank, method="exact", memory=1 if rank else None)
+    report = nt.recalibrate(cnn(), share(pictures(), rank, 10), distributed=True, memory=1 if rank else None)
+    assert (report.waves, report.layers[2].values_per_channel) == (5, 40)
+
+
+def ddp_with_sync_batch_norm(rank):
+    model, x = cnn(), pictures()
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    nt.sync(model)
+    nt.recalibrate(wrapped, share(x, rank, 9), distributed=True)
+    assert_exact(model, [x])
+
+
+def fallback_on_one_rank(rank):
+    def forward(self, x):
+        self.skip = x
+        return self.b(self.a(x) * self.skip)
+
+    model, x = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)), pictures()
+    assert nt.recalibrate(model, share(x, rank, 4), distributed=True).exact
+    assert_exact(model, [x])
+
+
+def batchwise_methods(rank):
+    for method in ("pooled", "average"):
+        model, x = cnn(), pictures(36)
+        alone = copy.deepcopy(model)
+        nt.recalibrate(model, share(x, rank, 12), method=method, distributed=True)
+        nt.recalibrate(alone, x.split(6), method=method)
+        torch.testing.assert_close(model.state_dict(), alone.state_dict())
+
+
+def validation(rank):
+    model, x, y = cnn(), pictures(), torch.randint(4, (40,))
+    alone = nt.recalibrate(copy.deepcopy(model), x, validate=[(x, y)])
+    report = nt.recalibrate(model, share(x, rank, 9), validate=[(x[rank::2], y[rank::2])], distributed=True)
+    assert report.validation == alone.validation
+
+
+def one_failure_rolls_all_back(rank):
+    def loader(x):
+        yield x
+        if rank:
+            raise OSError("disk gone")
+
+    def explode(module, args):
+        if rank:
+            raise KeyboardInterrupt
+
+    model, x = cnn(), pictures()
+    attempts = [
+        (OSError, {"data": loader(x)}),
+        (nt.DataError, {"data": [x / (1 - rank) * 0 + x]}),
+        (nt.ArgumentError, {"data": [x], "layers": "nothing" if rank else None}),
+        (ZeroDivisionError, {"data": [x, x], "forward": lambda m, batch: m(batch) * (1 / (1 - rank))}),
+        (KeyboardInterrupt, {"data": [x]}),
+    ]
+    for error, options in attempts:
+        if error is KeyboardInterrupt:
+            model[9].register_forward_pre_hook(explode)
+        with unchanged(model), pytest.raises(error if rank else nt.DistributedError):
+            nt.recalibrate(model, distributed=True, **options)
+
+
+SCENARIOS = [
+    unequal_shards, empty_shard, one_rank_short_of_memory, ddp_with_sync_batch_norm, fallback_on_one_rank,
+    batchwise_methods, validation, one_failure_rolls_all_back,
+]  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    store = tmp_path_factory.mktemp("ranks") / "store"
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, __file__, str(rank), store],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env=os.environ | LOOPBACK,
+        )
+        for rank in range(2)
+    ]
+    try:
+        return [rank.communicate(timeout=150)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
+def test_both_ranks(name, logs):
+    for log in logs:
+        assert f"passed {name}" in log, "\n".join(logs)
+
+
+def test_the_cli_under_torchrun_shards_the_files_and_writes_once(saved, run):
+    Path("photos/a/000.png").unlink()
+    line = "recalibrate model.safetensors --data photos --json -o"
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    command = [sys.executable, *f"{launcher} -m normtools_cli {line} two.safetensors".split()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=150, env=os.environ | LOOPBACK)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert (report["samples"], report["ranks"]) == (23, 2)
+    run(f"{line} one.safetensors")
+    torch.testing.assert_close(
+        load_file("two.safetensors"), load_file("one.safetensors"), rtol=1e-3, atol=1e-5
+    )
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", f"file://{sys.argv[2]}", timedelta(seconds=60), 2, int(sys.argv[1]))
+    for scenario in SCENARIOS:
+        torch.manual_seed(0)
+        scenario(dist.get_rank())
+        print("passed", scenario.__name__, flush=True)
+    dist.destroy_process_group()

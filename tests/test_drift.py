@@ -1,0 +1,60 @@
+"""Drift, and telling it from noise."""
+
+import pytest
+import torch
+from support import DEVICES, cnn, outputs, pictures, unchanged
+from torch import nn
+
+import normtools as nt
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("calibration", "probe"), [(128, 128), (100, 1000), (1000, 32)])
+def test_other_samples_of_the_same_distribution_show_no_drift(calibration, probe, seed):
+    torch.manual_seed(seed)
+    model = cnn()
+    nt.recalibrate(model, pictures(calibration))
+    report = nt.drift(model, pictures(probe))
+    assert not report.drifted
+    assert "recalibrate" not in report.command
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("index", [1, 4, 9])
+def test_a_shifted_layer_ranks_first_and_alone(index, device):
+    model, x = cnn(), pictures(256)
+    nt.recalibrate(model, pictures(256))
+    model[index].running_mean += model[index].running_var.sqrt()
+    model[index].running_mean[3] += 2 * model[index].running_var[3].sqrt()
+    with unchanged(model):
+        report = nt.drift(model, x, device=device)
+    assert [layer.name for layer in report.layers if layer.drifted] == [report.layers[0].name] == [str(index)]
+    assert report.layers[0].worst_channels[0].channel == 3
+    assert "does not prove" in report.verdict
+    assert "--validate" in report.command
+
+
+def test_noise_and_batch_variation_match_theory():
+    """For normal values, a mean varies by 1/n and a log deviation by 1/2n."""
+    layer = nn.BatchNorm1d(200)
+    layer.running_mean += 0.5
+    (found,) = nt.drift(layer, torch.randn(256, 200).split(16)).layers
+    assert found.noise == pytest.approx((1.5 / 256) ** 0.5, rel=0.05)
+    assert found.batch_variation == pytest.approx((1.5 / 16) ** 0.5, rel=0.1)
+
+
+def test_the_gap_between_train_and_eval_outputs():
+    model, x = cnn(), pictures(32)
+    report = nt.drift(model, [x])
+    stored, own = outputs(model, x), model.train()(x)
+    assert report.batch_agreement.relative_error == pytest.approx(
+        ((stored - own).norm() / stored.norm()).item(), rel=1e-3
+    )
+
+
+def test_invalid_statistics_count_as_drift():
+    model = cnn()
+    model[4].running_var[0] = float("nan")
+    report = nt.drift(model, pictures())
+    assert (report.layers[0].name, report.to_dict()["layers"][0]["distance"]) == ("4", None)
+    assert "invalid" in report.to_html()

@@ -1,0 +1,64 @@
+"""Choosing keep, and doing no harm."""
+
+import pytest
+import torch
+from support import cnn, outputs, pictures, unchanged
+from torch import nn
+
+import normtools as nt
+
+
+def sign_task(offset):
+    """A perfect classifier for centred data, and labelled data moved by an offset."""
+    model = nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 2, bias=False))
+    model[1].weight.data = torch.tensor([[-1.0], [1.0]])
+    x = torch.randn(400, 1)
+    return model, [(x + offset, (x[:, 0] > 0).long())]
+
+
+def test_a_shifted_domain_gets_the_best_keep():
+    model, labelled = sign_task(3)
+    report = nt.recalibrate(model, iter((torch.randn(2000, 1) + 3).split(100)), validate=iter(labelled))
+    scores = {trial.keep: trial.score for trial in report.validation.trials}
+    x, y = labelled[0]
+    assert report.keep == 0
+    assert scores[0] == (outputs(model, x).argmax(1) == y).double().mean() > 0.95 > 0.6 > scores[1]
+    assert "400 samples" in str(report)
+
+
+@pytest.mark.parametrize("keep", [None, 0.5])
+def test_the_model_stays_when_nothing_beats_it(keep):
+    model, labelled = sign_task(0)
+    data = torch.randn(100, 1) + 3
+    with unchanged(model):
+        report = nt.recalibrate(model, data, validate=labelled, keep=keep)
+    assert (report.changed, report.keep, report.layers) == (False, 1, ())
+
+
+def test_a_scoring_function_may_mistreat_the_model():
+    def score(model):
+        value = -abs(model[0].running_mean.item() - 2)
+        model.train()(torch.randn(8, 1) + 100)
+        return value
+
+    model, x = sign_task(0)[0].eval(), torch.randn(500, 1) + 10
+    assert nt.recalibrate(model, x, validate=score).keep == 0.8
+    assert model[0].running_mean.item() == pytest.approx(0.2 * x.mean().item())
+    assert not model.training
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [(None, "no labels"), (torch.full((40,), 9), "not class indices"), (torch.rand(40), "not class indices")],
+)
+def test_unusable_labels(labels, message):
+    x = pictures()
+    with pytest.raises(nt.DataError, match=message):
+        nt.recalibrate(cnn(), x, validate=[x if labels is None else (x, labels)])
+
+
+def test_overlapping_files_get_a_warning(saved):
+    with pytest.warns(nt.NormToolsWarning, match="overlap .10 samples"):
+        nt.recalibrate(
+            saved, nt.images("photos", saved, max_samples=10), validate=nt.images("photos", saved), keep=0.5
+        )
