@@ -238,6 +238,7 @@ def test_a_swapped_efficientnet_trains_under_opacus(efficientnet):
     from opacus import PrivacyEngine
 
     x = pictures(4, 32)
+    nt.recalibrate(efficientnet, pictures(16, 32))
     nt.swap(efficientnet, data=[x])
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, torch.arange(4) % 3), 4)
     optimiser, before = torch.optim.SGD(efficientnet.parameters(), 0.1), efficientnet.bn1.weight.clone()
@@ -413,3 +414,29 @@ def test_a_bare_norm_or_no_norm_is_an_error():
         nt.freeze(nn.BatchNorm2d(4))
     with pytest.raises(nt.ModelError, match="no BatchNorm"):
         nt.swap(nn.Sequential(nn.LayerNorm(4)))
+
+
+def test_inplace_is_switched_off_only_where_that_is_safe_and_enough():
+    def build(forward):
+        return Net(forward, conv=nn.Conv2d(3, 3, 1), norm=nn.BatchNorm2d(3), act=nn.ReLU(inplace=True))
+
+    def plain(s, x):
+        return s.act(s.norm(s.conv(x)))
+
+    def relies_on_it(s, x):
+        s.act(y := s.norm(s.conv(x)))
+        return y
+
+    def residual(s, x):
+        return s.act(s.norm(s.conv(x).add_(x)))
+
+    for forward, options, inplace in [
+        (plain, {}, False),
+        (plain, {"keep_inplace": True}, True),
+        (relies_on_it, {}, True),
+        (residual, {}, True),
+    ]:
+        model = build(forward)
+        nt.swap(model, example=pictures(2), **options)
+        nt.save(model, "model.safetensors")
+        assert model.act.inplace is nt.load("model.safetensors", model=build(forward)).act.inplace is inplace

@@ -78,21 +78,27 @@ def reloaded(model, name, folder):
     return nt.load(folder / "model.safetensors", model=build(name) if ":" in name or "+" in name else None)
 
 
-def worst_error(model, x):
+def worst_error(model, batches):
     """The float64 distance between stored statistics and what each layer receives."""
-    errors = []
+    sums = {}
 
-    def check(layer, args):
-        var, mean = torch.var_mean(args[0].double(), [0, *range(2, args[0].ndim)])
-        errors.append(((layer.running_mean - mean).abs() / (var + layer.eps).sqrt()).max().item())
-        errors.append(((layer.running_var - var).abs() / (var + layer.eps)).max().item())
+    def add(layer, args):
+        x = args[0].double().transpose(0, 1).flatten(1) - layer.running_mean[:, None]
+        sums[layer] = sums.get(layer, 0) + torch.stack(
+            [torch.ones_like(x).sum(1), x.sum(1), x.square().sum(1)]
+        )
 
-    handles = [layer.register_forward_pre_hook(check) for layer in batch_norms(model).values()]
+    handles = [layer.register_forward_pre_hook(add) for layer in batch_norms(model).values()]
     with torch.no_grad():
-        model(x)
+        for batch in batches:
+            model(batch[0] if isinstance(batch, tuple) else batch)
     for handle in handles:
         handle.remove()
-    return max(errors)
+    errors = []
+    for layer, (count, total, squares) in sums.items():
+        var = (squares - total.square() / count) / (count - 1)
+        errors += [total / count / (var + layer.eps).sqrt(), (layer.running_var - var) / (var + layer.eps)]
+    return torch.cat(errors).abs().max().item()
 
 
 def batch_norms(model):
@@ -111,8 +117,8 @@ def surgery(name, folder):
     x = samples(model, 6)
     batches = [(list(part),) if hasattr(model, "rpn") else part for part in x.split(3)]
     report = nt.recalibrate(model, batches)
-    error = worst_error(model, x)
-    if not (report.exact and error < 1e-2):
+    error = worst_error(model, batches)
+    if not (report.exact and error < 1e-3):
         raise AssertionError(f"recalibration is off by {error:.2g}, and exact is {report.exact}")
     expected, total = outputs(model, x[:2]), len(batch_norms(model))
 

@@ -96,6 +96,8 @@ def open_model(
         else:
             model = build(description, architecture) if architecture else _from_factory(factory)
             missing = _fill(model, state, manifest, source, built=True, lenient=lenient)
+        if arch and architecture and architecture.args.get("num_classes") == 0:
+            warn(f"{source} has no classifier, so the model is built without one and returns features")
         model.eval()
     if any(description):
         set_description(model, description)
@@ -118,14 +120,7 @@ def _settle_architecture(
             f"{source} does not say what network it belongs to; give --arch NAME or --factory module:callable "
             "(arch= or model= in Python)"
         )
-    sized = sized_for(description, description.architecture, state)
-    if (
-        sized.architecture
-        and sized.architecture.args.get("num_classes") == 0
-        and "num_classes" not in description.architecture.args
-    ):
-        warn(f"{source} has no classifier, so the model is built without one and returns features")
-    return sized
+    return sized_for(description, description.architecture, state)
 
 
 def _from_factory(factory: Factory | None) -> nn.Module:

@@ -1,7 +1,6 @@
 """Bring a model's structure and norm settings to what a manifest describes."""
 
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
 
@@ -11,6 +10,7 @@ from normtools.layers import catalog, history
 from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm, norms, unwrap, walk
 from normtools.surgery.feeders import LINEAR_LAYERS
+from normtools.surgery.inplace import switch_off
 from normtools.surgery.replace import add_bias, apply_edit
 
 _REMEDY = "pass the architecture that it was saved from, without edits of its own"
@@ -56,14 +56,17 @@ def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, moment
             history.mark_recalibrated(norm.module)
 
 
-def _step(changes: Transaction, model: nn.Module, name: str, module: Any, edit: Edit) -> nn.Module:
+def _step(changes: Transaction, model: nn.Module, name: str, module: nn.Module, edit: Edit) -> nn.Module:
     if edit.op == "add_bias" and isinstance(module, LINEAR_LAYERS):
         if module.bias is None:
             add_bias(module)
         return module
+    if edit.op == "out_of_place" and hasattr(module, "inplace"):
+        switch_off(module)
+        return module
     entry = catalog.lookup(module)
     editable = entry and entry.kind in catalog.BATCH_KINDS and entry.trusted and module is not unwrap(model)
-    if entry is None or not editable or edit.op == "add_bias":
+    if entry is None or not editable or edit.op in ("add_bias", "out_of_place"):
         raise CheckpointError(
             f"the checkpoint's {edit.op} cannot be replayed on {name}, a {type(module).__name__}; "
             f"{_REMEDY}, and call nt.register first for your own norm classes"

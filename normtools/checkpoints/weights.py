@@ -104,9 +104,10 @@ def plain_keys(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
 
 def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str]:
     """For each wanted key that the file has, the file's key: the same, or but for wrappers and a prefix."""
-    exact = {key: key for key in wanted if key in state}
-    if len(exact) == len(wanted):
-        return exact
+    # Whole-model wrappers first, since only that can tell them from a real child called `module`.
+    for wrapper in ("", "module.", "_orig_mod.", "_orig_mod.module.", "module._orig_mod."):
+        if all(wrapper + key in state for key in wanted if not key.endswith(COUNTER)):
+            return {key: wrapper + key for key in wanted if wrapper + key in state}
     short: dict[str, list[str]] = {}
     for key in state:
         short.setdefault(unwrapped(key), []).append(key)
@@ -122,14 +123,14 @@ def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str
         raise CheckpointError(
             f"the checkpoint holds the model twice, under {ranking[0]} and {ranking[1]}; save just one of them"
         )
-    matches = {}
+    prefix, matches = ranking[0] if ranking else "", {}
     for key in wanted:
-        found = short.get((ranking[0] if ranking else "") + unwrapped(key), [])
-        if targets[unwrapped(key)] > 1:  # A real child called `module` beside a layer of the same name.
-            found = sorted((k for k in found if f".{k}".endswith(f".{key}")), key=len)[:1]
-        if len(found) == 1:
+        found = short.get(prefix + unwrapped(key), [])
+        if len(found) == 1 and targets[unwrapped(key)] == 1:
             matches[key] = found[0]
-    return exact if len(exact) >= len(matches) and not (ranking and ranking[0]) else matches
+        elif prefix + key in found:
+            matches[key] = prefix + key
+    return matches
 
 
 def find_tensor(state: State, key: str) -> Tensor | None:

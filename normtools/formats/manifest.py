@@ -76,7 +76,7 @@ class NormRecord:
 class Edit:
     """One structural step. A layer's steps are replayed in order."""
 
-    op: Literal["swap", "freeze", "unfreeze", "sync", "unsync", "fold", "add_bias"]
+    op: Literal["swap", "freeze", "unfreeze", "sync", "unsync", "fold", "add_bias", "out_of_place"]
     layer: str = ""
     to: Target | None = None
     groups: int | None = None

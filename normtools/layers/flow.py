@@ -84,6 +84,7 @@ class Flow(TorchFunctionMode):
     Attributes:
         allocated: The bytes of all tensors made so far.
         largest: The bytes of the largest of them.
+        overwrites: For each in-place operation, the value before and after it.
         reads_values: Values reached Python, so that the path taken may depend on the data.
     """
 
@@ -96,6 +97,7 @@ class Flow(TorchFunctionMode):
         self._count = 0
         self.allocated = self.largest = 0
         self.reads_values = False
+        self.overwrites: list[tuple[Value, Value]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -117,9 +119,12 @@ class Flow(TorchFunctionMode):
             size = self._sizes[_storage(tensor)] = tensor.untyped_storage().nbytes()
             self.allocated, self.largest = self.allocated + size, max(self.largest, size)
         self.reads_values |= op in _TO_PYTHON
-        made += [t for t, version in zip(given, versions, strict=True) if _version(t) != version]
         for tensor in made:
             self._values[_storage(tensor)] = self._new(op, inputs, Layout.of(tensor))
+        for tensor, old, version in zip(given, inputs, versions, strict=True):
+            if _version(tensor) != version:
+                new = self._values[_storage(tensor)] = self._new(op, inputs, Layout.of(tensor))
+                self.overwrites.append((old, new))
         if not outputs:  # item(), numpy() and the like still use the values.
             self._new(op, inputs, Layout((), ()))
         return result

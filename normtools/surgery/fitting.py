@@ -192,6 +192,8 @@ def fit(
     if sweep.waves > 1:
         engine.notes.append(f"The activations did not fit in memory, so the fit pooled {sweep.waves} waves.")
 
+    if not data.held:
+        engine.notes.append("There was too little data to hold any out, so the errors flatter the fit.")
     errors, shifts, agreement = _judge(engine, trials, data.held or sweep.preview)
     results = [
         Fitted(trial.weight, trial.bias, trial.balance, error, shift) if trial.target is not None else None

@@ -1,8 +1,9 @@
 """Swap BatchNorm for a norm that does not depend on the batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from torch import nn
 
@@ -10,7 +11,7 @@ from normtools.data.batches import Forward, Mask, example_call
 from normtools.data.samples import require_positive
 from normtools.data.traits import declared_example
 from normtools.engine.passes import engine_for
-from normtools.errors import ArgumentError, ModelError, warn
+from normtools.errors import ArgumentError, ModelError, count, warn
 from normtools.formats.manifest import Target
 from normtools.layers.state import Device, Transaction, resolve_device, transaction
 from normtools.layers.walk import Norm, Patterns
@@ -21,6 +22,7 @@ from normtools.surgery.eligibility import replaceable
 from normtools.surgery.feeders import Wiring, absorb, wiring
 from normtools.surgery.fitting import Fitted, fit
 from normtools.surgery.holdout import Holdout
+from normtools.surgery.inplace import overwriting_activations, switch_off
 from normtools.surgery.planning import Step, plan
 from normtools.surgery.replace import apply_edit, blank
 
@@ -28,6 +30,10 @@ _UNFITTED = (
     "without data, a swap only copies each weight and bias, and a pretrained model loses nearly all its accuracy; "
     "give about a hundred unlabelled samples with --data (data= in Python), or retrain"
 )
+_UNSEEN = {
+    "group": "groups were chosen cautiously",
+    "instance": "an instance norm that meets a 1×1 map will fail",
+}
 
 
 def swap(
@@ -40,6 +46,7 @@ def swap(
     layers: Patterns = None,
     example: Any = None,
     dry_run: bool = False,
+    keep_inplace: bool = False,
     forward: Forward | None = None,
     mask: Mask = None,
     max_samples: int | None = None,
@@ -56,6 +63,7 @@ def swap(
         rebalance: First standardise each channel inside the layer that feeds the norm. Needs `data`.
         example: Without data, one batch that shows each layer's input size.
         dry_run: Only report the plan.
+        keep_inplace: Leave in-place activations alone, even where only they would keep Opacus from working.
 
     The other options are those of `recalibrate`.
 
@@ -71,18 +79,11 @@ def swap(
     report = SurgeryReport("swap", (), (), dry_run=dry_run)
     results: Sequence[Fitted | None] = ()
     if data is None:
-        wires = _wires_without_data(model, norms, example, forward)
-        steps = _steps(norms, to, groups, wires, skipped)
-        notes = (
-            []
-            if wires or to in ("layer", "rms")
-            else [
-                "Input sizes were not seen, so groups were chosen cautiously"
-                + (", and an instance norm on a 1×1 map will fail" if to == "instance" else "")
-                + "; data or an example shows them."
-            ]
-        )
-        report = replace(report, notes=(*notes, f"Note that {_UNFITTED}."))
+        seen = _look_without_data(model, norms, example, forward)
+        steps = _steps(norms, to, groups, seen, skipped)
+        notes = [f"Note that {_UNFITTED}."]
+        if not seen.wires and to in _UNSEEN:
+            notes.append(f"Input sizes were not seen, so {_UNSEEN[to]}; data or an example shows them.")
         if steps and not dry_run:
             warn(_UNFITTED)
     else:
@@ -95,16 +96,12 @@ def swap(
         with engine_for(model, data, memory=memory, progress=progress, **options) as engine:
             engine.allow_rereading()
             holdout = Holdout(engine)
-            wires = wiring(model, norms, lambda: engine.caller(holdout.first))
-            steps = _steps(norms, to, groups, wires, skipped)
+            seen = _look(model, norms, lambda: engine.caller(holdout.first))
+            steps = _steps(norms, to, groups, seen, skipped)
             if steps and not dry_run:
                 results, agreement = fit(engine, holdout, steps, rebalance)
                 report = replace(report, fitted=True, samples=holdout.samples, agreement=agreement)
-                if agreement is None:
-                    engine.notes.append(
-                        "There was too little data to hold any out, so the errors flatter the fit."
-                    )
-        report = replace(report, notes=(*engine.feed.notes, *engine.notes))
+        notes = [*engine.feed.notes, *engine.notes]
 
     done = []
     with transaction(model) as changes:
@@ -112,29 +109,44 @@ def swap(
             new = blank(step.norm, step.edit) if dry_run else apply_edit(changes, model, step.norm, step.edit)
             if result is not None:
                 _write(changes, step, new, result)
-            why_not = wires[step.norm].reason if rebalance else ""
-            done.append(_line(step, new, result, report.fitted, why_not))
+            done.append(
+                _line(step, new, result, report.fitted, seen.wires[step.norm].reason if rebalance else "")
+            )
+        if steps and seen.overwriting and not keep_inplace:
+            notes.append(
+                f"inplace is switched off in {count(len(seen.overwriting), 'activation')}, as Opacus needs; outputs stay the same."
+            )
+            for module in () if dry_run else seen.overwriting:
+                switch_off(module)
     shifts = tuple(result.shift for result in results if result and result.shift)
-    return replace(report, layers=tuple(done), skipped=tuple(skipped), _shifts=shifts)
+    return replace(report, layers=tuple(done), skipped=tuple(skipped), notes=tuple(notes), _shifts=shifts)
 
 
-def _wires_without_data(
+class _Seen(NamedTuple):
+    """What running the model showed."""
+
+    wires: dict[Norm, Wiring]
+    overwriting: list[nn.Module]
+
+
+def _look(model: nn.Module, norms: Sequence[Norm], run: Callable[[], object]) -> _Seen:
+    return _Seen(wiring(model, norms, run), overwriting_activations(model, run))
+
+
+def _look_without_data(
     model: nn.Module, norms: Sequence[Norm], example: Any, forward: Forward | None
-) -> dict[Norm, Wiring]:
+) -> _Seen:
     device = resolve_device(None, model)
     if example is not None:
-        return wiring(model, norms, example_call(model, example, device, forward))
-    try:
-        declared = declared_example(model)
-        return {} if declared is None else wiring(model, norms, example_call(model, declared, device, None))
-    except Exception:  # That input was our guess, and the swap works without it.
-        return {}
+        return _look(model, norms, example_call(model, example, device, forward))
+    with suppress(Exception):  # This input is our guess, and the swap works without it.
+        if (declared := declared_example(model)) is not None:
+            return _look(model, norms, example_call(model, declared, device, None))
+    return _Seen({}, [])
 
 
-def _steps(
-    norms: Sequence[Norm], to: Target, groups: int, wires: dict[Norm, Wiring], skipped: list[Skipped]
-) -> list[Step]:
-    planned = [plan(norm, to, groups, wires.get(norm)) for norm in norms]
+def _steps(norms: Sequence[Norm], to: Target, groups: int, seen: _Seen, skipped: list[Skipped]) -> list[Step]:
+    planned = [plan(norm, to, groups, seen.wires.get(norm)) for norm in norms]
     skipped += [item for item in planned if isinstance(item, Skipped)]
     return [item for item in planned if isinstance(item, Step)]
 

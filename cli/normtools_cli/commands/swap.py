@@ -36,6 +36,9 @@ from normtools_cli.results import check_outputs
 )
 @layers_option
 @input_shape_option
+@click.option(
+    "--keep-inplace", is_flag=True, help="Leave in-place activations alone, though Opacus rejects them."
+)
 @click.option("--dry-run", is_flag=True, help="Show the plan, and write no model.")
 @data_options(required=False)
 @output_options(saves=True, required=False)

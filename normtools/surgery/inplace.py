@@ -1,0 +1,42 @@
+"""Activations that overwrite a layer's output, which the backward hooks of Opacus cannot allow."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from normtools.formats.manifest import Edit
+from normtools.layers import history
+from normtools.layers.flow import trace
+from normtools.layers.state import sandbox
+from normtools.layers.trees import map_tensors, tensors
+
+
+def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list[nn.Module]:
+    """The modules to switch, if that removes every such write and changes no output. Otherwise none."""
+    with sandbox(model):
+        before: list[object] = []
+        flow = trace(model, lambda: before.append(map_tensors(torch.clone, run())), ())
+        writers = {
+            value.module
+            for old, value in flow.overwrites
+            if old.module
+            and list(old.module.parameters(recurse=False))
+            and value.module not in old.module.modules()
+        }
+        switchable = [m for m in model.modules() if m in writers and getattr(m, "inplace", None) is True]
+        if not switchable or len(switchable) < len(writers):
+            return []
+        for module in switchable:
+            switch_off(module)
+        old, new = tensors(before), tensors(run())
+        same = len(old) == len(new) and all(
+            a.shape == b.shape and torch.allclose(a, b, 1e-4, 1e-6) for a, b in zip(old, new, strict=True)
+        )
+        return switchable if same else []
+
+
+def switch_off(module: nn.Module) -> None:
+    """Call inside a transaction or a sandbox."""
+    vars(module)["inplace"] = False
+    history.set_edits(module, (*history.edits_of(module), Edit("out_of_place")))
