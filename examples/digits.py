@@ -10,9 +10,7 @@ def load():
     """Images in [0, 1] at 32×32 with their labels, as (train, test)."""
     torch.manual_seed(0)
     digits = load_digits()
-    images = F.interpolate(
-        torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, 32, mode="bilinear"
-    )
+    images = F.interpolate(torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, 32, mode="bilinear")
     labels, order = torch.tensor(digits.target), torch.randperm(len(images))
     return [(images[rows], labels[rows]) for rows in order.split(1200)]
 

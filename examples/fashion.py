@@ -16,14 +16,10 @@ def read(folder, split):
 
     def values(kind, header):
         return torch.tensor(
-            np.frombuffer(
-                gzip.decompress(Path(folder, f"{split}-{kind}-ubyte.gz").read_bytes())[header:], np.uint8
-            )
+            np.frombuffer(gzip.decompress(Path(folder, f"{split}-{kind}-ubyte.gz").read_bytes())[header:], np.uint8)
         )
 
-    return (values("images-idx3", 16).view(-1, 1, 28, 28) / 255 - 0.286) / 0.353, values(
-        "labels-idx1", 8
-    ).long()
+    return (values("images-idx3", 16).view(-1, 1, 28, 28) / 255 - 0.286) / 0.353, values("labels-idx1", 8).long()
 
 
 def network():
@@ -39,9 +35,7 @@ def train(model, images, labels, *, steps, batch_size, rate, seed):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     losses = []
     model.train()
-    for rows in torch.randint(
-        len(images), (steps, batch_size), generator=torch.Generator().manual_seed(seed)
-    ):
+    for rows in torch.randint(len(images), (steps, batch_size), generator=torch.Generator().manual_seed(seed)):
         loss = F.cross_entropy(model(images[rows]), labels[rows])
         optimiser.zero_grad()
         loss.backward()

@@ -7,9 +7,9 @@ import argparse
 import copy
 import warnings
 
-import fashion
 import torch
 
+import fashion
 import normtools as nt
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -1,7 +1,6 @@
 """Fine-tune a head on a new domain: recalibrate the backbone first, then hold it still."""
 
 import digits
-
 import normtools as nt
 
 (train_x, train_y), (test_x, test_y) = digits.load()

@@ -1,9 +1,9 @@
 """Pruning shrinks what each norm receives. Recalibrating recovers much of the loss, with no training."""
 
-import digits
 from torch import nn
 from torch.nn.utils import prune
 
+import digits
 import normtools as nt
 
 train, test = digits.load()

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-import digits
 import numpy as np
 
+import digits
 import normtools as nt
 
 (train_x, train_y), (test_x, test_y) = digits.load()

@@ -8,11 +8,11 @@ import math
 import time
 import warnings
 
-import fashion
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
 
+import fashion
 import normtools as nt
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -56,9 +56,7 @@ for position, (name, runs) in enumerate(rows.items()):
     if name in curves:
         steps = np.linspace(0, args.steps, 21)[1:]
         left.plot(steps, np.mean(curves[name], 0), color=f"C{position}", label=name)
-        left.fill_between(
-            steps, np.min(curves[name], 0), np.max(curves[name], 0), color=f"C{position}", alpha=0.15
-        )
+        left.fill_between(steps, np.min(curves[name], 0), np.max(curves[name], 0), color=f"C{position}", alpha=0.15)
 left.set(xlabel="Step", ylabel="Train loss (mean and range of 3 seeds)")
 left.legend()
 right.set(xlabel="Test accuracy of each seed, %")

@@ -1,8 +1,8 @@
 """SWA or a model soup: averaged weights need statistics of their own."""
 
-import digits
 from torch.optim.swa_utils import AveragedModel
 
+import digits
 import normtools as nt
 
 train, test = digits.load()

@@ -4,10 +4,10 @@ import pytest
 import torch
 from click.testing import CliRunner
 from hypothesis import settings
-from support import tiny_timm, write_images
 
 import normtools as nt
 from normtools_cli.main import cli
+from support import tiny_timm, write_images
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["COLUMNS"] = "80"
@@ -27,9 +27,7 @@ def run():
     """Run a command line in this process, and check its exit status."""
 
     def invoke(line, status=0):
-        result = CliRunner().invoke(
-            cli, line.split() if isinstance(line, str) else line, catch_exceptions=False
-        )
+        result = CliRunner().invoke(cli, line.split() if isinstance(line, str) else line, catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result
 

@@ -10,10 +10,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
 def randomised(model):
@@ -78,9 +75,7 @@ class Whitener(nn.Module):
 
 
 def pictures(count=40, size=12):
-    return torch.randn(count, 3, size, size) * torch.rand(count, 1, 1, 1).add(0.5) + torch.randn(
-        count, 3, 1, 1
-    )
+    return torch.randn(count, 3, size, size) * torch.rand(count, 1, 1, 1).add(0.5) + torch.randn(count, 3, 1, 1)
 
 
 def column(*values):
@@ -133,13 +128,7 @@ def snapshot(model):
     state = {}
     for name, module in model.named_modules(remove_duplicate=False):
         hooks = (len(module._forward_hooks), len(module._forward_pre_hooks))
-        state[name] = (
-            id(module),
-            module.training,
-            getattr(module, "momentum", None),
-            hooks,
-            sorted(vars(module)),
-        )
+        state[name] = (id(module), module.training, getattr(module, "momentum", None), hooks, sorted(vars(module)))
         for leaf, t in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             content = t.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
             state[f"{name}.{leaf}"] = (id(t), t.dtype, t.device, t.stride(), t.requires_grad, content)

@@ -13,12 +13,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import save, save_file
-from support import cnn, pictures, tiny_timm
 from torch import nn
 
 import normtools as nt
 from normtools.formats import manifest, tensors
 from normtools.formats.listing import read_listing
+from support import cnn, pictures, tiny_timm
 
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -67,9 +67,7 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize(
-    "command", ["inspect bad.bin", "freeze bad.bin --arch test_resnet -o out.safetensors"]
-)
+@pytest.mark.parametrize("command", ["inspect bad.bin", "freeze bad.bin --arch test_resnet -o out.safetensors"])
 @pytest.mark.parametrize("name", BAD)
 def test_one_line_with_cause_and_remedy(name, command, run):
     content, cause = BAD[name]
@@ -94,9 +92,7 @@ def test_an_oversized_manifest_is_refused():
 def test_a_config_cannot_name_other_files_or_code():
     save_file(tiny_timm().state_dict(), "model.safetensors")
     Path("config.json").write_text(
-        json.dumps(
-            {"architecture": "test_resnet", "model_args": {"checkpoint_path": "gone.pt", "pretrained": True}}
-        )
+        json.dumps({"architecture": "test_resnet", "model_args": {"checkpoint_path": "gone.pt", "pretrained": True}})
     )
     nt.load(".")
     Path("config.json").write_text(json.dumps({"architecture": "local-dir:."}))
@@ -153,10 +149,7 @@ def mutated(data, tree):
     """The JSON tree with one node replaced or removed."""
     if not (isinstance(tree, (dict, list)) and tree and data.draw(st.integers(0, 5))):
         return data.draw(json_values)
-    key, copy = (
-        data.draw(st.sampled_from(list(tree) if isinstance(tree, dict) else range(len(tree)))),
-        tree.copy(),
-    )
+    key, copy = (data.draw(st.sampled_from(list(tree) if isinstance(tree, dict) else range(len(tree)))), tree.copy())
     copy[key] = mutated(data, tree[key])
     if not data.draw(st.integers(0, 9)):
         del copy[key]
@@ -213,9 +206,7 @@ def test_fuzzed_configs_and_indexes(edited, data):
         "pretrained_cfg": {"input_size": [3, 8, 8], "std": [1]},
     }
     Path("config.json").write_text(
-        json.dumps(
-            mutated(data, data.draw(st.sampled_from([config, {"model_type": "x", "architectures": ["X"]}])))
-        )
+        json.dumps(mutated(data, data.draw(st.sampled_from([config, {"model_type": "x", "architectures": ["X"]}]))))
     )
     survives(GOOD)
     survives(json.dumps(mutated(data, {"weight_map": {"1.weight": "good.safetensors"}})).encode())
@@ -226,9 +217,7 @@ def test_fuzzed_configs_and_indexes(edited, data):
 @given(
     st.lists(
         st.binary(max_size=3)
-        | st.sampled_from(
-            [b"a.jpg", b",", b";", b"\n", b"\r", b'"', b"label", b" ", b"/", b"\xff\xfe", b"x" * 300]
-        )
+        | st.sampled_from([b"a.jpg", b",", b";", b"\n", b"\r", b'"', b"label", b" ", b"/", b"\xff\xfe", b"x" * 300])
     )
 )
 def test_fuzzed_listings(parts):
@@ -244,11 +233,6 @@ def test_fuzzed_listings(parts):
     st.sampled_from([torch.float64, torch.float32, torch.float16, torch.bfloat16]),
 )
 def test_our_reader_agrees_with_safetensors(values, dtype):
-    save_file(
-        {"pad": torch.ones(3, dtype=torch.uint8), "a": torch.tensor(values, dtype=dtype)}, "a.safetensors"
-    )
+    save_file({"pad": torch.ones(3, dtype=torch.uint8), "a": torch.tensor(values, dtype=dtype)}, "a.safetensors")
     with safe_open("a.safetensors", "pt") as file:
-        assert (
-            list(tensors.read_header(Path("a.safetensors")).tensors["a"].values())
-            == file.get_tensor("a").tolist()
-        )
+        assert list(tensors.read_header(Path("a.safetensors")).tensors["a"].values()) == file.get_tensor("a").tolist()

@@ -6,11 +6,11 @@ import pytest
 import timm
 import torch
 import transformers
-from support import Net, Whitener
 from torch import nn
 from torch.nn import functional as F
 
 import normtools as nt
+from support import Net, Whitener
 
 
 class Thing(nn.Module):
@@ -43,16 +43,8 @@ def codes(report):
     ("layer", "shape", "expected"),
     [
         (Whitener(6), (4, 5, 6), ("batch", (0, 1), None, True, True, False, True, 1e-4, "inside")),
-        (
-            Thing(standardise((0, 2)), 6, 1),
-            (4, 6, 5),
-            ("batch", (0, 2), None, True, True, True, False, 1e-5, "inside"),
-        ),
-        (
-            Thing(standardise(-1, 1e-6), 6),
-            (1, 6, 6),
-            ("layer", (2,), None, True, False, False, False, 1e-6, "inside"),
-        ),
+        (Thing(standardise((0, 2)), 6, 1), (4, 6, 5), ("batch", (0, 2), None, True, True, True, False, 1e-5, "inside")),
+        (Thing(standardise(-1, 1e-6), 6), (1, 6, 6), ("layer", (2,), None, True, False, False, False, 1e-6, "inside")),
         (
             Thing(standardise(-1, 1e-6, True, 1), 6),
             (2, 5, 6),
@@ -89,11 +81,7 @@ def codes(report):
             (2, 6, 1, 1),
             ("group", (1, 2, 3), 3, True, False, False, False, 1e-5, "inside"),
         ),
-        (
-            Thing(standardise(2), 6, 1),
-            (2, 6, 6),
-            ("instance", (2,), None, True, False, False, False, 1e-5, "inside"),
-        ),
+        (Thing(standardise(2), 6, 1), (2, 6, 6), ("instance", (2,), None, True, False, False, False, 1e-5, "inside")),
         (
             Thing(lambda x: standardise(-1)(x).relu()),
             (2, 16),
@@ -128,10 +116,7 @@ def test_containers_are_not_norms():
         timm.layers.ConvNormAct(4, 4),
         type("LayerNorm", (Net,), {})(lambda s, x: s.inner(x), inner=Thing(standardise(1))),
     )
-    assert [layer.name for layer in nt.inspect(model, example=torch.randn(8, 4, 5, 5)).layers] == [
-        "0.bn",
-        "1.inner",
-    ]
+    assert [layer.name for layer in nt.inspect(model, example=torch.randn(8, 4, 5, 5)).layers] == ["0.bn", "1.inner"]
 
 
 def test_what_a_probe_cannot_settle_is_unknown():
@@ -173,11 +158,19 @@ TIMM = [
 @pytest.mark.parametrize(
     "build",
     [
-        *(getattr(timm.layers, name) for name in TIMM), timm.layers.norm_act.FrozenBatchNormAct2d, timm.layers.SplitBatchNorm2d,
-        nn.BatchNorm2d, nn.InstanceNorm2d, nn.LayerNorm, nn.RMSNorm, lambda n: nn.LayerNorm((n, n)), lambda n: nn.GroupNorm(1, n),
-        lambda n: nn.GroupNorm(n, n), lambda n: nn.LocalResponseNorm(3),
+        *(getattr(timm.layers, name) for name in TIMM),
+        timm.layers.norm_act.FrozenBatchNormAct2d,
+        timm.layers.SplitBatchNorm2d,
+        nn.BatchNorm2d,
+        nn.InstanceNorm2d,
+        nn.LayerNorm,
+        nn.RMSNorm,
+        lambda n: nn.LayerNorm((n, n)),
+        lambda n: nn.GroupNorm(1, n),
+        lambda n: nn.GroupNorm(n, n),
+        lambda n: nn.LocalResponseNorm(3),
     ],
-)  # fmt: skip
+)
 def test_probes_agree_with_the_catalog(build):
     report = (
         deep(build(64), 2, 64, 64, 64)
@@ -213,9 +206,7 @@ def test_a_wrong_registration_is_noticed():
 )
 def test_transformers_norms(path, options, expected):
     family, name = path.split(".")
-    layer = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)(
-        8, **options
-    )
+    layer = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)(8, **options)
     seen = deep(layer, 2, 8, 8, 8).layers[0].behaviour
     assert (seen.kind, seen.axes, seen.centered, seen.eps) == expected
 
@@ -236,10 +227,7 @@ def test_gpt2_is_pre_norm_and_bert_is_post_norm():
 
 def test_shapes_calls_and_feeders():
     model = Net(
-        lambda s, x: s.norm(s.norm(s.conv(x))),
-        conv=nn.Conv2d(3, 4, 3),
-        norm=nn.BatchNorm2d(4),
-        idle=nn.BatchNorm2d(4),
+        lambda s, x: s.norm(s.norm(s.conv(x))), conv=nn.Conv2d(3, 4, 3), norm=nn.BatchNorm2d(4), idle=nn.BatchNorm2d(4)
     )
     report = nt.inspect(model, example=torch.randn(2, 3, 7, 7))
     used, idle = report.layers
@@ -260,10 +248,15 @@ def test_shapes_calls_and_feeders():
         ("one-value-groups", nn.GroupNorm(4, 4), (2, 4, 1, 1), None, (2, 4, 3, 3)),
         ("ambiguous-axis", nn.LayerNorm(6), (2, 6, 6), None, (6, 5, 6)),
         ("padding-may-count", nn.BatchNorm1d(4), (8, 4, 9), None, (8, 4)),
-        ("dropout-before-batchnorm", nn.Sequential(nn.Dropout(), nn.Linear(4, 4), nn.BatchNorm1d(4)), (8, 4),
-         nn.Sequential(nn.Dropout(0), nn.BatchNorm1d(4), nn.Dropout()), (8, 4)),
+        (
+            "dropout-before-batchnorm",
+            nn.Sequential(nn.Dropout(), nn.Linear(4, 4), nn.BatchNorm1d(4)),
+            (8, 4),
+            nn.Sequential(nn.Dropout(0), nn.BatchNorm1d(4), nn.Dropout()),
+            (8, 4),
+        ),
     ],
-)  # fmt: skip
+)
 def test_hazards_and_their_controls(code, bad, bad_shape, good, good_shape):
     assert codes(deep(bad, *bad_shape)) == {code}
     assert codes(deep(good or bad, *good_shape)) == set()

@@ -15,10 +15,10 @@ import torch
 import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file, save_model
-from support import Net, cnn, outputs, pictures, randomised, tiny_timm, unchanged, write_images
 from torch import nn
 
 import normtools as nt
+from support import Net, cnn, outputs, pictures, randomised, tiny_timm, unchanged, write_images
 
 pytestmark = pytest.mark.filterwarnings("ignore:without data")
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -48,8 +48,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize(
-    "steps",
-    ["swap", "fit", "fold", "freeze", "sync freeze unfreeze", "freeze layer rms instance fold", "sync swap"],
+    "steps", ["swap", "fit", "fold", "freeze", "sync freeze unfreeze", "freeze layer rms instance fold", "sync swap"]
 )
 def test_any_sequence_of_edits_comes_back(steps):
     model, x = tiny_timm("test_efficientnet", num_classes=5), pictures(10, 64)
@@ -73,9 +72,9 @@ def test_a_new_process_loads_it_and_plain_timm_too(saved):
     saved.bn1.eps, saved.bn1.momentum = 1e-2, None
     nt.freeze(saved, layers="bn1")
     nt.save(saved, "frozen.safetensors")
-    assert timm.create_model(
-        "test_resnet", num_classes=3, checkpoint_path="frozen.safetensors"
-    ).bn1.running_var.equal(saved.bn1.running_var)
+    assert timm.create_model("test_resnet", num_classes=3, checkpoint_path="frozen.safetensors").bn1.running_var.equal(
+        saved.bn1.running_var
+    )
     nt.swap(saved, data=x, rebalance=True, layers="layer*")
     nt.save(saved, "swapped.safetensors")
     torch.save((x, outputs(saved, x)), "expected.pt")
@@ -115,9 +114,7 @@ def test_prefixes_and_wrappers(rename, wrapper):
     model = tiny_timm(num_classes=7, in_chans=1)
     state = {rename(key): value for key, value in model.state_dict().items()}
     torch.save(
-        {wrapper: state, "epoch": 3, "best": np.float64(0.5), "loss": torch.tensor(1.0)}
-        if wrapper
-        else state,
+        {wrapper: state, "epoch": 3, "best": np.float64(0.5), "loss": torch.tensor(1.0)} if wrapper else state,
         "weights.safetensors",
     )
     assert_same(nt.load("weights.safetensors", arch="test_resnet"), model, torch.randn(2, 1, 32, 32))
@@ -216,12 +213,7 @@ def test_a_hub_id_fetches_configs_and_weights_only(monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {"output_stride": 8},
-        {"features_only": True},
-        {"act_layer": "gelu"},
-        {"aa_layer": timm.layers.BlurPool2d},
-    ],
+    [{"output_stride": 8}, {"features_only": True}, {"act_layer": "gelu"}, {"aa_layer": timm.layers.BlurPool2d}],
 )
 def test_an_architecture_that_would_rebuild_differently_is_not_recorded(options):
     nt.save(tiny_timm(**options), "model.safetensors")
@@ -261,16 +253,12 @@ def test_other_groups_are_not_loaded_in_silence():
 
 @pytest.mark.parametrize("dtypes", [(torch.bfloat16,) * 2, (torch.float16, torch.float32)])
 def test_the_cli_keeps_bytes_and_dtypes(dtypes, saved, run):
-    before = {
-        k: v.to(dtypes["running" in k]) if v.is_floating_point() else v for k, v in saved.state_dict().items()
-    }
+    before = {k: v.to(dtypes["running" in k]) if v.is_floating_point() else v for k, v in saved.state_dict().items()}
     save_file(before, "half.safetensors")
     run("recalibrate half.safetensors --arch test_resnet --input-size 32 --data photos -o out.safetensors")
     after = load_file("out.safetensors")
     assert {k: v.dtype for k, v in after.items()} == {k: v.dtype for k, v in before.items()}
-    assert {k for k in before if not torch.equal(before[k], after[k])} == {
-        k for k in before if "running" in k
-    }
+    assert {k for k in before if not torch.equal(before[k], after[k])} == {k for k in before if "running" in k}
     assert nt.load("out.safetensors").fc.weight.dtype == dtypes[0]
 
 
@@ -304,13 +292,9 @@ def test_statistics_alone(saved):
 
 @pytest.fixture
 def hf_folder(tmp_path):
-    config = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], id2label={0: "b", 1: "a"}
-    )
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], id2label={0: "b", 1: "a"})
     randomised(transformers.ResNetForImageClassification(config)).save_pretrained("hf")
-    transformers.ConvNextImageProcessor(
-        size={"shortest_edge": 32}, image_mean=[0.1, 0.2, 0.3]
-    ).save_pretrained("hf")
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 32}, image_mean=[0.1, 0.2, 0.3]).save_pretrained("hf")
     return write_images(tmp_path / "photos", 8, ("a", "b"))
 
 
@@ -320,16 +304,13 @@ def test_transformers_round_trip(hf_folder, run):
     run("recalibrate hf --data photos -o tuned")
     tuned = transformers.AutoModelForImageClassification.from_pretrained("tuned")
     processor = transformers.AutoImageProcessor.from_pretrained("tuned")
-    x = processor([Image.open(path) for path in sorted(hf_folder.glob("*/*"))], return_tensors="pt")[
-        "pixel_values"
-    ]
+    x = processor([Image.open(path) for path in sorted(hf_folder.glob("*/*"))], return_tensors="pt")["pixel_values"]
     stem = tuned.resnet.embedder.embedder
     torch.testing.assert_close(stem.normalization.running_mean, stem.convolution(x).mean((0, 2, 3)))
     assert nt.images("photos", tuned)[0][1] == 1
     run("swap tuned --data photos -o swapped.safetensors")
     assert {
-        layer["kind"]
-        for layer in json.loads(run("inspect swapped.safetensors --deep --json").stdout)["layers"]
+        layer["kind"] for layer in json.loads(run("inspect swapped.safetensors --deep --json").stdout)["layers"]
     } == {"group"}
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_exact, cnn, pictures, tiny_timm, write_images
 
 import normtools as nt
 from normtools_cli.main import cli
+from support import assert_exact, cnn, pictures, tiny_timm, write_images
 
 
 def test_recalibrate_end_to_end(saved, run):
@@ -29,9 +29,7 @@ def test_each_output_is_the_next_input(saved, run, tmp_path):
     write_images(tmp_path / "labelled", 6, ("a", "b", "c"), seed=1)
     assert (
         "on 6 samples"
-        in run(
-            "recalibrate model.safetensors --data photos --validate labelled --keep 0.5 -o 0.safetensors"
-        ).stdout
+        in run("recalibrate model.safetensors --data photos --validate labelled --keep 0.5 -o 0.safetensors").stdout
     )
     run("recalibrate 0.safetensors --data photos --stats-only -o stats.safetensors")
     run("apply 0.safetensors stats.safetensors -o 1.safetensors")
@@ -40,8 +38,7 @@ def test_each_output_is_the_next_input(saved, run, tmp_path):
     run("fold 3.safetensors --layers layer2.* -o 4.safetensors")
     run("unfreeze 4.safetensors --layers layer3.* -o 4.safetensors --force")
     kinds = {
-        x["name"].split(".")[0]: x["kind"]
-        for x in json.loads(run("inspect 4.safetensors --json").stdout)["layers"]
+        x["name"].split(".")[0]: x["kind"] for x in json.loads(run("inspect 4.safetensors --json").stdout)["layers"]
     }
     assert [kinds.get(f"layer{i}") for i in (1, 2, 3, 4)] == ["layer", None, "batch", "frozen_batch"]
 
@@ -51,13 +48,9 @@ def test_a_factory_and_an_array(run):
     np.save("x.npy", x := pictures())
     run("recalibrate weights.pt --factory support:cnn --data x.npy -o out.safetensors")
     assert_exact(nt.load("out.safetensors", model=cnn()), [x])
+    assert "--input-shape" in run("fold out.safetensors --factory support:cnn -o folded.safetensors", status=1).stderr
     assert (
-        "--input-shape"
-        in run("fold out.safetensors --factory support:cnn -o folded.safetensors", status=1).stderr
-    )
-    assert (
-        "Folded 3"
-        in run("fold out.safetensors --factory support:cnn --input-shape 3,8,8 -o folded.safetensors").stdout
+        "Folded 3" in run("fold out.safetensors --factory support:cnn --input-shape 3,8,8 -o folded.safetensors").stdout
     )
 
 
@@ -72,9 +65,7 @@ def test_warnings_are_lines_on_stderr(saved, run):
 
 
 def test_drift_suggests_a_command_that_runs(saved, run):
-    command = json.loads(run("drift model.safetensors --data photos --input-size 40 --json").stdout)[
-        "command"
-    ]
+    command = json.loads(run("drift model.safetensors --data photos --input-size 40 --json").stdout)["command"]
     assert "--input-size 40" in command
     write_images(Path("LABELLED_DATA"), 3, ("a", "b", "c"), seed=1)
     run(shlex.split(command)[1:])
@@ -83,9 +74,14 @@ def test_drift_suggests_a_command_that_runs(saved, run):
 
 @pytest.mark.parametrize(
     "line",
-    ["inspect model.safetensors", "drift model.safetensors --data photos", "diff model.safetensors other.safetensors",
-     "recalibrate model.safetensors --data photos -o out.safetensors", "swap model.safetensors --data photos -o out.safetensors"],
-)  # fmt: skip
+    [
+        "inspect model.safetensors",
+        "drift model.safetensors --data photos",
+        "diff model.safetensors other.safetensors",
+        "recalibrate model.safetensors --data photos -o out.safetensors",
+        "swap model.safetensors --data photos -o out.safetensors",
+    ],
+)
 def test_pages_stand_alone_with_the_verdict_first(line, saved, run):
     nt.save(tiny_timm(), "other.safetensors")
     run(f"{line} --html page.html")
@@ -158,9 +154,7 @@ def test_version_and_completion(run):
         "COMP_WORDS": "normtools reca",
         "COMP_CWORD": "1",
     }
-    assert "recalibrate" in subprocess.check_output(
-        [sys.executable, "-m", "normtools_cli"], env=environment, text=True
-    )
+    assert "recalibrate" in subprocess.check_output([sys.executable, "-m", "normtools_cli"], env=environment, text=True)
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from support import assert_exact, cnn, tiny_timm, write_images
 from torch import nn
 
 import normtools as nt
+from support import assert_exact, cnn, tiny_timm, write_images
 
 
 @pytest.fixture
@@ -38,15 +38,7 @@ def labels(dataset):
 
 @pytest.mark.parametrize(
     "overrides",
-    [
-        {},
-        {
-            "input_size": (3, 20, 28),
-            "mean": (0.1, 0.2, 0.3),
-            "crop_mode": "squash",
-            "interpolation": "bilinear",
-        },
-    ],
+    [{}, {"input_size": (3, 20, 28), "mean": (0.1, 0.2, 0.3), "crop_mode": "squash", "interpolation": "bilinear"}],
 )
 def test_preprocessing_is_timms(overrides, model, photos):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model) | overrides)
@@ -88,14 +80,7 @@ def test_every_kind_of_image_gives_the_same_pixels(model):
 
 def test_clutter_and_links(model, photos, tmp_path):
     expected = stacked(nt.images(photos, model))
-    for name in (
-        ".DS_Store",
-        "a/._000.png",
-        "Thumbs.db",
-        "labels.csv",
-        "__MACOSX/a/000.png",
-        ".thumbnails/1.png",
-    ):
+    for name in (".DS_Store", "a/._000.png", "Thumbs.db", "labels.csv", "__MACOSX/a/000.png", ".thumbnails/1.png"):
         (photos / name).parent.mkdir(parents=True, exist_ok=True)
         (photos / name).write_text("junk")
     shutil.move(photos / "c", tmp_path / "elsewhere")
@@ -154,11 +139,20 @@ CSV = "path,label\nphotos/a/000.png,2\nphotos/b/001.png,0\nphotos/c/002.png,1\n"
 @pytest.mark.parametrize(
     "text",
     [
-        CSV, "\ufeff" + CSV, CSV.replace("\n", "\r\n"), CSV.replace(",", ";"), CSV.replace(",", "\t"), CSV.replace(",", " "), CSV.upper(),
-        "Validation set, March\n\n" + CSV.replace("\n", "\n,\n"), CSV.replace("/", "\\"), CSV.split("\n", 1)[1], CSV.encode("utf-16"),
+        CSV,
+        "\ufeff" + CSV,
+        CSV.replace("\n", "\r\n"),
+        CSV.replace(",", ";"),
+        CSV.replace(",", "\t"),
+        CSV.replace(",", " "),
+        CSV.upper(),
+        "Validation set, March\n\n" + CSV.replace("\n", "\n,\n"),
+        CSV.replace("/", "\\"),
+        CSV.split("\n", 1)[1],
+        CSV.encode("utf-16"),
         'id,Class,File\n7,2.0,"photos/a/000.png"\n8,0.0,photos/b/001.png\n9,1.0,photos/c/002.png',
     ],
-)  # fmt: skip
+)
 def test_label_files(text, model, photos):
     Path("labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     dataset = nt.images("labels.csv", model)
@@ -199,9 +193,14 @@ def test_class_folders(folders, head, names, expected, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "write"),
-    [("x.npy", lambda x, name: np.save(name, x.numpy().astype(">f8"))), ("x.npz", lambda x, name: np.savez(name, y=np.zeros(20), x=x)),
-     ("x.safetensors", lambda x, name: save_file({"features": x}, name)), ("x.pt", torch.save), ("xy.pt", lambda x, name: torch.save((x, x[:, 0]), name))],
-)  # fmt: skip
+    [
+        ("x.npy", lambda x, name: np.save(name, x.numpy().astype(">f8"))),
+        ("x.npz", lambda x, name: np.savez(name, y=np.zeros(20), x=x)),
+        ("x.safetensors", lambda x, name: save_file({"features": x}, name)),
+        ("x.pt", torch.save),
+        ("xy.pt", lambda x, name: torch.save((x, x[:, 0]), name)),
+    ],
+)
 def test_array_files(name, write):
     model, x = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4)), torch.randn(20, 5)
     write(x, name)

@@ -12,10 +12,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from support import Net, assert_exact, cnn, pictures, unchanged
 from torch import nn
 
 import normtools as nt
+from support import Net, assert_exact, cnn, pictures, unchanged
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 
@@ -136,16 +136,15 @@ def test_both_ranks(name, logs):
 def test_the_cli_under_torchrun_shards_the_files_and_writes_once(saved, run):
     Path("photos/a/000.png").unlink()
     line = "recalibrate model.safetensors --data photos --json -o"
-    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
+    launcher += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     command = [sys.executable, *f"{launcher} -m normtools_cli {line} two.safetensors".split()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=150, env=os.environ | LOOPBACK)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert (report["samples"], report["ranks"]) == (23, 2)
     run(f"{line} one.safetensors")
-    torch.testing.assert_close(
-        load_file("two.safetensors"), load_file("one.safetensors"), rtol=1e-3, atol=1e-5
-    )
+    torch.testing.assert_close(load_file("two.safetensors"), load_file("one.safetensors"), rtol=1e-3, atol=1e-5)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import DEVICES, cnn, outputs, pictures, unchanged
 from torch import nn
 
 import normtools as nt
+from support import DEVICES, cnn, outputs, pictures, unchanged
 
 
 @pytest.mark.parametrize("seed", range(4))

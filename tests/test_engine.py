@@ -5,22 +5,12 @@ import weakref
 
 import pytest
 import torch
-from support import (
-    DEVICES,
-    Net,
-    assert_exact,
-    assert_statistics,
-    cnn,
-    pictures,
-    received,
-    tiny_timm,
-    unchanged,
-)
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import normtools as nt
 from normtools.engine import memory, pilot, thrift
+from support import DEVICES, Net, assert_exact, assert_statistics, cnn, pictures, received, tiny_timm, unchanged
 
 
 @pytest.fixture
@@ -73,20 +63,23 @@ def branches_on_data(self, x):
 
 @pytest.mark.parametrize(
     ("function", "passes"),
-    [(caches_on_self, 2), (enters_inference_mode, 2), (mixes_samples, 1), (needs_contiguous, 1), (fixed_batch_size, 1),
-     (partly_autocast, 1), (branches_on_data, 1)],
-)  # fmt: skip
+    [
+        (caches_on_self, 2),
+        (enters_inference_mode, 2),
+        (mixes_samples, 1),
+        (needs_contiguous, 1),
+        (fixed_batch_size, 1),
+        (partly_autocast, 1),
+        (branches_on_data, 1),
+    ],
+)
 def test_models_that_break_an_assumption_are_still_exact(function, passes, shortcuts):
     model, batches = two_norms(function), pictures().split(8)
     batches[0].add_(2)
     report = nt.recalibrate(model, iter(batches))
     assert (report.exact, report.passes) == (True, passes)
     assert ("self-check" in str(report)) == (passes > 1)
-    assert (
-        not torch.is_autocast_enabled("cpu")
-        and not torch.is_inference_mode_enabled()
-        and torch.is_grad_enabled()
-    )
+    assert not torch.is_autocast_enabled("cpu") and not torch.is_inference_mode_enabled() and torch.is_grad_enabled()
     assert_exact(model, batches)
 
 
@@ -100,9 +93,7 @@ def test_feature_hooks(shortcuts):
 
 
 def test_time_major_input(shortcuts):
-    model = Net(
-        lambda self, x: self.norm(self.rnn(x)[0].flatten(0, 1)), rnn=nn.GRU(3, 64), norm=nn.BatchNorm1d(64)
-    )
+    model = Net(lambda self, x: self.norm(self.rnn(x)[0].flatten(0, 1)), rnn=nn.GRU(3, 64), norm=nn.BatchNorm1d(64))
     batches = list(torch.randn(3, 30, 8, 3))
     assert nt.recalibrate(model, batches).exact
     assert_exact(model, batches)
@@ -144,9 +135,7 @@ def test_a_layer_called_twice_is_pooled_and_not_exact():
 
 @pytest.mark.parametrize("options", [{}, {"method": "exact", "memory": 1}])
 def test_a_varying_order_is_not_exact(options):
-    model = two_norms(
-        lambda self, x: self.a(self.b(self.conv(x))) if len(x) % 2 else self.b(self.a(self.conv(x)))
-    )
+    model = two_norms(lambda self, x: self.a(self.b(self.conv(x))) if len(x) % 2 else self.b(self.a(self.conv(x))))
     assert not nt.recalibrate(model, [pictures(8), pictures(7)], **options).exact
 
 
@@ -182,9 +171,7 @@ def test_paused_activations_stay_within_the_budget():
 @pytest.mark.parametrize(("budget", "passes"), [(1, 3), (2**20, 2)])
 def test_exact_takes_more_passes_instead(budget, passes):
     model, x = cnn(), pictures(160)
-    report = nt.recalibrate(
-        model, DataLoader(TensorDataset(x), 40, shuffle=True), method="exact", memory=budget
-    )
+    report = nt.recalibrate(model, DataLoader(TensorDataset(x), 40, shuffle=True), method="exact", memory=budget)
     assert (report.exact, report.passes) == (True, passes)
     assert_exact(model, [x])
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import cnn, pictures, snapshot, unchanged
 from torch import nn
 
 import normtools as nt
 from normtools.layers import history, state
+from support import cnn, pictures, snapshot, unchanged
 
 RUNNING = {
     "recalibrate": lambda model, x: nt.recalibrate(model, x.split(8), progress=True),

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import cnn, pictures, tiny_timm, unchanged
 from timm import layers
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import normtools as nt
+from support import cnn, pictures, tiny_timm, unchanged
 
 
 def codes(report):
@@ -28,19 +28,9 @@ def as_file(model, name="plain.safetensors", drop=()):
     [
         (
             nn.BatchNorm2d(8, eps=1e-3, momentum=0.2),
-            {
-                "kind": "batch",
-                "axes": [0, 2, 3],
-                "eps": 1e-3,
-                "momentum": 0.2,
-                "mode": "train",
-                "weight_shape": [8],
-            },
+            {"kind": "batch", "axes": [0, 2, 3], "eps": 1e-3, "momentum": 0.2, "mode": "train", "weight_shape": [8]},
         ),
-        (
-            nn.BatchNorm1d(8, affine=False),
-            {"kind": "batch", "axes": None, "weight_shape": None, "bias_shape": None},
-        ),
+        (nn.BatchNorm1d(8, affine=False), {"kind": "batch", "axes": None, "weight_shape": None, "bias_shape": None}),
         (nn.InstanceNorm2d(8, track_running_stats=True), {"kind": "instance", "axes": [2, 3]}),
         (nn.GroupNorm(4, 8), {"kind": "group", "groups": 4, "centered": True, "buffers": None}),
         (nn.LayerNorm((5, 8)), {"kind": "layer", "reduces": "last 2", "weight_shape": [5, 8]}),
@@ -77,9 +67,7 @@ def test_register():
 def test_a_file_gives_the_same_figures_as_its_module(dtype):
     model = cnn().to(dtype)
     from_file = nt.inspect(as_file(model))
-    assert [layer.buffers for layer in from_file.layers] == [
-        layer.buffers for layer in nt.inspect(model).layers
-    ]
+    assert [layer.buffers for layer in from_file.layers] == [layer.buffers for layer in nt.inspect(model).layers]
     assert from_file.layers[1].buffers.var_max == model[4].running_var.max().item()
     assert (from_file.layers[0].eps, codes(from_file)) == (None, {})
 

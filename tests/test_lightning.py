@@ -3,10 +3,10 @@
 import lightning
 import pytest
 import torch
-from support import assert_exact, cnn, pictures
 from torch.utils.data import DataLoader, TensorDataset
 
 from normtools.integrations.lightning import RecalibrateCallback
+from support import assert_exact, cnn, pictures
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -34,9 +34,7 @@ class Classifier(lightning.LightningModule):
 def test_the_trained_model_is_exact(when):
     model, x, callback = Classifier(), pictures(), RecalibrateCallback(when=when)
     loader = DataLoader(TensorDataset(x, torch.randint(4, (40,))), 8, shuffle=True)
-    quiet = dict.fromkeys(
-        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
-    )
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", callbacks=[callback], **quiet)
     trainer.fit(model, loader, loader)
     assert (trainer.global_step, callback.report.samples) == (10, 40)

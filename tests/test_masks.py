@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import DEVICES, Net, assert_statistics, randomised, received, unchanged
 from torch import nn
 
 import normtools as nt
+from support import DEVICES, Net, assert_statistics, randomised, received, unchanged
 
 LENGTHS = torch.tensor([24, 9, 13, 16, 7, 20])
 
@@ -20,11 +20,7 @@ def padded(fill=float("nan")):
 def test_real_positions_only(method, device):
     layer, (x, mask) = nn.BatchNorm1d(3), padded()
     report = nt.recalibrate(
-        layer,
-        list(zip(x.split(4), mask.split(4), strict=True)),
-        mask=lambda b: b[1],
-        method=method,
-        device=device,
+        layer, list(zip(x.split(4), mask.split(4), strict=True)), mask=lambda b: b[1], method=method, device=device
     )
     assert_statistics(layer, x.transpose(1, 2)[mask])
     assert report.layers[0].values_per_channel == LENGTHS.sum()
@@ -32,9 +28,16 @@ def test_real_positions_only(method, device):
 
 @pytest.mark.parametrize(
     "shrink",
-    [nn.Conv1d(3, 3, 1, stride=2), nn.Conv1d(3, 3, 3), nn.Conv1d(3, 3, 4, stride=3), nn.MaxPool1d(2), nn.Conv1d(3, 3, 2, 2, dilation=2),
-     Net(lambda self, x: x[..., ::3]), nn.Upsample(scale_factor=2)],
-)  # fmt: skip
+    [
+        nn.Conv1d(3, 3, 1, stride=2),
+        nn.Conv1d(3, 3, 3),
+        nn.Conv1d(3, 3, 4, stride=3),
+        nn.MaxPool1d(2),
+        nn.Conv1d(3, 3, 2, 2, dilation=2),
+        Net(lambda self, x: x[..., ::3]),
+        nn.Upsample(scale_factor=2),
+    ],
+)
 def test_a_stride_gives_what_unpadded_samples_would(shrink):
     model, (x, mask) = randomised(nn.Sequential(nn.BatchNorm1d(3), shrink, nn.BatchNorm1d(3))), padded(50)
     nt.recalibrate(model, [(x, mask)], mask=lambda batch: batch[1])

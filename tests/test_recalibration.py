@@ -6,6 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from timm.layers import BatchNormAct2d
+from torch import nn
+from torch.optim.swa_utils import update_bn
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.ops import FrozenBatchNorm2d
+
+import normtools as nt
 from support import (
     DEVICES,
     Net,
@@ -22,13 +29,6 @@ from support import (
     tiny_timm,
     unchanged,
 )
-from timm.layers import BatchNormAct2d
-from torch import nn
-from torch.optim.swa_utils import update_bn
-from torch.utils.data import DataLoader, TensorDataset
-from torchvision.ops import FrozenBatchNorm2d
-
-import normtools as nt
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -86,12 +86,7 @@ def test_exact_at_any_batch_size_and_order(size, order, device):
     assert_exact(model, [x])
 
 
-@given(
-    st.lists(st.integers(1, 40), min_size=2, max_size=5),
-    st.integers(2, 5),
-    st.floats(-50, 50),
-    st.floats(0.1, 100),
-)
+@given(st.lists(st.integers(1, 40), min_size=2, max_size=5), st.integers(2, 5), st.floats(-50, 50), st.floats(0.1, 100))
 def test_any_split_of_any_rank_gives_the_statistics_of_the_whole(sizes, rank, offset, scale):
     layer = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}[rank](3)
     batches = [(torch.randn(n, 3, *[2] * (rank - 2)) + offset + i) * scale for i, n in enumerate(sizes)]
@@ -138,18 +133,14 @@ def test_only_statistics_change_and_every_flag_survives():
             self[1].eval()
 
     model = Pinned(
-        *cnn(),
-        nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
-        nn.utils.spectral_norm(nn.Linear(4, 4)),
+        *cnn(), nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.utils.spectral_norm(nn.Linear(4, 4))
     )
     model.train()
     model[4].momentum = None
     model[0].requires_grad_(False)
     before, x = snapshot(model), pictures()
     nt.recalibrate(model, x)
-    differing = {
-        key for key, value in snapshot(model).items() if key in before and value != before[key] and "." in key
-    }
+    differing = {key for key, value in snapshot(model).items() if key in before and value != before[key] and "." in key}
     assert differing == {f"{i}.running_{name}" for i in (1, 4, 9) for name in ("mean", "var")}
     assert all(snapshot(model)[name][:4] == before[name][:4] for name, _ in model.named_modules())
     assert_exact(nn.Sequential(*model), [x])
@@ -240,9 +231,7 @@ def test_skipped_layers_keep_their_values_and_say_why():
 
 
 def test_hand_written_and_synchronised_layers():
-    model = randomised(
-        nn.Sequential(nn.SyncBatchNorm(5), nn.Linear(5, 5), Whitener(5), nn.ReLU(), Whitener(5))
-    )
+    model = randomised(nn.Sequential(nn.SyncBatchNorm(5), nn.Linear(5, 5), Whitener(5), nn.ReLU(), Whitener(5)))
     x = torch.randn(30, 5, 5) * 3 + torch.arange(5.0)
     assert nt.recalibrate(model, x.split(7)).exact
     assert_exact(model, [x])
@@ -278,9 +267,7 @@ def test_training_works_after_inference_mode():
 
 def test_no_cache_from_eval_mode_is_left_behind():
     def forward(self, x):
-        return self.norm(
-            x + (self.shift if self.training else self.cache.setdefault("shift", self.shift * 1))
-        )
+        return self.norm(x + (self.shift if self.training else self.cache.setdefault("shift", self.shift * 1)))
 
     model = Net(forward, norm=nn.BatchNorm1d(3), shift=nn.Parameter(torch.ones(3)), cache={})
     nt.recalibrate(model, torch.randn(8, 3))
@@ -332,9 +319,10 @@ def test_broken_statistics_are_repaired(method):
 
 def test_layers_selects_by_glob():
     model, x = tiny_timm(), pictures(8, 32)
-    assert {
-        layer.name.split(".")[0] for layer in nt.recalibrate(model, x, layers=["layer2.*", "layer3"]).layers
-    } == {"layer2", "layer3"}
+    assert {layer.name.split(".")[0] for layer in nt.recalibrate(model, x, layers=["layer2.*", "layer3"]).layers} == {
+        "layer2",
+        "layer3",
+    }
     with pytest.raises(nt.ArgumentError, match="layer9"):
         nt.recalibrate(model, x, layers=["bn1", "layer9.*"])
 
@@ -355,9 +343,15 @@ def test_report_gives_moves_and_changed_predictions():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"method": "best"}, "choose from"), ({"keep": 1.5}, "0 to 1"), ({"memory": "4G"}, "bytes"), ({"max_samples": 0}, "at least 1"),
-     ({"device": "gpu"}, "not a device"), ({"distributed": True}, "process group")],
-)  # fmt: skip
+    [
+        ({"method": "best"}, "choose from"),
+        ({"keep": 1.5}, "0 to 1"),
+        ({"memory": "4G"}, "bytes"),
+        ({"max_samples": 0}, "at least 1"),
+        ({"device": "gpu"}, "not a device"),
+        ({"distributed": True}, "process group"),
+    ],
+)
 def test_bad_arguments(options, message):
     with pytest.raises(nt.ArgumentError, match=message):
         nt.recalibrate(cnn(), pictures(), **options)

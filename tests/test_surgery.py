@@ -7,13 +7,13 @@ import pytest
 import timm
 import torch
 import torchvision
-from support import DEVICES, Net, Whitener, cnn, outputs, pictures, randomised, snapshot, tiny_timm, unchanged
 from timm.layers import BatchNormAct2d, Conv2dSame, StdConv2d
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
 
 import normtools as nt
+from support import DEVICES, Net, Whitener, cnn, outputs, pictures, randomised, snapshot, tiny_timm, unchanged
 
 pytestmark = pytest.mark.filterwarnings("ignore:without data")
 BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
@@ -31,11 +31,7 @@ def by_hand(x, to, groups, eps):
 @pytest.mark.parametrize("to", ["group", "layer", "instance", "rms"])
 def test_swap_computes_the_named_norm_with_the_same_parameters(to, rank):
     model = randomised(nn.Sequential(BATCH_NORMS[rank](8, eps=1e-3))).double().eval()
-    weight, bias, x = (
-        model[0].weight,
-        model[0].bias,
-        torch.randn(3, 8, *[4] * (rank - 2), dtype=torch.float64),
-    )
+    weight, bias, x = (model[0].weight, model[0].bias, torch.randn(3, 8, *[4] * (rank - 2), dtype=torch.float64))
     nt.swap(model, to, groups=4, example=x)
     groups = 2 if rank == 2 else 8 if to == "instance" else 4
     shape = (-1, *[1] * (rank - 2))
@@ -55,9 +51,7 @@ def test_torch_classes_and_group_counts():
 
 
 @pytest.mark.parametrize("to", ["group", "layer", "instance", "rms"])
-@pytest.mark.parametrize(
-    ("layer", "shape"), [(nn.BatchNorm1d(4), (5, 4)), (nn.BatchNorm2d(32), (5, 32, 1, 1))]
-)
+@pytest.mark.parametrize(("layer", "shape"), [(nn.BatchNorm1d(4), (5, 4)), (nn.BatchNorm2d(32), (5, 32, 1, 1))])
 def test_no_group_is_degenerate(to, layer, shape):
     model, x = nn.Sequential(copy.deepcopy(layer)), torch.randn(shape)
     nt.swap(model, to, example=x if len(shape) == 4 else None)
@@ -123,9 +117,7 @@ def test_what_is_not_understood_is_skipped_until_registered():
 def test_quantisation_aware_layers_are_left_alone():
     from torch.ao.nn.intrinsic.qat import ConvBn2d
 
-    model = nn.Sequential(
-        ConvBn2d(3, 4, 1, qconfig=torch.ao.quantization.get_default_qat_qconfig()), nn.BatchNorm2d(4)
-    )
+    model = nn.Sequential(ConvBn2d(3, 4, 1, qconfig=torch.ao.quantization.get_default_qat_qconfig()), nn.BatchNorm2d(4))
     assert [s.name for s in nt.swap(model).skipped] == ["0.bn"]
 
 
@@ -133,9 +125,7 @@ def frozen_layers():
     from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
     fused = timm.layers.norm_act.FrozenBatchNormAct2d(8)
-    return randomised(
-        nn.Sequential(torchvision.ops.FrozenBatchNorm2d(8, eps=1e-3), DetrFrozenBatchNorm2d(8), fused)
-    )
+    return randomised(nn.Sequential(torchvision.ops.FrozenBatchNorm2d(8, eps=1e-3), DetrFrozenBatchNorm2d(8), fused))
 
 
 def test_frozen_layers_of_other_libraries():
@@ -154,9 +144,7 @@ def test_frozen_layers_of_other_libraries():
 def norm_outputs(model, x):
     seen = []
     handles = [
-        model[i].register_forward_hook(
-            lambda _, __, y: seen.append(y.double().movedim(1, -1).flatten(0, -2).clone())
-        )
+        model[i].register_forward_hook(lambda _, __, y: seen.append(y.double().movedim(1, -1).flatten(0, -2).clone()))
         for i in (1, 4, 9)
     ]
     outputs(model, x)
@@ -180,16 +168,12 @@ def test_the_fit_matches_each_channels_moments(to, rebalance, device):
     for i in (1, 4, 9):  # A channel that is flipped in the layer before is flipped back by its weight.
         flips = (model[i - 1].weight * original[i - 1].weight).flatten(1).sum(1).sign()
         assert torch.equal(model[i].weight.sign() * flips, original[i].weight.sign())
-        assert model[i - 1].weight.norm().item() == pytest.approx(
-            original[i - 1].weight.norm().item(), rel=1e-4
-        )
+        assert model[i - 1].weight.norm().item() == pytest.approx(original[i - 1].weight.norm().item(), rel=1e-4)
 
     old, new = outputs(original, x[40:]), outputs(model, x[40:])
     assert (report.samples, report.agreement.samples) == (40, 10)
     assert report.agreement.top1 == (old.argmax(1) == new.argmax(1)).double().mean()
-    assert report.agreement.relative_error == pytest.approx(
-        ((old - new).norm() / old.norm()).item(), rel=1e-2
-    )
+    assert report.agreement.relative_error == pytest.approx(((old - new).norm() / old.norm()).item(), rel=1e-2)
     gap = norm_outputs(original, x[40:])[0] - norm_outputs(model, x[40:])[0]
     assert report.layers[0].error == pytest.approx(
         (gap.square().mean() / norm_outputs(original, x[:40])[0].var(0).mean()).sqrt().item(), rel=1e-2
@@ -243,11 +227,7 @@ def test_a_swapped_efficientnet_trains_under_opacus(efficientnet):
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, torch.arange(4) % 3), 4)
     optimiser, before = torch.optim.SGD(efficientnet.parameters(), 0.1), efficientnet.bn1.weight.clone()
     model, optimiser, loader = PrivacyEngine().make_private(
-        module=efficientnet.train(),
-        optimizer=optimiser,
-        data_loader=loader,
-        noise_multiplier=0.0,
-        max_grad_norm=1.0,
+        module=efficientnet.train(), optimizer=optimiser, data_loader=loader, noise_multiplier=0.0, max_grad_norm=1.0
     )
     x, y = next(iter(loader))
     F.cross_entropy(model(x), y).backward()
@@ -275,12 +255,7 @@ def test_swapped_models_suit_func_compile_export_and_pickle(to):
 
 @pytest.mark.parametrize(
     ("layer", "rank"),
-    [
-        (nn.BatchNorm1d(4), 2),
-        (nn.BatchNorm1d(4), 3),
-        (BatchNormAct2d(4), 4),
-        (nn.BatchNorm3d(4, affine=False), 5),
-    ],
+    [(nn.BatchNorm1d(4), 2), (nn.BatchNorm1d(4), 3), (BatchNormAct2d(4), 4), (nn.BatchNorm3d(4, affine=False), 5)],
 )
 def test_freeze_is_exact_survives_train_and_is_reversible(layer, rank):
     layer = randomised(copy.deepcopy(layer))
@@ -326,10 +301,17 @@ def test_sync_and_unsync():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("layer", "rank"),
-    [(nn.Linear(4, 4), 2), (nn.Conv1d(4, 4, 3, bias=False), 3), (nn.Conv2d(4, 4, 3, groups=2, padding=1, padding_mode="reflect"), 4),
-     (nn.Conv3d(4, 4, 2), 5), (nn.ConvTranspose1d(4, 4, 3), 3), (nn.ConvTranspose2d(4, 4, 3, groups=2), 4),
-     (nn.ConvTranspose3d(4, 6, 2, groups=2, bias=False), 5), (Conv2dSame(4, 4, 3, stride=2), 4)],
-)  # fmt: skip
+    [
+        (nn.Linear(4, 4), 2),
+        (nn.Conv1d(4, 4, 3, bias=False), 3),
+        (nn.Conv2d(4, 4, 3, groups=2, padding=1, padding_mode="reflect"), 4),
+        (nn.Conv3d(4, 4, 2), 5),
+        (nn.ConvTranspose1d(4, 4, 3), 3),
+        (nn.ConvTranspose2d(4, 4, 3, groups=2), 4),
+        (nn.ConvTranspose3d(4, 6, 2, groups=2, bias=False), 5),
+        (Conv2dSame(4, 4, 3, stride=2), 4),
+    ],
+)
 def test_fold_keeps_outputs(layer, rank, device):
     norm = BATCH_NORMS[rank](getattr(layer, "out_channels", 4))
     model = randomised(nn.Sequential(copy.deepcopy(layer), norm)).to(device, torch.float64)

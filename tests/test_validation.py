@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import cnn, outputs, pictures, unchanged
 from torch import nn
 
 import normtools as nt
+from support import cnn, outputs, pictures, unchanged
 
 
 def sign_task(offset):
@@ -59,6 +59,4 @@ def test_unusable_labels(labels, message):
 
 def test_overlapping_files_get_a_warning(saved):
     with pytest.warns(nt.NormToolsWarning, match="overlap .10 samples"):
-        nt.recalibrate(
-            saved, nt.images("photos", saved, max_samples=10), validate=nt.images("photos", saved), keep=0.5
-        )
+        nt.recalibrate(saved, nt.images("photos", saved, max_samples=10), validate=nt.images("photos", saved), keep=0.5)

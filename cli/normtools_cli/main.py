@@ -9,18 +9,7 @@ import click
 
 from normtools import NormToolsError, __version__
 from normtools.errors import brief, printable
-from normtools_cli.commands import (
-    apply,
-    completion,
-    diff,
-    drift,
-    fold,
-    freeze,
-    inspect,
-    recalibrate,
-    swap,
-    unfreeze,
-)
+from normtools_cli.commands import apply, completion, diff, drift, fold, freeze, inspect, recalibrate, swap, unfreeze
 
 
 class _Group(click.Group):
@@ -36,7 +25,7 @@ class _Group(click.Group):
                     raise
                 text = str(error)
                 if not isinstance(error, NormToolsError):
-                    text = f"{type(error).__name__}: {brief(error)}; check that the data fits the model, or see 'normtools --debug'"
+                    text = f"{type(error).__name__}: {brief(error)}; check that the data fits the model, or use --debug"
                 raise click.ClickException(printable(text)) from None
 
 

@@ -19,14 +19,10 @@ class Numbers(click.ParamType):  # type: ignore[type-arg]
     def __init__(self, kind: type[int] | type[float]) -> None:
         self.name, self._kind = "N[,N...]", kind
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> tuple[Any, ...]:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
         try:
             numbers = (
-                tuple(map(self._kind, re.split(r"[,x\s]+", value.strip("()[] "))))
-                if isinstance(value, str)
-                else value
+                tuple(map(self._kind, re.split(r"[,x\s]+", value.strip("()[] ")))) if isinstance(value, str) else value
             )
         except ValueError:
             self.fail(
@@ -109,9 +105,7 @@ layers_option = click.option(
     help="Only these layers, as in 'layer4.*'. Repeatable.",
 )
 input_shape_option = click.option(
-    "--input-shape",
-    type=Numbers(int),
-    help="Shape of one sample, as in 3,224,224, if the model does not declare it.",
+    "--input-shape", type=Numbers(int), help="Shape of one sample, as in 3,224,224, if the model does not declare it."
 )
 
 model_options = _group(
@@ -139,27 +133,15 @@ def data_options(required: bool = True) -> Decorator:
         click.option("--max-samples", type=positive, metavar="N", help="Take this many samples, at random."),
         click.option("--batch-size", type=positive, metavar="N", default=32, help="Default: 32."),
         click.option("--seed", default=0, help="For the choice and order of samples. Default: 0."),
-        click.option(
-            "--input-size", type=Numbers(int), help="Image size, instead of the model's: 224, H,W or C,H,W."
-        ),
+        click.option("--input-size", type=Numbers(int), help="Image size, instead of the model's: 224, H,W or C,H,W."),
         click.option("--mean", type=Numbers(float), help="Image mean, instead of the model's."),
         click.option("--std", type=Numbers(float), help="Image deviation, instead of the model's."),
-        click.option(
-            "--interpolation", metavar="NAME", help="Such as bicubic or bilinear, instead of the model's."
-        ),
-        click.option(
-            "--crop-pct", type=float, help="Share of the resized image to keep, instead of the model's."
-        ),
-        click.option(
-            "--crop-mode", type=click.Choice(["center", "squash", "border"]), help="Instead of the model's."
-        ),
-        click.option(
-            "--no-mask", is_flag=True, help="Count padding, despite an attention_mask or pixel_mask."
-        ),
+        click.option("--interpolation", metavar="NAME", help="Such as bicubic or bilinear, instead of the model's."),
+        click.option("--crop-pct", type=float, help="Share of the resized image to keep, instead of the model's."),
+        click.option("--crop-mode", type=click.Choice(["center", "squash", "border"]), help="Instead of the model's."),
+        click.option("--no-mask", is_flag=True, help="Count padding, despite an attention_mask or pixel_mask."),
         device_option,
-        click.option(
-            "--memory", type=Bytes(), help="For activations, as in 4G. Default: half of what is free."
-        ),
+        click.option("--memory", type=Bytes(), help="For activations, as in 4G. Default: half of what is free."),
         click.option("--progress/--no-progress", default=None, help="Default: shown on a terminal."),
     )
 

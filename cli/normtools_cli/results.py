@@ -14,9 +14,7 @@ from normtools_cli.options import OutputOptions
 
 def check_outputs(out: OutputOptions, *inputs: str) -> None:
     paths = [Path(path).expanduser() for path in (out.output, out.html) if path is not None]
-    if out.html and os.path.realpath(out.html) in [
-        os.path.realpath(path) for path in (out.output, *inputs) if path
-    ]:
+    if out.html and os.path.realpath(out.html) in [os.path.realpath(path) for path in (out.output, *inputs) if path]:
         raise click.UsageError(f"--html {out.html} would overwrite a model; give the page its own name")
     for path in paths:
         if not out.force and path.exists() and not (path.is_dir() and not any(path.iterdir())):

@@ -37,22 +37,13 @@ class Workbench:
         resolve_device(device)
         factory = _import(source.factory) if source.factory else None
         self.loaded = open_model(
-            source.model,
-            arch=source.arch,
-            model=None,
-            factory=factory,
-            weights=source.weights,
-            lenient=inspecting,
+            source.model, arch=source.arch, model=None, factory=factory, weights=source.weights, lenient=inspecting
         )
         self.model = self.loaded.model
         self._dtypes = {} if inspecting else widen(self.model)
 
     def dataset(self, options: DataOptions, paths: tuple[str, ...], max_samples: int | None) -> Samples:
-        shard = (
-            (dist.get_rank(), dist.get_world_size())
-            if dist.is_available() and dist.is_initialized()
-            else (0, 1)
-        )
+        shard = (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
         given = asdict(options)
         common: dict[str, Any] = {name: given[name] for name in ("seed", "batch_size", "mean", "std")} | {
             "shard": shard,
@@ -67,9 +58,7 @@ class Workbench:
             return arrays(paths[0], self.model, **common)
         dataset = images(paths, self.model, progress=_progress(options), **common, **geometry)
         if geometry or options.mean or options.std:  # The saved statistics belong to these settings.
-            set_description(
-                self.model, description_of(self.model)._replace(preprocessing=dataset.preprocessing)
-            )
+            set_description(self.model, description_of(self.model)._replace(preprocessing=dataset.preprocessing))
         return dataset
 
     def data_arguments(self, options: DataOptions) -> dict[str, Any]:
@@ -106,9 +95,7 @@ def _import(spec: str) -> Any:
     try:
         factory = pkgutil.resolve_name(spec)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ArgumentError(
-            f"cannot import {spec} ({brief(error)}); write --factory package.module:callable"
-        ) from None
+        raise ArgumentError(f"cannot import {spec} ({brief(error)}); write --factory package.module:callable") from None
     if not callable(factory):
         raise ArgumentError(f"{spec} is not callable; write --factory package.module:callable")
     return factory

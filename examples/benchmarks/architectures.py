@@ -26,11 +26,7 @@ import normtools as nt
 
 TORCHVISION = {
     "googlenet": {"init_weights": False},
-    "fasterrcnn_mobilenet_v3_large_320_fpn": {
-        "weights_backbone": None,
-        "rpn_post_nms_top_n_test": 8,
-        "num_classes": 3,
-    },
+    "fasterrcnn_mobilenet_v3_large_320_fpn": {"weights_backbone": None, "rpn_post_nms_top_n_test": 8, "num_classes": 3},
 }
 
 
@@ -53,10 +49,7 @@ def samples(model, count):
                 continue
             size = (size[0], side, side)
             break
-    return (
-        torch.randn(count, *size) * torch.rand(count, 1, 1, 1).add(0.5)
-        + torch.randn(count, size[0], 1, 1) / 2
-    )
+    return torch.randn(count, *size) * torch.rand(count, 1, 1, 1).add(0.5) + torch.randn(count, size[0], 1, 1) / 2
 
 
 @torch.no_grad()
@@ -84,9 +77,7 @@ def worst_error(model, batches):
 
     def add(layer, args):
         x = args[0].double().transpose(0, 1).flatten(1) - layer.running_mean[:, None]
-        sums[layer] = sums.get(layer, 0) + torch.stack(
-            [torch.ones_like(x).sum(1), x.sum(1), x.square().sum(1)]
-        )
+        sums[layer] = sums.get(layer, 0) + torch.stack([torch.ones_like(x).sum(1), x.sum(1), x.square().sum(1)])
 
     handles = [layer.register_forward_pre_hook(add) for layer in batch_norms(model).values()]
     with torch.no_grad():
@@ -114,6 +105,9 @@ def surgery(name, folder):
         if layer.weight is not None:
             nn.init.uniform_(layer.weight, 0.3, 0.8)
             nn.init.normal_(layer.bias, 0.5, 0.2)
+    for layer in model.modules():  # With mostly dead ReLUs, a deep random network amplifies rounding without bound.
+        if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+            nn.init.normal_(layer.bias, 1.0, 0.2)
     x = samples(model, 6)
     batches = [(list(part),) if hasattr(model, "rpn") else part for part in x.split(3)]
     report = nt.recalibrate(model, batches)
@@ -135,10 +129,7 @@ def surgery(name, folder):
     if set(batch_norms(swapped)) != {skipped.name for skipped in swap.skipped}:
         raise AssertionError("the swap left a BatchNorm unreported")
     require_close(
-        outputs(reloaded(swapped, name, folder), x[:2]),
-        outputs(swapped, x[:2]),
-        0,
-        "reloading a swapped model",
+        outputs(reloaded(swapped, name, folder), x[:2]), outputs(swapped, x[:2]), 0, "reloading a swapped model"
     )
     counts = f"{len(report.layers)} recalibrated to {error:.0e}, {len(fold.layers)} folded, {len(swap.layers)} swapped"
     return f"{total} layers: {counts}{', in several passes' if report.passes > 1 else ''}"
@@ -150,13 +141,9 @@ def inspect(name, folder):
     report = nt.inspect(model, example=samples(model, 1))
     if wrong := [finding for finding in report.findings if finding.code == "catalog-mismatch"]:
         raise AssertionError(f"{wrong[0].layer}: {wrong[0].message}")
-    if unsettled := [
-        x.name for x in report.layers if x.calls and x.name in known and x.behaviour.kind == "unknown"
-    ]:
+    if unsettled := [x.name for x in report.layers if x.calls and x.name in known and x.behaviour.kind == "unknown"]:
         raise AssertionError(f"the probe could not settle {unsettled[0]}")
-    found = sorted(
-        {f"{layer.class_name} ({layer.kind})" for layer in report.layers if layer.name not in known}
-    )
+    found = sorted({f"{layer.class_name} ({layer.kind})" for layer in report.layers if layer.name not in known})
     return f"{len(report.layers)} norms{'; found by probing: ' + ', '.join(found) if found else ''}"
 
 

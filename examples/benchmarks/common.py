@@ -7,9 +7,7 @@ import normtools as nt
 
 def load_images(folder, model, limit=None):
     """Preprocessed images and labels as two tensors."""
-    return next(
-        iter(torch.utils.data.DataLoader(data := nt.images(folder, model, max_samples=limit), len(data)))
-    )
+    return next(iter(torch.utils.data.DataLoader(data := nt.images(folder, model, max_samples=limit), len(data))))
 
 
 @torch.no_grad()

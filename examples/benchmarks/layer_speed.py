@@ -9,11 +9,11 @@ import argparse
 import warnings
 
 import torch
-from common import print_header, print_row
 from torch import nn
 from torch.utils.benchmark import Timer
 
 import normtools as nt
+from common import print_header, print_row
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--shape", type=int, nargs=4, default=[8, 128, 56, 56])
@@ -43,11 +43,7 @@ DEFINITIONS = {
 def milliseconds(kind, layout):
     model = nn.Sequential(nn.BatchNorm2d(CHANNELS, eps=EPS)).to(args.device, DTYPE)
     weight, bias = (nn.init.normal_(p).detach().double().view(-1, 1, 1) for p in model.parameters())
-    x = (
-        torch.randn(args.shape, dtype=DTYPE, device=args.device)
-        .contiguous(memory_format=layout)
-        .requires_grad_()
-    )
+    x = torch.randn(args.shape, dtype=DTYPE, device=args.device).contiguous(memory_format=layout).requires_grad_()
     if kind == "frozen batch":
         nt.freeze(model)
     elif kind != "batch":
@@ -58,14 +54,10 @@ def milliseconds(kind, layout):
     )
     names = {"model": model, "x": x, "upstream": torch.randn_like(x), "inputs": [x, *model.parameters()]}
     statements = ["model(x)", "torch.autograd.grad(model(x), inputs, upstream)"]
-    timers = [
-        Timer(statement, globals=names, num_threads=torch.get_num_threads()) for statement in statements
-    ]
+    timers = [Timer(statement, globals=names, num_threads=torch.get_num_threads()) for statement in statements]
     return [1000 * timer.blocked_autorange(min_run_time=0.5).median for timer in timers]
 
 
-print_header(
-    "Milliseconds", *(f"{name}, {part}" for name in LAYOUTS for part in ("forward", "with backward"))
-)
+print_header("Milliseconds", *(f"{name}, {part}" for name in LAYOUTS for part in ("forward", "with backward")))
 for name in DEFINITIONS:
     print_row(name, *(value for layout in LAYOUTS.values() for value in milliseconds(name, layout)))

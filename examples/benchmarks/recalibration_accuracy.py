@@ -9,10 +9,10 @@ accuracy if a label-free score of the same predictions had picked it.
 import argparse
 
 import torch
-from common import load_images, logits, print_header, print_row
 from torch.nn.utils import prune
 
 import normtools as nt
+from common import load_images, logits, print_header, print_row
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("calibration")

@@ -14,8 +14,8 @@ import time
 
 import timm
 import torch
-from common import print_header, print_row
 
+from common import print_header, print_row
 from normtools import recalibrate
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -36,11 +36,7 @@ if args.worker:
                 model(batch)
     else:
         waves = recalibrate(model, batches, memory=args.megabytes * 2**20).waves
-    print(
-        json.dumps(
-            [waves, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]
-        )
-    )
+    print(json.dumps([waves, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
 else:
 
     def measure(worker, images):
@@ -48,9 +44,7 @@ else:
         return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
     plain = measure("forward", 96)[2]
-    print_header(
-        f"Images ({args.model})", "Waves", "Seconds", f"Peak above a plain pass, over {args.megabytes} MB"
-    )
+    print_header(f"Images ({args.model})", "Waves", "Seconds", f"Peak above a plain pass, over {args.megabytes} MB")
     for count in (args.images, 10 * args.images):
         waves, seconds, peak = measure("recalibrate", count)
         print_row(count, waves, seconds, f"{(peak - plain) / args.megabytes:.2f}×")

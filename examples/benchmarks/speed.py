@@ -19,10 +19,10 @@ from pathlib import Path
 
 import timm
 import torch
-from common import load_images, print_header, print_row
 from fvcore.nn import update_bn_stats
 from torch.optim.swa_utils import update_bn
 
+from common import load_images, print_header, print_row
 from normtools import recalibrate
 
 # glibc keeps freed memory instead of returning it, which spares most page faults.
@@ -62,9 +62,7 @@ def contend(method, name, file, device):
 
     if method == "floor":
         model.eval()
-        size = min(
-            (2, 4, 8, 16, 32), key=lambda n: min(timed(lambda: forward(n, 32), device) for _ in range(2))
-        )
+        size = min((2, 4, 8, 16, 32), key=lambda n: min(timed(lambda: forward(n, 32), device) for _ in range(2)))
     work = {
         "normtools": lambda: recalibrate(model, batches),
         "fvcore": lambda: update_bn_stats(model.train(), batches, len(batches)),
@@ -95,17 +93,7 @@ def main():
         torch.save(images, file)
         for _, name, label in itertools.product(range(args.repeats), args.models, CONTENDERS):
             method, environment = CONTENDERS[label]
-            command = [
-                sys.executable,
-                __file__,
-                file,
-                "--worker",
-                method,
-                "--models",
-                name,
-                "--device",
-                args.device,
-            ]
+            command = [sys.executable, __file__, file, "--worker", method, "--models", name, "--device", args.device]
             done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
             runs.setdefault((name, label), []).append(json.loads(done.stdout))
             print(f"{name}, {label}: {runs[name, label][-1]:.1f}", file=sys.stderr)
@@ -119,9 +107,7 @@ def main():
         **{label: [label] for label in list(CONTENDERS)[3:]},
     }
     for title, rivals in ratios.items():
-        cells = [
-            speed[name, "normtools"] / max(speed[name, rival] for rival in rivals) for name in args.models
-        ]
+        cells = [speed[name, "normtools"] / max(speed[name, rival] for rival in rivals) for name in args.models]
         print_row(f"normtools against {title}", *(f"{cell:.2f}×" for cell in cells))
 
 

@@ -7,9 +7,8 @@ import argparse
 import copy
 import warnings
 
-from common import load_images, print_header, print_row, top1
-
 import normtools as nt
+from common import load_images, print_header, print_row, top1
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("calibration")

@@ -28,10 +28,7 @@ def require_representable(norm: Norm, values: Sequence[Tensor]) -> None:
 
 def shifts(new: NewStatistics) -> list[Shift]:
     """From what the layers hold now to the new values."""
-    return [
-        Shift(as_statistics(*norm.statistics), as_statistics(*values), norm.eps)
-        for norm, values in new.items()
-    ]
+    return [Shift(as_statistics(*norm.statistics), as_statistics(*values), norm.eps) for norm, values in new.items()]
 
 
 def commit(model: nn.Module, new: NewStatistics, *, fresh: bool, steps: Mapping[Norm, int]) -> None:

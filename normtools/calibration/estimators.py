@@ -32,11 +32,7 @@ class Estimate:
         # A single value has no variance. Arithmetic rather than a branch, which would make a GPU wait.
         usable = (self.steps.new_ones(()) * moments.size > 1).double()
         self.steps = self.steps + usable
-        rate = (
-            usable / (self._start + self.steps).clamp_min(1)
-            if self._momentum is None
-            else usable * self._momentum
-        )
+        rate = usable / (self._start + self.steps).clamp_min(1) if self._momentum is None else usable * self._momentum
         new = torch.stack([moments.mean, moments.unbiased_var])
         self._value = torch.where(self._value.isfinite(), self._value * (1 - rate) + new * rate, new)
 
@@ -47,9 +43,7 @@ class Estimate:
         if self._method == "pooled":
             return [total.mean, total.unbiased_var] if total is not None and total.size > 1 else None
         shares = engine.peers.exchange((float(self.steps), self._value.cpu()))
-        if not (
-            used := [Moments(steps, value.flatten(), value.flatten()) for steps, value in shares if steps]
-        ):
+        if not (used := [Moments(steps, value.flatten(), value.flatten()) for steps, value in shares if steps]):
             return None
         return list(merge(used).mean.to(device).view(2, -1))
 
@@ -61,9 +55,7 @@ def estimate(engine: Engine, writers: Sequence[Writer], method: str, sweep: Swee
     sweep.preview = leading(rest)
     sweep.before = engine.predict(sweep.preview)
     batches = itertools.chain(sweep.preview, rest)
-    for _ in engine.each_batch(
-        writers, batches, lambda i, moments: estimates[i].add(moments), "Recalibrating"
-    ):
+    for _ in engine.each_batch(writers, batches, lambda i, moments: estimates[i].add(moments), "Recalibrating"):
         pass
     engine.require_data(bool(sweep.preview))
     return estimates

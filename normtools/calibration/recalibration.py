@@ -71,12 +71,7 @@ def recalibrate(
     with peers.together():
         _check(method, keep, peers)
         norms, skipped = with_statistics(model, layers, frozen, "recalibrate")
-        options: dict[str, Any] = {
-            "forward": forward,
-            "mask": mask,
-            "max_samples": max_samples,
-            "device": device,
-        }
+        options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
         with engine_for(model, data, memory=memory, progress=progress, peers=peers, **options) as engine:
             job = _Job(engine, norms, method)
             if validate is None:
@@ -123,9 +118,7 @@ def _check(method: str, keep: object, peers: Peers) -> None:
     if keep is not None and not (isinstance(keep, Real) and 0 <= float(keep) <= 1):
         raise ArgumentError(f"keep is {keep!r}; give a share from 0 to 1, or let validate choose it")
     if method == "ema" and peers.size > 1:
-        raise ArgumentError(
-            "ema depends on the order of batches, which ranks do not share; choose another method"
-        )
+        raise ArgumentError("ema depends on the order of batches, which ranks do not share; choose another method")
 
 
 def _caveats(sweep: Sweep, norms: Sequence[Norm], repeatable: bool) -> list[str]:
@@ -136,9 +129,7 @@ def _caveats(sweep: Sweep, norms: Sequence[Norm], repeatable: bool) -> list[str]
         )
     if sweep.irregular:
         names = some([label(norms[index].name) for index in sorted(sweep.irregular)])
-        notes.append(
-            f"Called twice in a pass or in a varying order, and so pooled over their calls: {names}."
-        )
+        notes.append(f"Called twice in a pass or in a varying order, and so pooled over their calls: {names}.")
     if not repeatable:
         notes.append("The data differed from one pass to the next; a seeded loader or a list avoids that.")
     return notes
@@ -173,9 +164,7 @@ class _Job:
         self._engine.allow_rereading()
         self.notes += scorer.notes
         stored = scorer(model)
-        candidates = [
-            self.measure(share, scorer) for share in (KEEP_GRID if keep is None else (float(keep),))
-        ]
+        candidates = [self.measure(share, scorer) for share in (KEEP_GRID if keep is None else (float(keep),))]
         trials = (Trial(1.0, stored), *(Trial(c.keep, c.score) for c in candidates))
         best = max(candidates, key=lambda candidate: candidate.score)  # Ties go to the smaller change.
         if best.score <= stored:
@@ -190,8 +179,7 @@ class _Job:
             sweep = engine.sweep(writers, exact=self._method == "exact", before=scorer is None, title=title)
             found = _Candidate(keep, sweep)
             results = [
-                w.total and ([w.total.mean, w.total.unbiased_var] if w.total.size > 1 else None)
-                for w in writers
+                w.total and ([w.total.mean, w.total.unbiased_var] if w.total.size > 1 else None) for w in writers
             ]
         else:
             found = _Candidate(keep, Sweep(passes=1))
@@ -214,11 +202,7 @@ class _Job:
             writer.restore()
         elif result is None or writer.total is None:
             scope = "in each batch" if self._method in ("average", "ema") else "in all the data"
-            remedy = (
-                "use larger batches or method auto"
-                if self._method in ("average", "ema")
-                else "give more samples"
-            )
+            remedy = "use larger batches or method auto" if self._method in ("average", "ema") else "give more samples"
             raise DataError(
                 f"{label(writer.norm.name)} got one value per channel {scope}, too few for a variance; {remedy}"
             )
@@ -233,8 +217,6 @@ class _Job:
         samples = sum(batch.samples for batch in sweep.preview)
         after = self._engine.predict(sweep.preview) if sweep.after is None else sweep.after
         share = compare(sweep.before or [], after, samples).top1
-        counts = self._engine.peers.exchange(
-            (0, 0) if share is None else (round((1 - share) * samples), samples)
-        )
+        counts = self._engine.peers.exchange((0, 0) if share is None else (round((1 - share) * samples), samples))
         if compared := sum(size for _, size in counts):
             found.changed, found.compared = sum(changed for changed, _ in counts), compared

@@ -35,14 +35,10 @@ class Scorer:
         if own is not None and own.label_problem:
             raise DataError(f"validation needs labels: {own.label_problem}")
         self.notes += [*self._feed.notes, *([own.label_note] if own is not None and own.label_note else [])]
-        shared = (
-            len(own.identities & calibration.identities) if own is not None and calibration is not None else 0
-        )
+        shared = len(own.identities & calibration.identities) if own is not None and calibration is not None else 0
         if shared or validate is data:
             overlap = f"{count(shared, 'sample') if shared else 'all samples'} in common"
-            warn(
-                f"calibration and validation data overlap ({overlap}), which flatters the scores; use separate sets"
-            )
+            warn(f"calibration and validation data overlap ({overlap}), which flatters the scores; use separate sets")
             self.notes.append(f"Calibration and validation data overlap, with {overlap}.")
 
     def __call__(self, model: nn.Module) -> float:
@@ -68,9 +64,7 @@ class Scorer:
         counts = self._engine.peers.exchange((right, seen))
         self.samples = sum(seen for _, seen in counts)
         if not self.samples:
-            raise DataError(
-                "the validation data is empty; check its path, and that a generator is not used up"
-            )
+            raise DataError("the validation data is empty; check its path, and that a generator is not used up")
         return sum(right for right, _ in counts) / self.samples
 
 

@@ -17,13 +17,7 @@ from normtools.layers.state import same_random_state
 # Settings that would make a library read other files, or fetch and run code.
 _UNSAFE = (
     *("pretrained", "checkpoint_path", "cache_dir", "device", "model_name", "auto_map", "custom_pipelines"),
-    *(
-        "attn_implementation",
-        "experts_implementation",
-        "trust_remote_code",
-        "use_pretrained",
-        "transformers_weights",
-    ),
+    *("attn_implementation", "experts_implementation", "trust_remote_code", "use_pretrained", "transformers_weights"),
 )
 
 
@@ -52,9 +46,7 @@ def _build_timm(description: Description, architecture: Architecture) -> nn.Modu
         raise CheckpointError(f"timm has no architecture called {name}; {_suggestion(name)}")
     overlay: dict[str, Any] = {}
     if settings := description.preprocessing:
-        overlay = {
-            key: value for key, value in asdict(settings).items() if value is not None and key != "processor"
-        }
+        overlay = {key: value for key, value in asdict(settings).items() if value is not None and key != "processor"}
     model: nn.Module = timm.create_model(name, pretrained_cfg_overlay=overlay, **_safe(architecture.args))
     return model
 
@@ -65,11 +57,7 @@ def _suggestion(name: str) -> str:
     import timm
 
     close = difflib.get_close_matches(name, timm.list_models())
-    return (
-        f"did you mean {some(close)}?"
-        if close
-        else "check the name, upgrade timm, or use --factory or model="
-    )
+    return f"did you mean {some(close)}?" if close else "check the name, upgrade timm, or use --factory or model="
 
 
 def timm_pretrained(name: str) -> nn.Module:
@@ -92,13 +80,9 @@ def sized_for(description: Description, architecture: Architecture, state: State
     if architecture.library != "timm":
         return description._replace(architecture=architecture)
     args = {key: value for key, value in architecture.args.items() if key != "in_chans"}
-    default = skeleton(
-        Description(), replace(architecture, args={k: v for k, v in args.items() if k != "num_classes"})
-    )
+    default = skeleton(Description(), replace(architecture, args={k: v for k, v in args.items() if k != "num_classes"}))
     config, shapes = timm_config(default), {key: tensor.shape for key, tensor in default.state_dict().items()}
-    heads, stems = (
-        [f"{name}.weight" for name in _names(config.get(part))] for part in ("classifier", "first_conv")
-    )
+    heads, stems = ([f"{name}.weight" for name in _names(config.get(part))] for part in ("classifier", "first_conv"))
     if heads and (head := find_tensor(state, heads[0])) is not None and head.ndim:
         args["num_classes"] = len(head)
     elif heads and heads[0] in shapes:
@@ -107,9 +91,7 @@ def sized_for(description: Description, architecture: Architecture, state: State
     stem = find_tensor(state, stems[0]) if stems and stems[0] in shapes else None
     if stem is not None and stem.ndim > 1:
         usual = getattr(default, "in_chans", 3)
-        channels = (
-            usual * stem.shape[1] // shapes[stems[0]][1] if stem.shape[1] != shapes[stems[0]][1] else None
-        )
+        channels = usual * stem.shape[1] // shapes[stems[0]][1] if stem.shape[1] != shapes[stems[0]][1] else None
     settings = description.preprocessing
     if channels:
         args["in_chans"] = channels
@@ -151,9 +133,7 @@ def from_published(architecture: Architecture, state: State, source: object) -> 
                 dtype=max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32),
             )
     except (RuntimeError, ValueError, TypeError, OSError) as error:
-        raise CheckpointError(
-            f"transformers cannot load {source} ({brief(error)}); check its config.json"
-        ) from None
+        raise CheckpointError(f"transformers cannot load {source} ({brief(error)}); check its config.json") from None
     finally:
         log.set_verbosity(verbosity)
         if bars:
@@ -171,19 +151,13 @@ def _transformers_parts(architecture: Architecture) -> tuple[Any, Any]:
     try:
         import transformers
     except ImportError:
-        raise CheckpointError(
-            "this is a transformers model; install that library: pip install transformers"
-        ) from None
+        raise CheckpointError("this is a transformers model; install that library: pip install transformers") from None
     args = _safe(architecture.args)
     cls = getattr(transformers, architecture.name, None) if architecture.name.isidentifier() else None
     known = architecture.name == "AutoModel" or (
         isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)
     )
-    if (
-        not known
-        or str(args.get("model_type")) not in transformers.CONFIG_MAPPING
-        or args.get("quantization_config")
-    ):
+    if not known or str(args.get("model_type")) not in transformers.CONFIG_MAPPING or args.get("quantization_config"):
         raise CheckpointError(
             f"{architecture.name} is quantised or not part of transformers, and remote code is never run; "
             "upgrade transformers, or build the model yourself for model= or --factory"
@@ -191,16 +165,13 @@ def _transformers_parts(architecture: Architecture) -> tuple[Any, Any]:
     try:
         return cls, transformers.CONFIG_MAPPING[args["model_type"]].from_dict(args)
     except Exception as error:  # Its validation errors share no base class.
-        raise CheckpointError(
-            f"the config of {architecture.name} is malformed ({brief(error)}); repair it"
-        ) from None
+        raise CheckpointError(f"the config of {architecture.name} is malformed ({brief(error)}); repair it") from None
 
 
 def _safe(args: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in args.items() if not _unsafe(key)}
     return {
-        key: _safe(value) if isinstance(value, dict) and key != "label2id" else value
-        for key, value in kept.items()
+        key: _safe(value) if isinstance(value, dict) and key != "label2id" else value for key, value in kept.items()
     }
 
 

@@ -64,9 +64,7 @@ def _guesses(model: Any) -> list[Architecture]:
         args = {}
         if size := getattr(model, "_model_args", {}).get("img_size"):
             args["img_size"] = size
-        pool = getattr(model, "global_pool", None) or getattr(
-            getattr(model, "head", None), "global_pool", None
-        )
+        pool = getattr(model, "global_pool", None) or getattr(getattr(model, "head", None), "global_pool", None)
         pool = getattr(pool, "pool_type", pool)
         guesses.append(Architecture("timm", name, args))
         guesses += [Architecture("timm", name, args | {"global_pool": pool})] if isinstance(pool, str) else []
@@ -82,12 +80,9 @@ def _same_network(rebuilt: nn.Module, model: nn.Module, state: State) -> bool:
     if unsaved != {name: buffer.shape for name, buffer in rebuilt.named_buffers()}:
         return False
     ours, theirs = (
-        {name: m for name, m in walk(n) if not _IDLE_IN_EVAL.fullmatch(type(m).__name__)}
-        for n in (rebuilt, model)
+        {name: m for name, m in walk(n) if not _IDLE_IN_EVAL.fullmatch(type(m).__name__)} for n in (rebuilt, model)
     )
-    return ours.keys() == theirs.keys() and all(
-        _same_module(module, theirs[name]) for name, module in ours.items()
-    )
+    return ours.keys() == theirs.keys() and all(_same_module(module, theirs[name]) for name, module in ours.items())
 
 
 def _same_module(rebuilt: nn.Module, real: nn.Module) -> bool:

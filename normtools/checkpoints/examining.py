@@ -72,12 +72,8 @@ def inspect_loaded(
         for code, message in [missing_buffers(leaves)]
     ]
     # What those layers hold are the constructor's values, not the file's.
-    findings += [
-        f for f in report.findings if f.layer not in lacking or f.code not in ("never-updated", "untrained")
-    ]
-    layers = tuple(
-        replace(layer, buffers=None) if layer.name in lacking else layer for layer in report.layers
-    )
+    findings += [f for f in report.findings if f.layer not in lacking or f.code not in ("never-updated", "untrained")]
+    layers = tuple(replace(layer, buffers=None) if layer.name in lacking else layer for layer in report.layers)
     return replace(
         report, source=os.fspath(source), architecture=report.source, layers=layers, findings=tuple(findings)
     )

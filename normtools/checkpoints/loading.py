@@ -109,9 +109,7 @@ def _description(checkpoint: Checkpoint, needed: bool) -> Description:
     return checkpoint.describe() if needed or checkpoint.manifest else Description()
 
 
-def _settle_architecture(
-    description: Description, arch: str | None, state: State, source: Source
-) -> Description:
+def _settle_architecture(description: Description, arch: str | None, state: State, source: Source) -> Description:
     known = description.architecture
     if arch is not None and (known is None or known.name.split(".")[0] != arch):
         description = Description(Architecture("timm", arch))
@@ -145,9 +143,7 @@ def _fill(
             if key in fitted and not nn.parameter.is_lazy(t)
         }
         if hollow := [key for key, tensor in own.items() if tensor.is_meta or fitted[key].is_meta]:
-            raise CheckpointError(
-                f"{hollow[0]} is on the meta device, which holds no values; use a real device"
-            )
+            raise CheckpointError(f"{hollow[0]} is on the meta device, which holds no values; use a real device")
         if built:
             _take_dtypes(model, own, fitted)
         else:
@@ -176,9 +172,7 @@ def _require_complete(missing: list[str], source: Source, lenient: bool) -> None
 
 def _take_dtypes(model: nn.Module, own: dict[str, Tensor], fitted: State) -> None:
     floats = {
-        key: fitted[key].dtype
-        for key, t in own.items()
-        if t.is_floating_point() and fitted[key].is_floating_point()
+        key: fitted[key].dtype for key, t in own.items() if t.is_floating_point() and fitted[key].is_floating_point()
     }
     if len(dtypes := set(floats.values())) == 1 and (dtype := dtypes.pop()) != torch.float32:
         model.to(dtype)  # Also reaches buffers that are not saved, such as blur filters.

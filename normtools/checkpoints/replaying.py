@@ -43,12 +43,8 @@ def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, moment
                 f"{k} norm{f' with {g} groups' if g else ''}"
                 for k, g in ((record.kind, record.groups), (norm.entry.kind, groups))
             )
-            raise CheckpointError(
-                f"{record.name} was saved as a {saved}, but the model has a {built}; {_REMEDY}"
-            )
-        if record.eps not in (None, norm.eps) and (
-            attribute := catalog.eps_attribute(norm.module, norm.entry)
-        ):
+            raise CheckpointError(f"{record.name} was saved as a {saved}, but the model has a {built}; {_REMEDY}")
+        if record.eps not in (None, norm.eps) and (attribute := catalog.eps_attribute(norm.module, norm.entry)):
             setattr(norm.module, attribute, record.eps)
         if momentum and isinstance(vars(norm.module).get("momentum", ""), (int, float, type(None))):
             vars(norm.module)["momentum"] = record.momentum

@@ -53,9 +53,7 @@ def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes) -> N
     require_values(model)
     target, state = Path(path).expanduser(), _state(model)
     folder = (
-        target.is_dir()
-        or os.fspath(path).endswith(("/", os.sep))
-        or (is_transformers(model) and not target.suffix)
+        target.is_dir() or os.fspath(path).endswith(("/", os.sep)) or (is_transformers(model) and not target.suffix)
     )
     if stats_only and folder:
         raise CheckpointError(
@@ -63,7 +61,8 @@ def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes) -> N
         )
     if target.suffix in (".pt", ".pth", ".bin", ".ckpt"):
         warn(
-            f"{path} is written as safetensors whatever its extension; other loaders expect the name to end in .safetensors"
+            f"{path} is written as safetensors whatever its extension; "
+            "other loaders expect the name to end in .safetensors"
         )
     state = {key: _stored(key, tensor, dtypes) for key, tensor in state.items()}
     manifest, state = statistics_file(model, state) if stats_only else (manifest_of(model, state), state)
@@ -98,15 +97,14 @@ def _state(model: nn.Module) -> State:
 def _stored(key: str, tensor: Tensor, dtypes: Dtypes) -> Tensor:
     """A contiguous copy, since safetensors takes neither channels-last nor tied tensors."""
     added_bias = (
-        dtypes.get(join(key.rpartition(".")[0], "weight"), tensor.dtype)
-        if tensor.is_floating_point()
-        else tensor.dtype
+        dtypes.get(join(key.rpartition(".")[0], "weight"), tensor.dtype) if tensor.is_floating_point() else tensor.dtype
     )
     dtype = dtypes.get(key, added_bias)
     copy = tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
     if dtype != tensor.dtype and (copy.float().isfinite() != tensor.isfinite().cpu()).any():
         raise ModelError(
-            f"{key} reaches {float(tensor.abs().max()):.3g}, which overflows the checkpoint's {dtype}; convert it to float32 first"
+            f"{key} reaches {float(tensor.abs().max()):.3g}, which overflows the checkpoint's {dtype}; "
+            "convert it to float32 first"
         )
     return copy
 
@@ -115,20 +113,15 @@ def _configs(manifest: Manifest, path: Source) -> dict[str, object]:
     architecture, settings = manifest.architecture, manifest.preprocessing
     if architecture is None or any(edit.op in ("swap", "fold", "add_bias") for edit in manifest.edits):
         warn(
-            f"a config cannot describe this model's layers, so open {path} with normtools rather than timm or transformers"
+            f"a config cannot describe this model's layers, so open {path} with normtools rather than timm or "
+            "transformers"
         )
     if architecture is None:
         return {}
     if architecture.library == "transformers":
         configs: dict[str, object] = {CONFIG: architecture.args | {"architectures": [architecture.name]}}
         return configs | ({PROCESSOR_CONFIG: settings.processor} if settings and settings.processor else {})
-    pretrained = (
-        {key: value for key, value in asdict(settings).items() if value is not None} if settings else {}
-    )
-    config = {
-        "architecture": architecture.name,
-        "model_args": architecture.args,
-        "pretrained_cfg": pretrained,
-    }
+    pretrained = {key: value for key, value in asdict(settings).items() if value is not None} if settings else {}
+    config = {"architecture": architecture.name, "model_args": architecture.args, "pretrained_cfg": pretrained}
     config |= {key: value for key, value in architecture.args.items() if key == "num_classes"}
     return {CONFIG: config | ({"label_names": manifest.labels} if manifest.labels else {})}

@@ -57,9 +57,7 @@ def apply(model: nn.Module, source: Source) -> ApplyReport:
     manifest = checkpoint.manifest
     same = manifest is None or manifest.weights_digest in (None, _digest(model))
     if not same:
-        warn(
-            f"{source} was saved with other weights, so its statistics may not suit these; recalibrate to be sure"
-        )
+        warn(f"{source} was saved with other weights, so its statistics may not suit these; recalibrate to be sure")
     moves = shifts(new)
     commit(model, new, fresh=bool(manifest and all(norm.recalibrated for norm in manifest.norms)), steps={})
     layers_moved = tuple(LayerMove(norm.name, *move.summary()) for norm, move in zip(new, moves, strict=True))
@@ -68,17 +66,9 @@ def apply(model: nn.Module, source: Source) -> ApplyReport:
 
 def statistics_file(model: nn.Module, state: State) -> tuple[Manifest, State]:
     layers = _layers(model)
-    manifest = Manifest(
-        VERSION, "statistics", norms=tuple(map(record, layers)), weights_digest=_digest(model)
-    )
-    pairs = [
-        (join(norm.name, leaf), t)
-        for norm in layers
-        for leaf, t in zip(STATISTICS, norm.statistics, strict=True)
-    ]
-    return manifest, {
-        key: state[key] if key in state else tensor.detach().cpu().clone() for key, tensor in pairs
-    }
+    manifest = Manifest(VERSION, "statistics", norms=tuple(map(record, layers)), weights_digest=_digest(model))
+    pairs = [(join(norm.name, leaf), t) for norm in layers for leaf, t in zip(STATISTICS, norm.statistics, strict=True)]
+    return manifest, {key: state[key] if key in state else tensor.detach().cpu().clone() for key, tensor in pairs}
 
 
 def _layers(model: nn.Module) -> list[Norm]:

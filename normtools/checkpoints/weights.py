@@ -17,16 +17,7 @@ from normtools.layers.walk import wrapped_child
 
 State = dict[str, Tensor]
 # Averaged weights first, as timm takes them.
-_PREFERRED = (
-    "state_dict_ema",
-    "model_ema",
-    "ema_state_dict",
-    "ema",
-    "state_dict",
-    "model_state_dict",
-    "model",
-    "net",
-)
+_PREFERRED = ("state_dict_ema", "model_ema", "ema_state_dict", "ema", "state_dict", "model_state_dict", "model", "net")
 _NOT_WEIGHTS = re.compile("optim|sched|scaler|rng|callbacks|loops", re.IGNORECASE)
 
 
@@ -59,15 +50,10 @@ def _state_dicts(content: object, path: str = "", depth: int = 0) -> dict[str, S
 def _choose(found: dict[str, State], weights: str | None, file: object) -> State:
     if not found:
         raise CheckpointError(f"{file} holds no state dict; save model.state_dict() to it")
-    ranked = [name for name in _PREFERRED if name in found] + [
-        name for name in found if name not in _PREFERRED
-    ]
+    ranked = [name for name in _PREFERRED if name in found] + [name for name in found if name not in _PREFERRED]
     if weights is not None:
         averaged = {name for name in ranked if "ema" in name}
-        short = {
-            "ema": [n for n in ranked if n in averaged],
-            "model": [n for n in ranked if n not in averaged],
-        }
+        short = {"ema": [n for n in ranked if n in averaged], "model": [n for n in ranked if n not in averaged]}
         matches = [weights] if weights in found else short.get(weights, [])
         if not matches:
             raise CheckpointError(
@@ -87,11 +73,7 @@ def _choose(found: dict[str, State], weights: str | None, file: object) -> State
 
 def plain_keys(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
     """Each of the model's keys without the segments of real wrappers. A child called `module` stays."""
-    wrappers = [
-        (path, child)
-        for path, m in model.named_modules(remove_duplicate=False)
-        if (child := wrapped_child(m))
-    ]
+    wrappers = [(path, child) for path, m in model.named_modules(remove_duplicate=False) if (child := wrapped_child(m))]
     names = {}
     for key in keys:
         name = key
@@ -113,10 +95,7 @@ def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str
         short.setdefault(unwrapped(key), []).append(key)
     targets = Counter(map(unwrapped, wanted))
     prefixes = Counter(
-        key[:cut]
-        for key in short
-        for cut in (0, *(m.end() for m in re.finditer(r"\.", key)))
-        if key[cut:] in targets
+        key[:cut] for key in short for cut in (0, *(m.end() for m in re.finditer(r"\.", key))) if key[cut:] in targets
     )
     ranking = sorted(prefixes, key=lambda prefix: (-prefixes[prefix], len(prefix)))
     if len(ranking) > 1 and ranking[0] and prefixes[ranking[0]] == prefixes[ranking[1]] >= len(wanted) / 2:
@@ -149,11 +128,7 @@ def fit_state(state: State, model: nn.Module, source: object) -> tuple[State, li
     fitted |= {key: by_tensor[id(t)] for key, t in own.items() if key not in fitted and id(t) in by_tensor}
     remedy = "check --arch, --factory or model="
     for key, tensor in fitted.items():
-        if (
-            not nn.parameter.is_lazy(own[key])
-            and own[key].shape != tensor.shape
-            and not key.endswith(COUNTER)
-        ):
+        if not nn.parameter.is_lazy(own[key]) and own[key].shape != tensor.shape and not key.endswith(COUNTER):
             raise CheckpointError(
                 f"{source} does not fit the model: {names[key]} is {tuple(tensor.shape)} in the file and "
                 f"{tuple(own[key].shape)} in the model; {remedy}"
@@ -164,9 +139,7 @@ def fit_state(state: State, model: nn.Module, source: object) -> tuple[State, li
     prefix = next((unwrapped(key).removesuffix(unwrapped(name)) for name, key in matches.items()), "")
     if extra := [key for key in unused if unwrapped(key).startswith(prefix)]:
         lacks = f", and lacks {some(missing)}" if missing else ""
-        raise CheckpointError(
-            f"{source} does not fit the model: it has {some(extra)} to spare{lacks}; {remedy}"
-        )
+        raise CheckpointError(f"{source} does not fit the model: it has {some(extra)} to spare{lacks}; {remedy}")
     if unused:
         warn(f"took the tensors under {prefix} from {source}, and left {some(unused)}")
     return fitted, missing

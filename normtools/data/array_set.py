@@ -73,9 +73,7 @@ def arrays(
 
 
 class ArraySet(Samples):
-    def __init__(
-        self, named: dict[str, Array], main: str, labels: Array | None, seed: int, batch_size: int
-    ) -> None:
+    def __init__(self, named: dict[str, Array], main: str, labels: Array | None, seed: int, batch_size: int) -> None:
         super().__init__(seed, batch_size)
         self._named, self._main, self._labels = named, main, labels
         self._rows: list[int] = []
@@ -107,23 +105,12 @@ class ArraySet(Samples):
                 )
             self._channels_last = shape[1] != channels
         self._add_channel = channels == 1 and len(shape) == 3 and settings is not None
-        if (
-            settings
-            and channels
-            and not (self._channels_last or self._add_channel or shape[1:-2] == (channels,))
-        ):
-            raise DataError(
-                f"{file} has shape {shape}; the model takes images shaped (N, {channels}, height, width)"
-            )
+        if settings and channels and not (self._channels_last or self._add_channel or shape[1:-2] == (channels,)):
+            raise DataError(f"{file} has shape {shape}; the model takes images shaped (N, {channels}, height, width)")
         if self._channels_last:
             self.notes.append(f"{file.name} was read as channels-last images.")
         given = any(value is not None for value in overrides.values())
-        if (
-            first.dtype == torch.uint8
-            and channels
-            and len(shape) + self._add_channel == 4
-            and (settings or given)
-        ):
+        if first.dtype == torch.uint8 and channels and len(shape) + self._add_channel == 4 and (settings or given):
             self._pixels = resolve_preprocessing(model, overrides | {"input_size": (channels, 1, 1)})
             self.notes.append(
                 f"{file.name} was read as 8-bit pixels, with mean {self._pixels.mean} and std {self._pixels.std}."
@@ -134,16 +121,15 @@ class ArraySet(Samples):
             isinstance(m, (nn.Embedding, nn.EmbeddingBag)) for m in model.modules()
         ):
             remedy = (
-                "give mean and std"
-                if first.dtype == torch.uint8 and channels
-                else "save floats, scaled as in training"
+                "give mean and std" if first.dtype == torch.uint8 and channels else "save floats, scaled as in training"
             )
             raise DataError(
                 f"{file} holds {first.dtype} values, and the model does not say how to scale them; {remedy}"
             )
         elif settings and first.is_floating_point() and first.min() >= 0 and first.max() > 100:
             warn(
-                f"{file} looks like pixels from 0 to 255, but floats are used as they are; save uint8 to have them normalised"
+                f"{file} looks like pixels from 0 to 255, but floats are used as they are; "
+                "save uint8 to have them normalised"
             )
 
 
@@ -176,11 +162,7 @@ def _read(file: Path) -> dict[str, Array]:
         ) from None
     if isinstance(content, (list, tuple)) and len(content) == 2 and getattr(content[1], "ndim", None) == 1:
         content = dict(zip("xy", content, strict=True))
-    named = (
-        {str(key): value for key, value in content.items()}
-        if isinstance(content, Mapping)
-        else {"x": content}
-    )
+    named = {str(key): value for key, value in content.items()} if isinstance(content, Mapping) else {"x": content}
     for key, array in named.items():
         if not (isinstance(array, Tensor) or (isinstance(array, np.ndarray) and array.dtype.kind in "fiub")):
             raise DataError(

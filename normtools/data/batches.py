@@ -44,9 +44,7 @@ class Batch:
 
     def slice(self, start: int, stop: int) -> "Batch":
         payload, masks, labels = map_tensors(lambda t: t[start:stop], (self.payload, self.masks, self.labels))
-        return replace(
-            self, payload=payload, masks=masks, labels=labels, samples=min(stop, self.samples) - start
-        )
+        return replace(self, payload=payload, masks=masks, labels=labels, samples=min(stop, self.samples) - start)
 
     def split(self, size: int | None) -> list["Batch"]:
         if size is None or not self.sliceable or self.samples <= size:
@@ -65,9 +63,7 @@ class Caller:
         self._names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._required = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._dtype = next(
-            (t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), None
-        )
+        self._dtype = next((t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), None)
         self._takes_images = isinstance(first_layer(model), nn.Conv2d)
 
     def adapt(self, index: int, raw: Any) -> Batch:
@@ -76,21 +72,15 @@ class Caller:
         payload = raw if self._forward else self._arguments(raw, head)
         inputs = tensors(payload)
         # Detectors take a list of images of different sizes.
-        listed = (
-            self._takes_images and isinstance(head, (list, tuple)) and {t.ndim for t in tensors(head)} == {3}
-        )
+        listed = self._takes_images and isinstance(head, (list, tuple)) and {t.ndim for t in tensors(head)} == {3}
         if inputs and inputs[0].ndim and not listed:
             samples = len(inputs[0])
         elif self._forward or listed:
             samples = len(head) if isinstance(head, (list, tuple)) else 1
         else:
-            raise DataError(
-                f"batch {index} is a {type(raw).__name__} with no batch of tensors in it; pass forward="
-            )
+            raise DataError(f"batch {index} is a {type(raw).__name__} with no batch of tensors in it; pass forward=")
         masks = self._masks(raw, head)
-        labels = (
-            next((raw[key] for key in LABEL_KEYS if key in raw), None) if isinstance(raw, Mapping) else None
-        )
+        labels = next((raw[key] for key in LABEL_KEYS if key in raw), None) if isinstance(raw, Mapping) else None
         if isinstance(raw, (list, tuple)) and len(raw) > max(1, 0 if self._forward else self._required):
             labels = next((t for t in raw[1:][::-1] if isinstance(t, Tensor) and t.ndim == 1), raw[-1])
         sliceable = (
@@ -167,9 +157,7 @@ def _from_numpy(leaf: object) -> object:
     return torch.from_numpy(np.array(leaf, order="C")) if numeric else leaf
 
 
-def example_call(
-    model: nn.Module, example: Any, device: torch.device, forward: Forward | None
-) -> Callable[[], Any]:
+def example_call(model: nn.Module, example: Any, device: torch.device, forward: Forward | None) -> Callable[[], Any]:
     """A function that runs the model on one example batch."""
     caller = Caller(model, device, forward, False)
     batch = caller.adapt(0, example)

@@ -103,9 +103,7 @@ def _own_dataset(data: object) -> Samples | None:
 
 def _iterable(data: Any) -> Iterable[Any]:
     if isinstance(data, (str, os.PathLike)):
-        raise DataError(
-            f"the data is the path {data}; open it with nt.images(path, model) or nt.arrays(path, model)"
-        )
+        raise DataError(f"the data is the path {data}; open it with nt.images(path, model) or nt.arrays(path, model)")
     if isinstance(data, Samples):
         return DataLoader(data, data.batch_size, sampler=data.shuffled(len(data)), collate_fn=data.collate)
     if isinstance(data, (Tensor, np.ndarray)) and data.ndim:  # Iterating would strip the batch axis.

@@ -66,9 +66,7 @@ def images(
 
 
 class ImageSet(Samples):
-    def __init__(
-        self, transform: Transform, preprocessing: Preprocessing, seed: int, batch_size: int
-    ) -> None:
+    def __init__(self, transform: Transform, preprocessing: Preprocessing, seed: int, batch_size: int) -> None:
         super().__init__(seed, batch_size)
         self._transform, self.preprocessing = transform, preprocessing
         self._items: list[tuple[Picture, int]] = []
@@ -90,9 +88,7 @@ class ImageSet(Samples):
 
         items = [self._items[index] for index in indices]
         resized = _in_threads(load, [picture for picture, _ in items])
-        return [
-            (self._transform.finish(image), label) for image, (_, label) in zip(resized, items, strict=True)
-        ]
+        return [(self._transform.finish(image), label) for image, (_, label) in zip(resized, items, strict=True)]
 
     def collate(self, items: list[Any]) -> Any:
         """Detection processors keep each image's proportions; those batches are padded and masked."""
@@ -108,7 +104,7 @@ class ImageSet(Samples):
 
     def _label(self, pictures: list[Picture], model: nn.Module, problem: str | None) -> list[int]:
         if loose := [picture.name for picture in pictures if not picture.classes]:
-            problem = f"{loose[0]} is in no class folder; sort the images into class folders, or give a CSV of paths and labels"
+            problem = f"{loose[0]} is in no class folder; use class folders, or a CSV of paths and labels"
         for level in () if loose else (0, -1):  # The top folder, then the one around the file.
             try:
                 labels, how = match_labels([picture.classes[level] for picture in pictures], model)
@@ -128,9 +124,7 @@ class ImageSet(Samples):
         with progress_bar(progress, "Checking images", wanted) as bar:
             while len(good) < wanted and (done := len(good) + len(bad)) < len(queue):
                 chunk = queue[done : done + min(wanted - len(good), 256)]
-                for index, digest in zip(
-                    chunk, _in_threads(_digest, [pictures[i] for i in chunk]), strict=True
-                ):
+                for index, digest in zip(chunk, _in_threads(_digest, [pictures[i] for i in chunk]), strict=True):
                     if digest is None:
                         bad.append(pictures[index].name)
                     else:

@@ -35,11 +35,7 @@ def _schemes(distinct: list[str], model: nn.Module, head: int | None) -> Iterato
     own = class_names(model)
     if own and len(own) == head:
         yield "the model's label names", _index(own)
-    numbers = {
-        _plain(name): int(match[1])
-        for name in distinct
-        if (match := re.fullmatch(r"(\d{1,9})([.,]0*)?", name))
-    }
+    numbers = {_plain(name): int(match[1]) for name in distinct if (match := re.fullmatch(r"(\d{1,9})([.,]0*)?", name))}
     yield "class indices", {name: n for name, n in numbers.items() if head is None or n < head}
     if head in _IMAGENET:
         from timm.data import ImageNetInfo

@@ -53,9 +53,7 @@ def find_pictures(sources: Source | Sequence[Source]) -> tuple[list[Picture], st
     problem = None
     for source in sources:
         given = Path(source).expanduser()
-        matches = (
-            [given] if os.path.lexists(given) else sorted(map(Path, glob.glob(str(given), recursive=True)))
-        )
+        matches = [given] if os.path.lexists(given) else sorted(map(Path, glob.glob(str(given), recursive=True)))
         if not matches:
             raise DataError(f"{source} does not exist; give an image folder, tar shards or a list of paths")
         for path in matches:
@@ -67,8 +65,7 @@ def find_pictures(sources: Source | Sequence[Source]) -> tuple[list[Picture], st
                 elif path.suffix.lower() in LISTING_SUFFIXES:
                     paths, labels, problem = read_listing(path)
                     pictures += [
-                        Picture(str(p), p, (labels[i],) if labels else (p.parent.name,))
-                        for i, p in enumerate(paths)
+                        Picture(str(p), p, (labels[i],) if labels else (p.parent.name,)) for i, p in enumerate(paths)
                     ]
                 elif is_image_name(path.name):
                     pictures.append(Picture(str(path), path, (path.parent.name,)))
@@ -103,9 +100,7 @@ def _in_folder(root: Path) -> list[Picture]:
         real = Path(folder).resolve()
         # A link to somewhere inside is read under its real name; a link to a parent would be a loop.
         detour = (
-            folder != str(root)
-            and os.path.islink(folder)
-            and (real.is_relative_to(top) or top.is_relative_to(real))
+            folder != str(root) and os.path.islink(folder) and (real.is_relative_to(top) or top.is_relative_to(real))
         )
         if real in seen or (detour and _wanted(Path(os.path.relpath(real, top)).parts)):
             children.clear()
@@ -113,12 +108,8 @@ def _in_folder(root: Path) -> list[Picture]:
         seen.add(real)
         children[:] = sorted(child for child in children if _wanted([child]))
         files += [Path(folder, name) for name in sorted(names) if _wanted([name])]
-    pictures = [
-        Picture(str(f), f, _classes(f.relative_to(root).parts)) for f in files if is_image_name(f.name)
-    ]
-    return pictures or [
-        p for file in files if file.name.lower().endswith(_TAR_SUFFIXES) for p in _in_tar(file)
-    ]
+    pictures = [Picture(str(f), f, _classes(f.relative_to(root).parts)) for f in files if is_image_name(f.name)]
+    return pictures or [p for file in files if file.name.lower().endswith(_TAR_SUFFIXES) for p in _in_tar(file)]
 
 
 def _in_tar(path: Path) -> Iterator[Picture]:
@@ -134,9 +125,7 @@ def _in_tar(path: Path) -> Iterator[Picture]:
                 labels[name.with_suffix("")] = file.read(256).decode(errors="replace").strip()
             elif is_image_name(name.name):
                 if member.size > MAX_MEMBER_BYTES:
-                    raise DataError(
-                        f"{name} in {path} is over the limit of {MAX_MEMBER_BYTES:,} bytes; remove it"
-                    )
+                    raise DataError(f"{name} in {path} is over the limit of {MAX_MEMBER_BYTES:,} bytes; remove it")
                 found.append((name, (member.offset_data, member.size) if seekable else file.read()))
     for name, content in found:
         label = labels.get(name.with_suffix(""))

@@ -11,8 +11,6 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 def progress_bar(enabled: bool, description: str, total: int | None) -> "tqdm[Any]":
     layout = (
-        "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-        if total
-        else "{desc}: {n:.0f} samples, {elapsed}"
+        "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else "{desc}: {n:.0f} samples, {elapsed}"
     )
     return _Bar(desc=description, total=total, disable=not enabled, leave=False, bar_format=layout)

@@ -49,7 +49,5 @@ class Samples(Dataset[Any]):
 
 
 def require_positive(name: str, value: object) -> None:
-    if value is not None and (
-        isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1
-    ):
+    if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1):
         raise ArgumentError(f"{name} is {value!r}; give a whole number of at least 1")

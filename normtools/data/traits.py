@@ -41,9 +41,7 @@ def head_size(model: nn.Module) -> int | None:
         return declared or None
     if is_transformers(core):
         return len(class_names(core) or ()) or None
-    return next(
-        (len(m.weight) for m in reversed(list(core.modules())) if isinstance(m, (nn.Linear, nn.Conv2d))), None
-    )
+    return next((len(m.weight) for m in reversed(list(core.modules())) if isinstance(m, (nn.Linear, nn.Conv2d))), None)
 
 
 def class_names(model: nn.Module) -> tuple[str, ...] | None:
@@ -70,9 +68,7 @@ def preprocessing_of(model: nn.Module) -> Preprocessing | None:
         return settings
     size = getattr(unwrap(model), "_model_args", {}).get("img_size") or settings.input_size[1:]
     height, width = (size, size) if isinstance(size, int) else size
-    return for_channels(
-        replace(settings, input_size=(image_channels(model) or settings.input_size[0], height, width))
-    )
+    return for_channels(replace(settings, input_size=(image_channels(model) or settings.input_size[0], height, width)))
 
 
 def for_channels(settings: Preprocessing) -> Preprocessing:
@@ -95,11 +91,7 @@ def image_processor(model: nn.Module) -> Any:
     if not (settings and settings.processor):
         try:
             source = str(unwrap(model).name_or_path)
-            return (
-                transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
-                if source
-                else None
-            )
+            return transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False) if source else None
         except (OSError, ValueError):
             return None
     config = {key: value for key, value in settings.processor.items() if key != "auto_map"}
@@ -113,9 +105,7 @@ def image_processor(model: nn.Module) -> Any:
         raise DataError(f"the image processor's config is malformed ({brief(error)}); correct it") from None
 
 
-def declared_example(
-    model: nn.Module, shape: tuple[int, ...] | None = None, samples: int = 2
-) -> Tensor | None:
+def declared_example(model: nn.Module, shape: tuple[int, ...] | None = None, samples: int = 2) -> Tensor | None:
     """Seeded random samples of this shape, or of the one that the model declares."""
     generator = torch.Generator().manual_seed(0)
     main_input = getattr(unwrap(model), "main_input_name", None)

@@ -44,12 +44,11 @@ def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any]) -> Prepro
     for name, default in _IMAGENET.items():
         if name in overrides and len(overrides[name]) not in (1, settings.input_size[0]):
             raise ArgumentError(
-                f"{name} has {len(overrides[name])} values; give 1, or one for each of {settings.input_size[0]} channels"
+                f"{name} has {len(overrides[name])} values; "
+                f"give 1, or one for each of {settings.input_size[0]} channels"
             )
         if not getattr(settings, name):
-            warn(
-                f"the model declares no image {name}, so ImageNet's is used; give {name} if it was trained otherwise"
-            )
+            warn(f"the model declares no image {name}, so ImageNet's is used; give {name} if it was trained otherwise")
             assumed: dict[str, Any] = {name: default}
             settings = replace(settings, **assumed)
     return for_channels(settings)
@@ -73,9 +72,7 @@ class Transform:
         self._processor = image_processor(model) if settings.processor else None
         channels = settings.input_size[0] if settings.input_size else image_channels(model) or 3
         if channels not in _MODES:
-            raise DataError(
-                f"the model takes {channels} channels, which image files do not have; give an array file"
-            )
+            raise DataError(f"the model takes {channels} channels, which image files do not have; give an array file")
         self.mode = _MODES[channels]
         if self._processor is None:
             from timm.data import create_transform

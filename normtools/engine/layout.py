@@ -48,11 +48,7 @@ class _Convolution:
         if x.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)
         usual = x.dtype == weight.dtype == torch.float32 and x.is_cpu and x.ndim == 4 and x.numel() > 0
-        usual = (
-            usual
-            and weight is self._weight
-            and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        )
+        usual = usual and weight is self._weight and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
         # Its own checks make the plain convolution the one that rejects a wrong input.
         if usual and self._packed is not None and x.shape[1] == self._conv.in_channels and self._fits(x):
             return self._run(x, self._packed, bias)
@@ -64,15 +60,10 @@ class _Convolution:
 
     def _fits(self, x: Tensor) -> bool:
         conv: Any = self._conv
-        return all(
-            x.shape[2 + i] + 2 * conv.padding[i] > conv.dilation[i] * (conv.kernel_size[i] - 1)
-            for i in (0, 1)
-        )
+        return all(x.shape[2 + i] + 2 * conv.padding[i] > conv.dilation[i] * (conv.kernel_size[i] - 1) for i in (0, 1))
 
     def _run(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = torch.ops.mkldnn._convolution_pointwise.default(
-            x, packed, bias, *self._settings, "none", [], ""
-        )
+        y: Tensor = torch.ops.mkldnn._convolution_pointwise.default(x, packed, bias, *self._settings, "none", [], "")
         return y
 
     def _pack(self, x: Tensor, weight: Tensor, bias: Tensor | None, expected: Tensor) -> None:

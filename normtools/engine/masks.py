@@ -27,12 +27,7 @@ class Masks:
         for axis, size in enumerate(after):
             stride, kernel, padding, dilation = (
                 value if isinstance(value, (int, str)) else value[axis % len(value)]
-                for value in (
-                    module.stride,
-                    module.kernel_size,
-                    module.padding,
-                    getattr(module, "dilation", 1),
-                )
+                for value in (module.stride, module.kernel_size, module.padding, getattr(module, "dilation", 1))
             )
             overhang = int(dilation) * (int(kernel) - 1) - 2 * (padding if isinstance(padding, int) else 0)
             if (before[axis] - overhang - 1) // int(stride) + 1 != size:  # It pads by itself, or rounds up.
@@ -72,9 +67,7 @@ def _resize(mask: Tensor, size: tuple[int, ...]) -> Tensor | None:
     for axis, new in enumerate(size, 1):
         old = mask.shape[axis]
         strides = [
-            s
-            for s in (round(old / new), old // new, -(-old // new))
-            if s > 1 and new in (old // s, -(-old // s))
+            s for s in (round(old / new), old // new, -(-old // new)) if s > 1 and new in (old // s, -(-old // s))
         ]
         if new % old == 0:
             mask = mask.repeat_interleave(new // old, axis)
@@ -88,7 +81,5 @@ def _resize(mask: Tensor, size: tuple[int, ...]) -> Tensor | None:
 def _sample(mask: Tensor, axis: int, size: int, stride: int, overhang: int) -> Tensor:
     """An output is real if both ends of its window are, not counting the layer's own padding."""
     starts = torch.arange(size, device=mask.device) * stride
-    first, last = (
-        mask.index_select(axis, (starts + o).clamp(0, mask.shape[axis] - 1)) for o in (0, overhang)
-    )
+    first, last = (mask.index_select(axis, (starts + o).clamp(0, mask.shape[axis] - 1)) for o in (0, overhang))
     return first & last if overhang > 0 else last

@@ -52,9 +52,7 @@ def measure(x: Tensor, mask: Tensor | None = None) -> Moments:
         x, real = x.double(), mask.unsqueeze(1)
         size = mask.sum(dtype=torch.float64)
         mean = x.where(real, 0).sum(axes, keepdim=True) / size.clamp_min(1)
-        return Moments(
-            size, mean.flatten(), (x - mean).where(real, 0).square_().sum(axes) / size.clamp_min(1)
-        )
+        return Moments(size, mean.flatten(), (x - mean).where(real, 0).square_().sum(axes) / size.clamp_min(1))
     if x.is_cpu:
         return _measure_on_cpu(x)
     var, mean = torch.var_mean(x, axes, correction=0)
@@ -99,9 +97,7 @@ def merge(parts: Sequence[Moments]) -> Moments:
     means = [part.mean.reshape(-1, channels) for part in parts]
     mean = torch.cat(means).double()
     var = torch.cat([part.var.reshape(-1, channels) for part in parts]).double()
-    weights = torch.cat(
-        [mean.new_ones(len(rows)) * part.size for rows, part in zip(means, parts, strict=True)]
-    )
+    weights = torch.cat([mean.new_ones(len(rows)) * part.size for rows, part in zip(means, parts, strict=True)])
     weights = weights / weights.sum().clamp_min(1)
     centre = (weights[:, None] * mean).sum(0)
     size: float | Tensor = sum(len(rows) * part.size for rows, part in zip(means, parts, strict=True))

@@ -54,13 +54,7 @@ class Engine:
     """Use `engine_for` to make one."""
 
     def __init__(self, caller: Caller, feed: Feed, peers: Peers, memory: int, progress: bool) -> None:
-        self.caller, self.feed, self.peers, self.memory, self._progress = (
-            caller,
-            feed,
-            peers,
-            memory,
-            progress,
-        )
+        self.caller, self.feed, self.peers, self.memory, self._progress = (caller, feed, peers, memory, progress)
         self.notes: list[str] = []
         self._way = Way.MICRO_BATCHES if caller.device.type == "cpu" else Way.LOCKSTEP
         self._pilot = Pilot()
@@ -108,11 +102,7 @@ class Engine:
                     return result
 
     def each_batch(
-        self,
-        stations: Sequence[Station],
-        batches: Iterable[Batch],
-        visit: Callable[[int, Moments], None],
-        title: str,
+        self, stations: Sequence[Station], batches: Iterable[Batch], visit: Callable[[int, Moments], None], title: str
     ) -> Iterator[Any]:
         """Plain passes, one batch at a time. `visit` gets each station's moments before the layer runs."""
         checks: list[tuple[int, Tensor]] = []
@@ -122,10 +112,7 @@ class Engine:
             checks.append((index, moments.finite()))
             visit(index, moments)
 
-        with (
-            tapped(self.caller, stations) as taps,
-            progress_bar(self._progress, title, self.feed.expected) as bar,
-        ):
+        with tapped(self.caller, stations) as taps, progress_bar(self._progress, title, self.feed.expected) as bar:
             for batch in batches:
                 checks.clear()
                 output = taps.run(batch, visitor)
@@ -162,26 +149,16 @@ class Engine:
             return
         first = result.preview[0]
         small = self._way == Way.MICRO_BATCHES and first.sliceable and first.nbytes > 2**18
-        self._pilot = fly(
-            self.caller, stations, first.slice(0, 2) if small else first, self._way == Way.MICRO_BATCHES
-        )
+        self._pilot = fly(self.caller, stations, first.slice(0, 2) if small else first, self._way == Way.MICRO_BATCHES)
         if before and result.before is None:
             result.before = [self.caller(piece) for batch in result.preview for piece in self._split(batch)]
 
     def _wave(
-        self,
-        stations: Sequence[Station],
-        batches: Iterable[Batch],
-        size: int,
-        number: int,
-        result: Sweep,
-        bar: Any,
+        self, stations: Sequence[Station], batches: Iterable[Batch], size: int, number: int, result: Sweep, bar: Any
     ) -> None:
         def fits(remaining: list[int]) -> bool:
             alone = isinstance(batches, list) and number <= 1
-            return self._way != Way.LAYER_BY_LAYER and (
-                alone or self._cost(size, number, remaining) <= self.memory
-            )
+            return self._way != Way.LAYER_BY_LAYER and (alone or self._cost(size, number, remaining) <= self.memory)
 
         shown = bar.n
         with tapped(self.caller, stations, self._pilot.thrift) as taps:
@@ -233,9 +210,7 @@ class Engine:
         if self._fast:
             self._fast.undo()
         if self._way == Way.LAYER_BY_LAYER:
-            self._note(
-                "The model failed the lockstep self-check, so it was run once for each layer, which is slower."
-            )
+            self._note("The model failed the lockstep self-check, so it was run once for each layer, which is slower.")
 
     def _note(self, note: str) -> None:
         if note not in self.notes:
@@ -304,6 +279,4 @@ def engine_for(
     target = resolve_device(device, model)
     with sandbox(model, device):
         caller = Caller(model, target, forward, mask)
-        yield Engine(
-            caller, Feed(data, caller, max_samples), peers or Peers(False), budget(memory, target), progress
-        )
+        yield Engine(caller, Feed(data, caller, max_samples), peers or Peers(False), budget(memory, target), progress)

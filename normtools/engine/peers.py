@@ -100,6 +100,4 @@ def _kind(error: BaseException) -> str:
 
 
 def _worst(messages: list[Any]) -> Failure | None:
-    return min(
-        (m for m in messages if isinstance(m, Failure)), key=lambda f: _KINDS.index(f.kind), default=None
-    )
+    return min((m for m in messages if isinstance(m, Failure)), key=lambda f: _KINDS.index(f.kind), default=None)

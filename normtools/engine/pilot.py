@@ -50,9 +50,7 @@ class Pilot:
 def fly(caller: Caller, stations: Sequence[Station], batch: Batch, thrifty: bool) -> Pilot:
     batch = replace(batch, payload=map_tensors(torch.clone, batch.payload))
     flow = trace(caller.model, lambda: caller(batch, copy=False), list(caller.model.modules()))
-    calls = {
-        i: flow.calls[station.module] for i, station in enumerate(stations) if station.module in flow.calls
-    }
+    calls = {i: flow.calls[station.module] for i, station in enumerate(stations) if station.module in flow.calls}
     regular = not flow.reads_values and all(len(made) == 1 for made in calls.values())
     thrift, held = Thrift(), {i: max(sum(call.live.values()) for call in made) for i, made in calls.items()}
     if thrifty and regular and not batch.masks and all(station.norm.entry.reduces for station in stations):

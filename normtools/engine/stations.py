@@ -126,9 +126,7 @@ def non_finite(batch: int, station: Station) -> DataError:
     )
 
 
-def with_statistics(
-    model: nn.Module, layers: Patterns, frozen: bool, verb: str
-) -> tuple[list[Norm], list[Skipped]]:
+def with_statistics(model: nn.Module, layers: Patterns, frozen: bool, verb: str) -> tuple[list[Norm], list[Skipped]]:
     """The selected layers whose statistics can be written, and the others with their reasons."""
     found, skipped = batch_norms(model, layers, verb)
     usable = []
@@ -136,9 +134,7 @@ def with_statistics(
         if running_statistics(norm.module) is None or not getattr(norm.module, "track_running_stats", True):
             skipped.append(Skipped(norm.name, "it tracks no statistics (track_running_stats=False)"))
         elif norm.entry.kind == "frozen_batch" and not frozen and layers is None:
-            skipped.append(
-                Skipped(norm.name, "frozen; --frozen (frozen=True in Python) includes such layers")
-            )
+            skipped.append(Skipped(norm.name, "frozen; --frozen (frozen=True in Python) includes such layers"))
         else:
             usable.append(norm)
     if not usable:

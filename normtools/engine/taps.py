@@ -74,9 +74,7 @@ class Taps:
         finally:
             del self._runs[getcurrent()]
 
-    def _before(
-        self, module: nn.Module, action: Callable[[Run, nn.Module, Arguments, Keywords], None]
-    ) -> None:
+    def _before(self, module: nn.Module, action: Callable[[Run, nn.Module, Arguments, Keywords], None]) -> None:
         def hook(module: nn.Module, args: Arguments, kwargs: Keywords) -> None:
             if run := self._runs.get(getcurrent()):
                 action(run, module, args, kwargs)

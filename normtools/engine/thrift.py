@@ -57,10 +57,7 @@ def plan(flow: Flow, stops: dict[int, Call], shares_input: bool) -> tuple[Thrift
         ):
             feeders[index] = conv
     least = max(
-        (
-            min(held(call), held(once[feeders[i]]) if i in feeders else held(call))
-            for i, call in stops.items()
-        ),
+        (min(held(call), held(once[feeders[i]]) if i in feeders else held(call)) for i, call in stops.items()),
         default=0,
     )
     early = {i: conv for i, conv in feeders.items() if held(stops[i]) > max(1.1 * least, _WORTH_IT)}

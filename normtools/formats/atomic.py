@@ -43,9 +43,7 @@ def write_text(path: Path, text: str) -> None:
 def _staging(path: Path) -> Iterator[tuple[Path, Path]]:
     target = Path(os.path.realpath(path))  # Write through a link rather than over it.
     if target.parent.name == "blobs" and path.is_symlink():
-        raise CheckpointError(
-            f"{path} links into a model hub's cache, which must not change; choose another output"
-        )
+        raise CheckpointError(f"{path} links into a model hub's cache, which must not change; choose another output")
     try:
         if target.exists() and not (target.is_file() or target.is_dir()):
             raise CheckpointError(f"{path} is not a regular file; choose another output")

@@ -10,25 +10,10 @@ from typing import NamedTuple
 from normtools.errors import DataError, some, warn
 from normtools.formats.text import decode
 
-IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".avif",
-)
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 LISTING_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
 _LABEL_HEADERS = re.compile(r"(label|class|target|category|wnid|synset|y)(e?s)?([ _-]?(id|idx|index|name))?")
-_PATH_THEN_LABEL = re.compile(
-    rf"(.+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:\s+(\S.*))?", re.IGNORECASE
-)
+_PATH_THEN_LABEL = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:\s+(\S.*))?", re.IGNORECASE)
 
 Rows = list[tuple[int, list[str]]]
 
@@ -51,8 +36,7 @@ def read_listing(path: Path) -> Listing:
     readings = [_rows(text, delimiter) for delimiter in ",;\t|"]
     lines = enumerate((line.strip().strip('"') for line in text.splitlines()), 1)
     spaced = [
-        (n, [*filter(None, m.groups())] if (m := _PATH_THEN_LABEL.fullmatch(line)) else [line])
-        for n, line in lines
+        (n, [*filter(None, m.groups())] if (m := _PATH_THEN_LABEL.fullmatch(line)) else [line]) for n, line in lines
     ]
     finder = _Finder(path.parent)
 
@@ -60,9 +44,7 @@ def read_listing(path: Path) -> Listing:
         names = [cell for _, row in rows[:200] for cell in row if is_image_name(cell)]
         return sum(finder.exists(name) for name in names), len(names)
 
-    rows = [
-        (n, row) for n, row in max([*readings, spaced], key=found) if any(row) and not row[0].startswith("# ")
-    ]
+    rows = [(n, row) for n, row in max([*readings, spaced], key=found) if any(row) and not row[0].startswith("# ")]
     data = [(n, row) for n, row in rows if any(map(is_image_name, row))]
     if not data:
         raise DataError(f"{path} names no image files; give one path with its extension in each row")
@@ -87,9 +69,7 @@ def read_listing(path: Path) -> Listing:
             paths, None, f"{path} has several columns that could be labels ({names}); name one of them label"
         )
     if empty := [n for n, row in data if not row[candidates[0]]]:
-        return Listing(
-            paths, None, f"{path} has no label on line {some(empty)}; fill it in or remove the row"
-        )
+        return Listing(paths, None, f"{path} has no label on line {some(empty)}; fill it in or remove the row")
     return Listing(paths, [row[candidates[0]] for _, row in data])
 
 

@@ -29,25 +29,19 @@ def locate(source: Source) -> Path | None:
             return _download(match[1], match[2])
         if re.fullmatch(r"\w[\w.-]*", text):
             return None
-    raise CheckpointError(
-        f"{text} does not exist; give a checkpoint file, a model folder, a hub id or a timm name"
-    )
+    raise CheckpointError(f"{text} does not exist; give a checkpoint file, a model folder, a hub id or a timm name")
 
 
 def _in_folder(folder: Path) -> Path:
     for name in _STANDARD_NAMES:
         if (folder / name).is_file():
             return folder / name
-    files = sorted(
-        p for p in folder.iterdir() if p.suffix.lower() in _SUFFIXES and not p.name.startswith(".")
-    )
+    files = sorted(p for p in folder.iterdir() if p.suffix.lower() in _SUFFIXES and not p.name.startswith("."))
     found = [p for p in files if p.name.endswith(".index.json")] or [p for p in files if p.suffix != ".json"]
     if len(found) == 1:
         return found[0]
     if found:
-        raise CheckpointError(
-            f"{folder} holds several checkpoints ({some([p.name for p in found])}); name one"
-        )
+        raise CheckpointError(f"{folder} holds several checkpoints ({some([p.name for p in found])}); name one")
     raise CheckpointError(f"{folder} holds no checkpoint such as {WEIGHTS}; name the file or its folder")
 
 

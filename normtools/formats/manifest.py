@@ -46,9 +46,7 @@ class Preprocessing:
     def __post_init__(self) -> None:
         size = self.input_size
         if size is not None and not (len(size) == 3 and all(0 < n <= MAX_INPUT_SIDE for n in size)):
-            raise ValueError(
-                f"input_size is {size}, not (channels, height, width), each 1 to {MAX_INPUT_SIDE}"
-            )
+            raise ValueError(f"input_size is {size}, not (channels, height, width), each 1 to {MAX_INPUT_SIDE}")
         if self.std is not None and not (self.std and min(self.std) > 0):
             raise ValueError(f"std is {self.std}, but must be positive")
         if self.crop_pct is not None and not 0.1 <= self.crop_pct <= 2:
@@ -98,9 +96,7 @@ class Manifest:
     def dumps(self) -> str:
         text = json.dumps(plain(self), separators=(",", ":"))
         if len(text) > MAX_MANIFEST_BYTES:
-            raise CheckpointError(
-                f"the manifest would exceed {MAX_MANIFEST_BYTES:,} bytes; shorten the label names"
-            )
+            raise CheckpointError(f"the manifest would exceed {MAX_MANIFEST_BYTES:,} bytes; shorten the label names")
         return text
 
 
@@ -144,10 +140,6 @@ def _convert(hint: Any, value: Any, where: str) -> Any:
         return hint(value)
     if type(value) is float and hint is float and math.isfinite(value):
         return value
-    if (origin is Literal and value in args) or (
-        type(value) in (str, bool, dict) and type(value) is (origin or hint)
-    ):
+    if (origin is Literal and value in args) or (type(value) in (str, bool, dict) and type(value) is (origin or hint)):
         return value
-    raise ValueError(
-        f"{where[1:]} is missing" if value is None else f"{where[1:]} cannot be {repr(value)[:60]}"
-    )
+    raise ValueError(f"{where[1:]} is missing" if value is None else f"{where[1:]} cannot be {repr(value)[:60]}")

@@ -11,9 +11,7 @@ def sniff(path: Path) -> Literal["safetensors", "torch", "index"]:
         with path.open("rb") as file:
             head = file.read(256)
     except OSError as error:
-        raise CheckpointError(
-            f"cannot read {path}: {error.strerror}; check the path and its permissions"
-        ) from None
+        raise CheckpointError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
     # First, because the header length that leads a safetensors file can look like any magic number.
     if head[8:9] == b"{" and 0 in head[:8]:
         return "safetensors"
@@ -29,7 +27,5 @@ def sniff(path: Path) -> Literal["safetensors", "torch", "index"]:
     elif text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<body")):
         problem = "is a web page, probably the error page of a failed download; download the raw file again"
     else:
-        problem = (
-            "is neither a safetensors nor a torch file, or is truncated; check the path or download it again"
-        )
+        problem = "is neither a safetensors nor a torch file, or is truncated; check the path or download it again"
     raise CheckpointError(f"{path} {problem}")

@@ -51,9 +51,7 @@ def read_header(path: Path) -> Header:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > MAX_HEADER_BYTES:
-            raise CheckpointError(
-                f"{path} claims a header over the limit of {MAX_HEADER_BYTES:,} bytes; {_REMEDY}"
-            )
+            raise CheckpointError(f"{path} claims a header over the limit of {MAX_HEADER_BYTES:,} bytes; {_REMEDY}")
         if 8 + length > size:
             raise CheckpointError(f"{path} is truncated inside its header; {_REMEDY}")
         entries = parse_object(file.read(length).decode("utf-8", "replace"), f"the header of {path}", _REMEDY)
@@ -64,9 +62,7 @@ def read_header(path: Path) -> Header:
     tensors, spans = {}, []
     for key, entry in entries.items():
         if not _well_formed(entry):
-            raise CheckpointError(
-                f"the header of {path} has a wrong shape, dtype or offsets for {key}; {_REMEDY}"
-            )
+            raise CheckpointError(f"the header of {path} has a wrong shape, dtype or offsets for {key}; {_REMEDY}")
         dtype, (start, end) = entry["dtype"], entry["data_offsets"]
         name = _DTYPES[dtype][0] if dtype in _DTYPES else dtype.lower()
         values = partial(_read_values, path, dtype, 8 + length + start, end - start)
@@ -75,9 +71,7 @@ def read_header(path: Path) -> Header:
     position = 0
     for start, end, key in sorted(spans):
         if start != position:
-            raise CheckpointError(
-                f"the header of {path} has offsets that overlap or leave a gap at {key}; {_REMEDY}"
-            )
+            raise CheckpointError(f"the header of {path} has offsets that overlap or leave a gap at {key}; {_REMEDY}")
         position = end
     if (expected := 8 + length + position) != size:
         problem = "is truncated" if size < expected else "is longer than its header says"
@@ -115,22 +109,16 @@ def read_index(path: Path, fetch: Callable[[str], object] | None = None) -> dict
     """The shards that an index names, each with its keys. `fetch` downloads a shard by name."""
     weight_map = read_object(path).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise CheckpointError(
-            f"{path} is JSON but no shard index with a weight_map; name the weights or their folder"
-        )
+        raise CheckpointError(f"{path} is JSON but no shard index with a weight_map; name the weights or their folder")
     keys: dict[str, list[str]] = {}
     for key, name in weight_map.items():
         keys.setdefault(name, []).append(key)
     for name in keys:
         # Judged by name, not by where links lead: hub caches link every shard to a store elsewhere.
         if PureWindowsPath(name).anchor or ".." in PurePosixPath(name.replace("\\", "/")).parts:
-            raise CheckpointError(
-                f"{path} names the shard {name}, outside its folder; get an index you can trust"
-            )
+            raise CheckpointError(f"{path} names the shard {name}, outside its folder; get an index you can trust")
         if fetch:
             fetch(name)
         if not name.isprintable() or len(name) > 200 or not (path.parent / name).is_file():
-            raise CheckpointError(
-                f"the shard {name} that {path} names is missing; download it into that folder"
-            )
+            raise CheckpointError(f"the shard {name} that {path} names is missing; download it into that folder")
     return {path.parent / name: names for name, names in keys.items()}

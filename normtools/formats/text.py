@@ -51,6 +51,4 @@ def read_object(path: Path) -> dict[str, Any]:
             raise CheckpointError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for JSON; {remedy}")
         return parse_object(decode(path.read_bytes()), str(path), remedy)
     except OSError as error:
-        raise CheckpointError(
-            f"cannot read {path}: {error.strerror}; check the path and its permissions"
-        ) from None
+        raise CheckpointError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None

@@ -36,7 +36,7 @@ class Observation:
     def complete(self, norm: Norm, info: LayerInfo) -> tuple[LayerInfo, list[Finding]]:
         """Add what was seen to what the catalog says."""
         if norm.module not in self.calls:
-            message = "The example never reached it in eval mode, so it is unused or for training only. Recalibration skips it."
+            message = "The example never reached it in eval mode, so it is unused or for training only."
             return replace(info, calls=0), [finding("not-reached", norm.name, message)]
         call, seen = self.calls[norm.module][0], self.behaviour[norm.module]
         shape, source = call.layout.shape, origin(call.input)
@@ -52,10 +52,7 @@ class Observation:
         problems = list(_disagreements(info, seen)) if norm.entry.trusted else []
         if problems or not norm.entry.trusted:
             info = replace(
-                info,
-                kind=seen.kind
-                if seen.kind not in ("unknown", "other") or info.kind == "unknown"
-                else info.kind,
+                info, kind=seen.kind if seen.kind not in ("unknown", "other") or info.kind == "unknown" else info.kind
             )
         for field in ("axes", "centered", "eps", "groups"):
             measured = getattr(seen, field)
@@ -68,7 +65,8 @@ class Observation:
             problems.append(
                 (
                     "dropout-before-batchnorm",
-                    "Dropout feeds it, so training records a larger variance than eval sees. Recalibrate after training.",
+                    "Dropout feeds it, so training records a larger variance than eval sees. "
+                    "Recalibrate after training.",
                 )
             )
         return info, [finding(code, norm.name, message) for code, message in problems]
@@ -101,9 +99,7 @@ def observe(
                 probed[key] = probe(module, call.arguments)
             behaviour[module], normalises = probed[key]
             if normalises and module not in by_module:
-                by_module[module] = Norm(
-                    tuple(names[module]), module, catalog.Entry("unknown", trusted=False)
-                )
+                by_module[module] = Norm(tuple(names[module]), module, catalog.Entry("unknown", trusted=False))
     # A wrapper around a norm behaves like one, but it is the inner module that normalises.
     found = [by_module[m] for m in names if m in by_module]
     found = [n for n in found if n in known or not any(c in by_module for c in list(n.module.modules())[1:])]
@@ -128,16 +124,8 @@ def _signature(module: nn.Module, call: Call) -> str:
 
 def _disagreements(info: LayerInfo, seen: Behaviour) -> Iterator[tuple[str, str]]:
     # Where the catalog says "other", a probe's plainer name may be just as right.
-    wrong = (
-        []
-        if info.kind == "other" or seen.kind in ("unknown", info.kind) or _same_thing(info, seen)
-        else ["kind"]
-    )
-    wrong += [
-        f
-        for f in ("axes", "centered")
-        if None not in (a := getattr(info, f), b := getattr(seen, f)) and a != b
-    ]
+    wrong = [] if info.kind == "other" or seen.kind in ("unknown", info.kind) or _same_thing(info, seen) else ["kind"]
+    wrong += [f for f in ("axes", "centered") if None not in (a := getattr(info, f), b := getattr(seen, f)) and a != b]
     if info.groups and seen.groups and info.groups != seen.groups:
         wrong.append("groups")
     if info.eps is not None and seen.eps is not None and not math.isclose(info.eps, seen.eps, rel_tol=0.05):
@@ -186,15 +174,10 @@ def _hazards(info: LayerInfo, shape: tuple[int, ...]) -> Iterator[tuple[str, str
             )
     elif info.kind in ("group", "instance", "layer", "rms") and info.axes is not None and values <= 2:
         code, fate = (
-            ("one-value-groups", "ignores its input")
-            if values == 1
-            else ("few-values", "keeps little but a sign")
+            ("one-value-groups", "ignores its input") if values == 1 else ("few-values", "keeps little but a sign")
         )
         if values == 1 or info.centered:
-            yield (
-                code,
-                f"It normalises groups of {values}, so its output {fate}. Use fewer groups or another norm.",
-            )
+            yield (code, f"It normalises groups of {values}, so its output {fate}. Use fewer groups or another norm.")
     if info.kind in ("layer", "rms") and info.axes and len(info.axes) == 1:
         size = shape[info.axes[0]]
         twins = [axis for axis in range(1, len(shape)) if axis != info.axes[0] and shape[axis] == size > 1]

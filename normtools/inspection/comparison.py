@@ -15,9 +15,7 @@ def compare(names: tuple[str, str], before: Sequence[StoredNorm], after: Sequenc
     layers, shifts = [], []
     # A module or a manifest knows the real order of the layers; bare keys do not.
     for name in (
-        {**new, **old}
-        if any(norm.info.class_name for norm in after) and new.keys() >= old.keys()
-        else {**old, **new}
+        {**new, **old} if any(norm.info.class_name for norm in after) and new.keys() >= old.keys() else {**old, **new}
     ):
         if name not in new:
             layers.append(LayerDiff(name, ("removed",), old[name].info.kind, None))
@@ -28,9 +26,7 @@ def compare(names: tuple[str, str], before: Sequence[StoredNorm], after: Sequenc
             layers.append(layer)
             shifts += [shift] if shift else []
     changed = tuple(layer for layer in layers if layer.changes)
-    return DiffReport(
-        *names, changed, tuple(layer.name for layer in layers if not layer.changes), tuple(shifts)
-    )
+    return DiffReport(*names, changed, tuple(layer.name for layer in layers if not layer.changes), tuple(shifts))
 
 
 def _by_name(norms: Sequence[StoredNorm]) -> dict[str, StoredNorm]:

@@ -69,14 +69,13 @@ def drift(
         raise nothing_to_do("measure", skipped)
     ranked = sorted((layer for layer, _ in results), key=lambda layer: (not layer.drifted, -layer.distance))
     notes = [*engine.feed.notes, *engine.notes]
-    notes += (
-        [f"The data went in {sweep.waves} waves, so the figures are approximate."] if sweep.waves > 1 else []
-    )
+    notes += [f"The data went in {sweep.waves} waves, so the figures are approximate."] if sweep.waves > 1 else []
     notes += [f"Only real positions counted, as given by {name}." for name in sorted(engine.feed.masks)]
     frozen = any(norm.entry.kind == "frozen_batch" for norm in norms)
     command = "normtools inspect MODEL --deep"
     if ranked[0].drifted:
-        command = f"normtools recalibrate MODEL --data DATA {'--frozen ' * frozen}--validate LABELLED_DATA -o recalibrated.safetensors"
+        command = "normtools recalibrate MODEL --data DATA --validate LABELLED_DATA -o recalibrated.safetensors"
+        command += " --frozen" if frozen else ""
     return DriftReport(
         ranked[0].drifted,
         _verdict(ranked),
@@ -99,9 +98,7 @@ def _verdict(ranked: Sequence[LayerDrift]) -> str:
         )
     worst = ranked[0]
     size = (
-        f"{worst.distance:.2g} standard deviations"
-        if math.isfinite(worst.distance)
-        else "its statistics are invalid"
+        f"{worst.distance:.2g} standard deviations" if math.isfinite(worst.distance) else "its statistics are invalid"
     )
     return (
         f"{sum(layer.drifted for layer in ranked)} of {count(len(ranked), 'layer')} drifted beyond sampling noise, "
@@ -131,42 +128,22 @@ class _Gauge(Writer):
     def forget(self) -> None:
         self._spread = None
 
-    def result(
-        self, total: Moments, depth: int, samples: int, variation: float | None
-    ) -> tuple[LayerDrift, Shift]:
-        shift = Shift(
-            as_statistics(*self.stored), as_statistics(total.mean, total.unbiased_var), self.norm.eps
-        )
+    def result(self, total: Moments, depth: int, samples: int, variation: float | None) -> tuple[LayerDrift, Shift]:
+        shift = Shift(as_statistics(*self.stored), as_statistics(total.mean, total.unbiased_var), self.norm.eps)
         distance, mean_shift, scale_shift = shift.summary()
         per_sample_noise = self._noise(total)
         noise = per_sample_noise / math.sqrt(samples)
-        threshold = max(
-            _NEGLIGIBLE, _SIGMAS * per_sample_noise * math.sqrt(1 / samples + 1 / _STORED_SAMPLES)
-        )
+        threshold = max(_NEGLIGIBLE, _SIGMAS * per_sample_noise * math.sqrt(1 / samples + 1 / _STORED_SAMPLES))
         moves = [math.hypot(*move) for move in shift.channels()]
         worst = tuple(
             ChannelDrift(
-                c,
-                moves[c],
-                shift.before.mean[c],
-                shift.after.mean[c],
-                shift.before.var[c],
-                shift.after.var[c],
+                c, moves[c], shift.before.mean[c], shift.after.mean[c], shift.before.var[c], shift.after.var[c]
             )
             for c in sorted(range(len(moves)), key=lambda c: -moves[c])[:3]
         )
         drifted = distance > threshold
         return LayerDrift(
-            self.norm.name,
-            depth,
-            distance,
-            mean_shift,
-            scale_shift,
-            noise,
-            threshold,
-            drifted,
-            variation,
-            worst,
+            self.norm.name, depth, distance, mean_shift, scale_shift, noise, threshold, drifted, variation, worst
         ), shift
 
     def _noise(self, total: Moments) -> float:
@@ -208,8 +185,6 @@ def _batch_statistics(
             variations.append(None)
             continue
         whole = as_statistics(writer.total.mean, writer.total.var)
-        distances = [
-            Shift(whole, as_statistics(p.mean, p.var), writer.norm.eps).summary()[0] for p in parts[:32]
-        ]
+        distances = [Shift(whole, as_statistics(p.mean, p.var), writer.norm.eps).summary()[0] for p in parts[:32]]
         variations.append(rms(distances))
     return compare(stored, own, sum(batch.samples for batch in batches)), variations

@@ -38,7 +38,8 @@ def inspect_tensors(
         notes.append("Kinds and eps of layers without statistics come from config.json.")
     if any(norm.info.kind == "unknown" for norm in norms):
         notes.append(
-            "Keys cannot tell these kinds apart, or show that buffers are missing. With the architecture (--arch, --factory or --deep) they are known."
+            "Keys cannot tell these kinds apart, or show that buffers are missing. "
+            "With the architecture (--arch, --factory or --deep) they are known."
         )
     architecture = description.architecture.name if description.architecture else None
     layers = tuple(norm.info for norm in norms)
@@ -54,26 +55,16 @@ def _from_keys(name: str, own: Tensors, config: dict[str, Any]) -> StoredNorm:
     kind: Kind = "unknown"
     eps = None
     if not any(leaf in own for leaf in STATISTICS):
-        candidates = (
-            ("layer", "group", "instance", "batch") if "bias" in own else ("rms", "layer", "group", "other")
-        )
+        candidates = ("layer", "group", "instance", "batch") if "bias" in own else ("rms", "layer", "group", "other")
         candidates = candidates if len(shape) == 1 else ("layer", "other")
         if len(shape) == 1 and config:
             ((key, eps),) = config.items()
             # T5 calls its RMSNorm a layer norm, so the key must agree with the tensors.
             kind = (
-                "rms"
-                if "rms" in key and "bias" not in own
-                else "layer"
-                if "layer" in key and "bias" in own
-                else kind
+                "rms" if "rms" in key and "bias" not in own else "layer" if "layer" in key and "bias" in own else kind
             )
     record = NormRecord(
-        name,
-        kind,
-        channels=shape[-1] if shape else None,
-        eps=eps,
-        centered={"layer": True, "rms": False}.get(kind),
+        name, kind, channels=shape[-1] if shape else None, eps=eps, centered={"layer": True, "rms": False}.get(kind)
     )
     return stored_norm(record, own, candidates if kind == "unknown" else ())
 
@@ -86,7 +77,6 @@ def _norm_config(description: Description, tensors: Tensors) -> dict[str, Any]:
     settings = {key: v for key, v in args.items() if "norm" in key and "eps" in key and type(v) is float}
     convolutions = sum(len(t.shape) > 2 and key.endswith(".weight") for key, t in tensors.items())
     composite = any(
-        key.endswith("_config") and isinstance(value, dict) and "model_type" in value
-        for key, value in args.items()
+        key.endswith("_config") and isinstance(value, dict) and "model_type" in value for key, value in args.items()
     )
     return settings if len(settings) == 1 and convolutions <= 1 and not composite else {}

@@ -66,9 +66,7 @@ def stored_norm(
 
 
 def _buffer_state(tensors: Mapping[str, StoredTensor]) -> BufferState | None:
-    mean, var, counter = (
-        tensors[name].values() if name in tensors else None for name in (*STATISTICS, COUNTER)
-    )
+    mean, var, counter = (tensors[name].values() if name in tensors else None for name in (*STATISTICS, COUNTER))
     if not var:
         return None
     means, variances = ([v for v in values or () if math.isfinite(v)] for values in (mean, var))
@@ -95,10 +93,7 @@ def check_buffers(norms: Sequence[StoredNorm]) -> list[Finding]:
         problems = [*_shapes(norm), *_statistics(norm, trained), *_settings(norm.info)]
         if not all(map(math.isfinite, (*weight, *bias))):
             problems.append(
-                (
-                    "non-finite-affine",
-                    "Its weight or bias holds NaN or infinity. Go back to an earlier checkpoint.",
-                )
+                ("non-finite-affine", "Its weight or bias holds NaN or infinity. Go back to an earlier checkpoint.")
             )
         findings += [finding(code, norm.info.name, message) for code, message in problems]
     return findings
@@ -114,11 +109,7 @@ def _shapes(norm: StoredNorm) -> Iterator[tuple[str, str]]:
         and (absent != ["running_mean"] or norm.info.kind != "unknown")
     ):
         yield missing_buffers(absent)
-    sizes = {
-        name: math.prod(t.shape)
-        for name, t in norm.tensors.items()
-        if name in (*STATISTICS, "weight", "bias")
-    }
+    sizes = {name: math.prod(t.shape) for name, t in norm.tensors.items() if name in (*STATISTICS, "weight", "bias")}
     if not absent and len(set(sizes.values()) - {1}) > 1:
         found = ", ".join(f"{name} {size}" for name, size in sizes.items())
         yield "mismatched-shapes", f"Its tensors differ in size ({found}). Prune all of them alike."
@@ -142,10 +133,7 @@ def _statistics(norm: StoredNorm, trained: bool) -> Iterator[tuple[str, str]]:
             f"Its statistics hold NaN or infinity ({count(broken, 'value')}). {_RECALIBRATE}",
         )
     if negative := sum(v < 0 for v in var):
-        yield (
-            "negative-variance",
-            f"Its statistics hold {count(negative, 'negative variance')}. {_RECALIBRATE}",
-        )
+        yield ("negative-variance", f"Its statistics hold {count(negative, 'negative variance')}. {_RECALIBRATE}")
     if buffers.state == "initial":
         if trained:
             yield (
@@ -167,21 +155,19 @@ def _statistics(norm: StoredNorm, trained: bool) -> Iterator[tuple[str, str]]:
             and batches > 0
             and (share := (1 - momentum) ** batches) > _MOST_INITIAL_WEIGHT
         ):
-            at = (
-                f"at momentum {momentum:g}"
-                if info.class_name
-                else f"if the momentum was the usual {momentum:g}"
-            )
+            at = f"at momentum {momentum:g}" if info.class_name else f"if the momentum was the usual {momentum:g}"
             yield (
                 "few-batches",
                 (
-                    f"After {count(batches, 'batch')} {at}, the initial value still weighs {share:.3f} in its statistics. {_RECALIBRATE}"
+                    f"After {count(batches, 'batch')} {at}, the initial value still weighs {share:.3f} in its "
+                    f"statistics. {_RECALIBRATE}"
                 ),
             )
     if buffers.var_max is not None and buffers.var_max > _FP16_MAX:
         yield (
             "fp16-overflow",
-            f"A variance of {buffers.var_max:.3g} overflows in fp16. Keep the layer in float32, use bfloat16, or fold it.",
+            f"A variance of {buffers.var_max:.3g} overflows in fp16. "
+            "Keep the layer in float32, use bfloat16, or fold it.",
         )
     if tiny := sum(0 <= v < (info.eps or 0) for v in var):
         yield (

@@ -17,22 +17,16 @@ from normtools.reports.inspection import InspectionReport
 def describe(norm: Norm) -> StoredNorm:
     info, tensors = stored_norm(record(norm), own_tensors(norm.module))
     flags = [parameter.requires_grad for parameter in norm.module.parameters(recurse=False)]
-    info = replace(
-        info, mode="train" if norm.module.training else "eval", requires_grad=any(flags) if flags else None
-    )
+    info = replace(info, mode="train" if norm.module.training else "eval", requires_grad=any(flags) if flags else None)
     return StoredNorm(info, tensors)
 
 
-def inspect_module(
-    model: nn.Module, example: Any, forward: Forward | None, device: Device
-) -> InspectionReport:
+def inspect_module(model: nn.Module, example: Any, forward: Forward | None, device: Device) -> InspectionReport:
     known = norms(model)
     source = type(unwrap(model)).__name__
     if example is None:
         described = [describe(norm) for norm in known]
-        return InspectionReport(
-            source, "module", tuple(d.info for d in described), tuple(check_buffers(described))
-        )
+        return InspectionReport(source, "module", tuple(d.info for d in described), tuple(check_buffers(described)))
     seen = observe(model, known, example, forward, device)
     described = [describe(norm) for norm in seen.norms]
     pairs = [seen.complete(norm, d.info) for norm, d in zip(seen.norms, described, strict=True)]

@@ -31,9 +31,7 @@ def _opens_branch(call: Call) -> bool:
     """Its input also goes around it, and is added to something that came through it."""
     skip, output = origin(call.input), call.output
     return output is not None and any(
-        user.op in _ADDS
-        and user.module is not output.module
-        and any(v.depends_on(output) for v in user.inputs)
+        user.op in _ADDS and user.module is not output.module and any(v.depends_on(output) for v in user.inputs)
         for user in _users(skip)
     )
 

@@ -25,9 +25,7 @@ class RecalibrateCallback(Callback):
         report: The latest result.
     """
 
-    def __init__(
-        self, data: Any = None, *, when: Literal["end", "validation"] = "end", **options: Any
-    ) -> None:
+    def __init__(self, data: Any = None, *, when: Literal["end", "validation"] = "end", **options: Any) -> None:
         if when not in ("end", "validation"):
             raise ArgumentError(f"when is {when!r}; choose 'end' or 'validation'")
         self._data, self._when, self._options = data, when, options
@@ -50,8 +48,6 @@ class RecalibrateCallback(Callback):
                 raise ArgumentError(
                     "the training loader has persistent workers and is in use; give the callback its own data"
                 )
-        options: dict[str, Any] = {
-            "distributed": trainer.world_size > 1 and dist.is_initialized()
-        } | self._options
+        options: dict[str, Any] = {"distributed": trainer.world_size > 1 and dist.is_initialized()} | self._options
         with trainer.precision_plugin.forward_context():
             self.report = recalibrate(module, data, **options)

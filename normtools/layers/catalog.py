@@ -142,18 +142,14 @@ def register(
         >>> nt.register(Scale, "rms", eps=1e-6)
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
-        raise ArgumentError(
-            f"register takes a subclass of torch.nn.Module, not {cls!r}; pass the class itself"
-        )
+        raise ArgumentError(f"register takes a subclass of torch.nn.Module, not {cls!r}; pass the class itself")
     if kind not in _USUAL:
         raise ArgumentError(f"kind is {kind!r}; choose from {', '.join(_USUAL)}")
     if reduces not in (None, *get_args(Reduces)):
         raise ArgumentError(f"reduces is {reduces!r}; choose from {', '.join(get_args(Reduces))}")
     usual = _USUAL[kind]
     centered = usual.centered if centered is None else centered
-    _registered[cls] = Entry(
-        kind, reduces or usual.reduces, centered, rank, eps, groups or usual.groups, fused
-    )
+    _registered[cls] = Entry(kind, reduces or usual.reduces, centered, rank, eps, groups or usual.groups, fused)
 
 
 def lookup(module: nn.Module) -> Entry | None:
@@ -162,9 +158,7 @@ def lookup(module: nn.Module) -> Entry | None:
     for cls in type(module).__mro__:
         if entry := _registered.get(cls) or _built_in(cls):
             # A base class proves nothing about a new forward: LayerNorm2d reduces C, not the last axis.
-            return (
-                replace(entry, reduces=None, centered=None, rank=None, trusted=False) if overridden else entry
-            )
+            return replace(entry, reduces=None, centered=None, rank=None, trusted=False) if overridden else entry
         overridden |= "forward" in vars(cls)
     if running_statistics(module):
         return Entry("frozen_batch" if "weight" in module._buffers else "batch", trusted=False)
@@ -174,9 +168,7 @@ def lookup(module: nn.Module) -> Entry | None:
 def _built_in(cls: type) -> Entry | None:
     for package, entries in _BUILT_IN.items():
         if cls.__module__.startswith(package + "."):
-            return next(
-                (entry for names, entry in entries.items() if re.fullmatch(names, cls.__name__)), None
-            )
+            return next((entry for names, entry in entries.items() if re.fullmatch(names, cls.__name__)), None)
     return None
 
 

@@ -107,11 +107,7 @@ class Flow(TorchFunctionMode):
         given = _dense(args[:1] if op in _FIRST_ARGUMENT_ONLY else (args, kwargs))
         inputs, versions = [self._value(t) for t in given], [_version(t) for t in given]
         result = func(*args, **kwargs)
-        if (
-            "dropout" in op
-            and kwargs.get("p", args[1] if len(args) > 1 else 0)
-            and isinstance(result, Tensor)
-        ):
+        if "dropout" in op and kwargs.get("p", args[1] if len(args) > 1 else 0) and isinstance(result, Tensor):
             result = result.clone()  # In eval mode it returns its input, which would hide it.
         outputs, storages = _dense(result), {_storage(t) for t in given}
         made = [t for t in outputs if _storage(t) not in storages]
@@ -144,9 +140,7 @@ class Flow(TorchFunctionMode):
         return self._values[storage]
 
     def _new(self, op: str | None, inputs: list[Value], layout: Layout) -> Value:
-        value = Value(
-            op, inputs, self.stack[-1] if self.stack and op else None, layout, self._count, 1 << self._count
-        )
+        value = Value(op, inputs, self.stack[-1] if self.stack and op else None, layout, self._count, 1 << self._count)
         self._count += 1
         for source in inputs:
             source.users.append(value)
@@ -165,12 +159,7 @@ def trace(model: nn.Module, run: Callable[[], object], watched: Collection[nn.Mo
         if module in watched and (given := _dense((args, kwargs))):
             arguments = map_tensors(lambda t: torch.empty_like(t, device="meta"), (args, kwargs))
             call = Call(
-                flow._value(given[0]),
-                Layout.of(given[0]),
-                arguments,
-                flow._count,
-                flow._live(),
-                flow.allocated,
+                flow._value(given[0]), Layout.of(given[0]), arguments, flow._count, flow._live(), flow.allocated
             )
             flow.calls.setdefault(module, []).append(call)
         open_calls.append(call)

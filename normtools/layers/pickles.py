@@ -34,19 +34,16 @@ def read_torch_file(path: Path) -> Any:
             )
     already = torch.serialization.get_safe_globals()  # The context manager would remove these on exit.
     try:
-        with (
-            torch.serialization.safe_globals([g for g in _harmless() if g not in already]),
-            warnings.catch_warnings(),
-        ):
+        with torch.serialization.safe_globals([g for g in _harmless() if g not in already]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with path.open("rb") as file:  # Given a path, torch.load would go by its extension.
                 return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can fail with any type.
-        remedy = "if you trust it, load it yourself and save only its tensors, as in torch.save(model.state_dict(), path)"
+        remedy = (
+            "if you trust it, load it yourself and save only its tensors, as in torch.save(model.state_dict(), path)"
+        )
         if needed := re.search(r"GLOBAL (\S+)", str(error)):
-            raise CheckpointError(
-                f"{path} needs code ({needed[1]}) to load, which is never run; {remedy}"
-            ) from None
+            raise CheckpointError(f"{path} needs code ({needed[1]}) to load, which is never run; {remedy}") from None
         if "Unsupported operand" in str(error) or "weights_only" in str(error):
             raise CheckpointError(
                 f"{path} is damaged, or a pickle that cannot be read without running it; {remedy}"

@@ -115,15 +115,11 @@ class _Prober:
             return None if reached is None or self.x.ndim < 2 or len(self.x) < 2 else bool(reached[1:].any())
 
         reached = _attempt(lambda: self.reach(train=True))
-        found = Behaviour(
-            mixes_samples_in_train=mixes(reached), mixes_samples_in_eval=mixes(self.reach(train=False))
-        )
+        found = Behaviour(mixes_samples_in_train=mixes(reached), mixes_samples_in_eval=mixes(self.reach(train=False)))
         if reached is None:
             return found, False
         found = replace(found, running_state=self._call(self.x + 1, train=True)[1])
-        extents = [
-            int(reached.movedim(a, 0).reshape(n, -1).any(1).sum()) for a, n in enumerate(reached.shape)
-        ]
+        extents = [int(reached.movedim(a, 0).reshape(n, -1).any(1).sum()) for a, n in enumerate(reached.shape)]
         axes = tuple(axis for axis, extent in enumerate(extents) if extent > 1)
         if not axes:
             return self._elementwise(found)
@@ -138,9 +134,7 @@ class _Prober:
         centered = _close(self.run(big + _LARGE), output) and bool(output.std() > 0)
         found = replace(found, kind="other", axes=axes, groups=groups, centered=centered)
         if not normalises or (partial and not groups):
-            return replace(
-                found, groups=groups if normalises or self._tiled(partial, extents) else None
-            ), normalises
+            return replace(found, groups=groups if normalises or self._tiled(partial, extents) else None), normalises
 
         def standardise(x: Tensor) -> Tensor:
             return _standardise(x, axes, partial[0] if groups else None, groups or 1, centered)
@@ -153,16 +147,10 @@ class _Prober:
             return found, True
         kind = self._kind(axes, groups, centered)
         values = math.prod(extents)
-        unbiased = (
-            values < 10_000 and abs(gain / max(round(gain), 1) - math.sqrt(1 - 1 / values)) < 0.1 / values
-        )
+        unbiased = values < 10_000 and abs(gain / max(round(gain), 1) - math.sqrt(1 - 1 / values)) < 0.1 / values
         eps, placement = self._eps(standardise(self.x) * (math.sqrt(1 - 1 / values) if unbiased else 1))
         return replace(
-            found,
-            kind=kind,
-            groups=groups or (1 if kind == "group" else None),
-            eps=eps,
-            eps_placement=placement,
+            found, kind=kind, groups=groups or (1 if kind == "group" else None), eps=eps, eps_placement=placement
         ), True
 
     def _tiled(self, partial: list[int], extents: list[int]) -> bool:
@@ -180,9 +168,7 @@ class _Prober:
         if groups:
             return "group" if centered else "other"
         varied = self._affine_axes()
-        if (
-            varied is None
-        ):  # Without an affine, only a map's two or more spatial axes suggest an instance norm.
+        if varied is None:  # Without an affine, only a map's two or more spatial axes suggest an instance norm.
             varied = {1} if rank > 3 and axes == tuple(range(2, rank)) else set(axes)
         if varied and not varied & set(axes):
             return "instance" if centered else "other"
@@ -221,10 +207,7 @@ class _Prober:
             low, high = (middle, high) if response(10**middle) < 0.5 else (low, middle)
         points = [(s, response(s)) for s in (10**low / 2, 10**high * 2)]
         if all(0 < r < 1 for _, r in points):
-            inside, outside = (
-                [s * s * (1 / r**2 - 1) for s, r in points],
-                [s * (1 / r - 1) for s, r in points],
-            )
+            inside, outside = ([s * s * (1 / r**2 - 1) for s, r in points], [s * (1 / r - 1) for s, r in points])
             if math.isclose(*inside, rel_tol=0.02):
                 return float(f"{inside[0]:.3g}"), "inside"
             if math.isclose(*outside, rel_tol=0.02):
@@ -260,9 +243,7 @@ def _close(a: Tensor, b: Tensor, tolerance: float = _TOLERANCE) -> bool:
     return bool((a - b).norm() <= tolerance * (b - b.mean()).norm())
 
 
-def _standardise(
-    x: Tensor, axes: tuple[int, ...], grouped: int | None, groups: int, centered: bool
-) -> Tensor:
+def _standardise(x: Tensor, axes: tuple[int, ...], grouped: int | None, groups: int, centered: bool) -> Tensor:
     z = x
     if grouped is not None:
         z = x.unflatten(grouped, (groups, -1))

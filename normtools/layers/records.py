@@ -35,9 +35,7 @@ def record(norm: Norm, rank: int | None = None) -> NormRecord:
 
 
 def stored(tensor: Tensor) -> StoredTensor:
-    return StoredTensor(
-        tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), partial(_values, tensor)
-    )
+    return StoredTensor(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), partial(_values, tensor))
 
 
 def _values(tensor: Tensor) -> list[float] | None:

@@ -41,9 +41,7 @@ class _Snapshot:
 
 
 def _identities(contents: list[Any], container: object) -> list[int]:
-    return (
-        [id(x) for pair in contents for x in pair] if isinstance(container, dict) else list(map(id, contents))
-    )
+    return [id(x) for pair in contents for x in pair] if isinstance(container, dict) else list(map(id, contents))
 
 
 def _to_the_end(undo: Callable[[], None]) -> None:
@@ -59,11 +57,7 @@ class RandomState:
     """The global generators of torch, numpy and Python."""
 
     def __init__(self) -> None:
-        self._torch, self._numpy, self._python = (
-            torch.get_rng_state(),
-            np.random.get_state(),
-            random.getstate(),
-        )
+        self._torch, self._numpy, self._python = (torch.get_rng_state(), np.random.get_state(), random.getstate())
         self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
     def restore(self) -> None:
@@ -120,11 +114,7 @@ def sandbox(model: nn.Module, device: Device = None, *, copy_all: bool = False) 
 
         def scratch(module: nn.Module, tensor: Tensor) -> Tensor:
             renormalised = getattr(module, "max_norm", None) is not None  # Embedding rewrites its weight.
-            shared = (
-                isinstance(tensor, nn.Parameter)
-                and tensor.numel() > _SMALL
-                and not (copy_all or renormalised)
-            )
+            shared = isinstance(tensor, nn.Parameter) and tensor.numel() > _SMALL and not (copy_all or renormalised)
             return tensor.detach().to(target or tensor.device, copy=not shared)
 
         substitute(model, scratch)

@@ -24,9 +24,7 @@ def tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def map_tensors(
-    function: Callable[[Tensor], Any], tree: Any, other: Callable[[Any], Any] | None = None
-) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], tree: Any, other: Callable[[Any], Any] | None = None) -> Any:
     """The same structure with each tensor replaced, and any other leaf passed through `other`."""
 
     def visit(node: Any) -> Any:

@@ -100,13 +100,9 @@ def _is_qat(cls: type) -> bool:
 
 def require_eager(model: object) -> None:
     if isinstance(model, torch.export.ExportedProgram):
-        raise ModelError(
-            "the model is an exported program, whose layers are gone; use the model from before export"
-        )
+        raise ModelError("the model is an exported program, whose layers are gone; use the model from before export")
     if not isinstance(model, nn.Module):
-        raise ModelError(
-            f"expected a torch.nn.Module, not {type(model).__name__}; nt.load(source) opens a checkpoint"
-        )
+        raise ModelError(f"expected a torch.nn.Module, not {type(model).__name__}; nt.load(source) opens a checkpoint")
     for path, module in walk(model):
         where = path or "the model"
         if isinstance(module, torch.jit.ScriptModule):
@@ -117,9 +113,7 @@ def require_eager(model: object) -> None:
                 )
         graph = vars(module).get("_graph") or vars(module).get("graph")
         if isinstance(graph, torch.fx.Graph) and any(str(n.target).startswith("aten.") for n in graph.nodes):
-            raise ModelError(
-                f"{where} is an exported graph, whose layers are gone; use the model from before export"
-            )
+            raise ModelError(f"{where} is an exported graph, whose layers are gone; use the model from before export")
 
 
 def require_values(model: nn.Module) -> None:
@@ -140,16 +134,11 @@ def select(found: Sequence[Norm], patterns: Patterns) -> list[Norm]:
     chosen = set()
     for pattern in patterns:
         matches = {
-            n
-            for n in found
-            for name in n.names
-            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+            n for n in found for name in n.names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
         }
         if not matches:
             names = some([norm.name for norm in found], 4)
-            raise ArgumentError(
-                f"the pattern {pattern!r} matches no BatchNorm layer; they have names like {names}"
-            )
+            raise ArgumentError(f"the pattern {pattern!r} matches no BatchNorm layer; they have names like {names}")
         chosen |= matches
     return [norm for norm in found if norm in chosen]
 
@@ -159,8 +148,7 @@ def batch_norms(model: nn.Module, patterns: Patterns, verb: str) -> tuple[list[N
     found = [
         norm
         for norm in norms(model)
-        if norm.entry.kind in catalog.BATCH_KINDS
-        or catalog.own_tensor(norm.module, "running_var") is not None
+        if norm.entry.kind in catalog.BATCH_KINDS or catalog.own_tensor(norm.module, "running_var") is not None
     ]
     if not found:
         raise ModelError(
@@ -170,9 +158,7 @@ def batch_norms(model: nn.Module, patterns: Patterns, verb: str) -> tuple[list[N
     usable, skipped = [], []
     for norm in select(found, patterns):
         if norm.entry.kind not in catalog.BATCH_KINDS:
-            skipped.append(
-                Skipped(norm.name, f"{type(norm.module).__name__} keeps statistics but is no BatchNorm")
-            )
+            skipped.append(Skipped(norm.name, f"{type(norm.module).__name__} keeps statistics but is no BatchNorm"))
         elif norm.entry.untouchable:
             skipped.append(Skipped(norm.name, norm.entry.untouchable))
         else:

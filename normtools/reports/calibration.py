@@ -61,9 +61,7 @@ class CalibrationReport(Report):
             verdict = f"Recalibrated {count(len(self.layers), 'layer')} on {data}: method {self.method}, "
             verdict += f"keep {self.keep:g}{'' if self.exact else ', not exact'}."
         elif self.validation:
-            verdict = (
-                f"Left the model as it was: no statistics from {data} scored better than the stored ones."
-            )
+            verdict = f"Left the model as it was: no statistics from {data} scored better than the stored ones."
         else:
             verdict = "Left the model as it was, because keep is 1."
         notes = [*skipped_notes(self.skipped), *self.notes]
@@ -71,17 +69,14 @@ class CalibrationReport(Report):
             notes.append(f"Only real positions counted, as given by {self.mask}.")
         if self.validation:
             size = f" on {count(self.validation.samples, 'sample')}" if self.validation.samples else ""
-            scores = [
-                f"{t.keep:g}{' (stored)' if t.keep == 1 else ''}: {t.score:.4g}"
-                for t in self.validation.trials
-            ]
+            scores = [f"{t.keep:g}{' (stored)' if t.keep == 1 else ''}: {t.score:.4g}" for t in self.validation.trials]
             notes.append(f"Validation {self.validation.metric}{size}, by keep: {'; '.join(scores)}.")
         elif self.changed:
             if self.predictions_compared:
-                verdict += f" {self.predictions_changed:,} of {self.predictions_compared:,} sampled predictions changed."
-            verdict += (
-                " Recalibrating can also do harm: --validate (validate= in Python) checks that it helps."
-            )
+                verdict += (
+                    f" {self.predictions_changed:,} of {self.predictions_compared:,} sampled predictions changed."
+                )
+            verdict += " Recalibrating can also do harm: --validate (validate= in Python) checks that it helps."
         return _moves("Recalibration", verdict, self.layers, notes, self._shifts)
 
 

@@ -131,17 +131,13 @@ class DiffReport(Report):
         names = [label(x.name) for x in self.layers]
         bars = [
             Bars(
-                "Distance between statistics in standard deviations, by depth",
-                names,
-                [x.distance for x in self.layers],
+                "Distance between statistics in standard deviations, by depth", names, [x.distance for x in self.layers]
             ),
             Bars("Change of weight, by depth", names, [x.weight_change for x in self.layers]),
         ]
         return View(
             f"{self.before} against {self.after}",
-            f"{len(self.layers)} of {total} changed: {tally}."
-            if self.layers
-            else f"None of {total} changed.",
+            f"{len(self.layers)} of {total} changed: {tally}." if self.layers else f"None of {total} changed.",
             table(["layer", "changed", "kind", "distance", "weight", "bias", "settings"], rows),
             plots=[*(plot for plot in bars if any(plot.values)), *scatters(self._shifts, "before", "after")],
         )

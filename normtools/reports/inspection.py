@@ -105,9 +105,7 @@ class InspectionReport(Report):
         names = [layer.name for layer in self.layers]
         medians = [layer.buffers and layer.buffers.var_median for layer in self.layers]
         spread = Bars(
-            "Median stored deviation, by depth",
-            names,
-            [math.sqrt(v) if v and v > 0 else None for v in medians],
+            "Median stored deviation, by depth", names, [math.sqrt(v) if v and v > 0 else None for v in medians]
         )
         widths = Bars("Channels, by depth", names, [layer.channels for layer in self.layers])
         return View(
@@ -133,9 +131,7 @@ class InspectionReport(Report):
 
 def _row(layer: LayerInfo) -> dict[str, object]:
     buffers = layer.buffers
-    affine = [
-        word for word, s in (("weight", layer.weight_shape), ("bias", layer.bias_shape)) if s is not None
-    ]
+    affine = [word for word, s in (("weight", layer.weight_shape), ("bias", layer.bias_shape)) if s is not None]
     return {
         "layer": label(layer.name),
         "kind": layer.kind,

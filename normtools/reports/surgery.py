@@ -42,11 +42,7 @@ class Agreement:
 
     def __str__(self) -> str:
         parts = [] if self.top1 is None else [f"{self.top1:.0%} of predictions agree"]
-        parts += (
-            []
-            if self.relative_error is None
-            else [f"outputs differ by {self.relative_error:.2g} of their size"]
-        )
+        parts += [] if self.relative_error is None else [f"outputs differ by {self.relative_error:.2g} of their size"]
         return " and ".join(parts) or "the outputs cannot be compared"
 
 
@@ -70,15 +66,10 @@ class SurgeryReport(Report):
         if self.agreement:
             what = count(self.agreement.samples, "held-out sample") if self.fitted else "the example"
             verdict += f" Against the original on {what}, {self.agreement}."
-        rows = [
-            (x.name, x.channels, x.groups, x.error, x.into, x.after, x.activation, x.before)
-            for x in self.layers
-        ]
+        rows = [(x.name, x.channels, x.groups, x.error, x.into, x.after, x.activation, x.before) for x in self.layers]
         names = [layer.name for layer in self.layers]
         if any(layer.error is not None for layer in self.layers):
-            depth = Bars(
-                "Remaining error in standard deviations, by depth", names, [x.error for x in self.layers]
-            )
+            depth = Bars("Remaining error in standard deviations, by depth", names, [x.error for x in self.layers])
         else:
             sizes = [x.channels / (x.groups or 1) for x in self.layers]
             depth = Bars("Channels in each group, by depth", names, sizes)
@@ -86,10 +77,6 @@ class SurgeryReport(Report):
             f"{self.operation.capitalize()}{' (dry run: nothing changed)' if self.dry_run else ''}",
             verdict,
             table(["layer", "channels", "groups", "error", "into", "becomes", "activation", "was"], rows),
-            [
-                *grouped([(x.name, x.note) for x in self.layers if x.note]),
-                *skipped_notes(self.skipped),
-                *self.notes,
-            ],
+            [*grouped([(x.name, x.note) for x in self.layers if x.note]), *skipped_notes(self.skipped), *self.notes],
             [depth, *scatters(self._shifts, "original layer's output", "new layer's output")],
         )

@@ -44,10 +44,7 @@ def unfreeze(model: nn.Module, *, layers: Patterns = None) -> SurgeryReport:
         >>> report = nt.unfreeze(model)
     """
     return _edit(
-        model,
-        layers,
-        Edit("unfreeze"),
-        lambda norm: None if norm.entry.kind == "frozen_batch" else "not frozen",
+        model, layers, Edit("unfreeze"), lambda norm: None if norm.entry.kind == "frozen_batch" else "not frozen"
     )
 
 
@@ -74,10 +71,7 @@ def unsync(model: nn.Module, *, layers: Patterns = None) -> SurgeryReport:
         >>> report = nt.unsync(model)
     """
     return _edit(
-        model,
-        layers,
-        Edit("unsync"),
-        lambda n: None if isinstance(n.module, nn.SyncBatchNorm) else "not synchronised",
+        model, layers, Edit("unsync"), lambda n: None if isinstance(n.module, nn.SyncBatchNorm) else "not synchronised"
     )
 
 
@@ -102,6 +96,4 @@ def _edit(
 
 def edited(norm: Norm, new: nn.Module) -> LayerEdit:
     groups = getattr(new, "num_groups", None)
-    return LayerEdit(
-        norm.name, type(norm.module).__name__, type(new).__name__, norm.channels, groups, norm.activation
-    )
+    return LayerEdit(norm.name, type(norm.module).__name__, type(new).__name__, norm.channels, groups, norm.activation)

@@ -37,11 +37,7 @@ def replaceable(
 
 
 def without_statistics(norm: Norm) -> str | None:
-    return (
-        None
-        if running_statistics(norm.module)
-        else "it has no running statistics (track_running_stats=False)"
-    )
+    return None if running_statistics(norm.module) else "it has no running statistics (track_running_stats=False)"
 
 
 def _not_understood(norm: Norm) -> str | None:
@@ -52,7 +48,7 @@ def _not_understood(norm: Norm) -> str | None:
         return f"the eps of {name} is unknown; name it with nt.register"
     allowed = {"weight", "bias", *STATISTICS, COUNTER, *(FUSED if norm.entry.fused else ())}
     if extra := sorted({*module._parameters, *module._buffers, *module._modules} - allowed):
-        return f"it also holds {', '.join(extra)}, which would be lost; make any pruning or parametrisation permanent first"
+        return f"it also holds {', '.join(extra)}, which would be lost; make pruning or parametrisations permanent"
     if not type(module).__module__.startswith(_WELL_KNOWN) and not _acts_as_batch_norm(norm):
         return f"{name} does not compute what its catalog entry says; check its forward and nt.register"
     return None
@@ -63,8 +59,7 @@ def _acts_as_batch_norm(norm: Norm) -> bool:
     with sandbox(norm.module, "cpu", copy_all=True):
         # Small variances, so that a wrong eps shows.
         substitute(
-            norm.module,
-            lambda _, t: torch.rand(t.shape, generator=generator) / 100 if t.is_floating_point() else t,
+            norm.module, lambda _, t: torch.rand(t.shape, generator=generator) / 100 if t.is_floating_point() else t
         )
         held = [own_tensor(norm.module, name) for name in (*STATISTICS, "weight", "bias")]
         mean, var, weight, bias = (None if t is None else t.flatten() for t in held)

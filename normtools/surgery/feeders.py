@@ -29,11 +29,7 @@ class Wiring(NamedTuple):
 def wiring(model: nn.Module, norms: Sequence[Norm], run: Callable[[], object]) -> dict[Norm, Wiring]:
     """Decided from the operations of one real pass, never from the order of attributes."""
     with sandbox(model):
-        layers = [
-            m
-            for m in paths(model)
-            if isinstance(m, LINEAR_LAYERS) and m._parameters.get("weight") is not None
-        ]
+        layers = [m for m in paths(model) if isinstance(m, LINEAR_LAYERS) and m._parameters.get("weight") is not None]
         for layer in layers:
             if layer.bias is None:
                 add_bias(layer)  # The trace then shows whether its forward would use one.
@@ -49,16 +45,12 @@ def _wire(flow: Flow, norm: Norm, layers: set[Any], tied: set[Any]) -> Wiring:
     calls = flow.calls.get(norm.module, [])
     inside = set(norm.module.modules())
     held = [
-        flow.known(t)
-        for name in (*STATISTICS, "weight", "bias")
-        if (t := own_tensor(norm.module, name)) is not None
+        flow.known(t) for name in (*STATISTICS, "weight", "bias") if (t := own_tensor(norm.module, name)) is not None
     ]
     found = Wiring([call.layout.shape for call in calls])
     if any(user.module not in inside for value in held if value for user in value.users):
         return found._replace(reason="other code reads its tensors", read_elsewhere=True)
-    reason = (
-        _objection(flow, norm, calls, layers, tied) if calls else "not reached by the example in eval mode"
-    )
+    reason = _objection(flow, norm, calls, layers, tied) if calls else "not reached by the example in eval mode"
     return found._replace(reason=reason) if reason else found._replace(feeder=calls[0].input.module)
 
 

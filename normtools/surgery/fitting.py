@@ -72,9 +72,7 @@ class _Trial:
 
     def aim(self, inputs: Moments) -> None:
         """Work out the original's output moments from those of its input."""
-        scale, shift = scale_and_shift(
-            self.norm, running_statistics(self.norm.module) or (inputs.mean, inputs.var)
-        )
+        scale, shift = scale_and_shift(self.norm, running_statistics(self.norm.module) or (inputs.mean, inputs.var))
         self.target = Moments(inputs.size, scale * inputs.mean + shift, scale.square() * inputs.var)
 
 
@@ -82,13 +80,7 @@ def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     shape = (-1, *[1] * (x.ndim - 2))
     if scale is not None and shift is not None:
         return torch.addcmul(shift.to(x).view(shape), x, scale.to(x).view(shape))
-    return (
-        x * scale.to(x).view(shape)
-        if scale is not None
-        else x
-        if shift is None
-        else x + shift.to(x).view(shape)
-    )
+    return x * scale.to(x).view(shape) if scale is not None else x if shift is None else x + shift.to(x).view(shape)
 
 
 class _Balance(Station):
@@ -120,13 +112,9 @@ class _Balance(Station):
             # γ has to undo a flip, and only a norm that centres groups of channels gains from one.
             flips = trial.weight is not None and edit.to in ("group", "layer") and self._rows
             rows = (torch.cat(self._rows) - total.mean) * scale if flips else None
-            self._signs = (
-                torch.ones_like(scale) if rows is None else _cancelling_signs(rows, edit.groups or 1)
-            )
+            self._signs = torch.ones_like(scale) if rows is None else _cancelling_signs(rows, edit.groups or 1)
         # The weights keep their overall size, unless that would let eps weigh in the variance.
-        size = (
-            self._feeder.get_parameter("weight").double().norm() / scaled_weight(self._feeder, scale).norm()
-        )
+        size = self._feeder.get_parameter("weight").double().norm() / scaled_weight(self._feeder, scale).norm()
         scale = scale * self._signs * size.nan_to_num(1, 1).clamp_min(math.sqrt(_ABOVE_EPS * trial.eps))
         trial.balance = scale, -scale * total.mean
 
@@ -176,9 +164,7 @@ def fit(
     def note(index: int, moments: Moments) -> None:
         inputs[index] = merge([moments, *filter(None, [inputs[index]])])
 
-    for _ in engine.each_batch(
-        [Station(trial.norm) for trial in trials], data, note, "Measuring the original"
-    ):
+    for _ in engine.each_batch([Station(trial.norm) for trial in trials], data, note, "Measuring the original"):
         pass
     stations: list[Station] = []
     for trial, moments in zip(trials, inputs, strict=True):
@@ -217,9 +203,7 @@ def _judge(
             calls, trial.outputs = trial.outputs or [], None
             pairs = zip(calls[: len(calls) // 2], calls[len(calls) // 2 :], strict=False)
             parts += [
-                [measure(t) for t in (a, b, widened(a) - b)]
-                for a, b in pairs
-                if a.shape == b.shape and a.numel()
+                [measure(t) for t in (a, b, widened(a) - b)] for a, b in pairs if a.shape == b.shape and a.numel()
             ]
     errors: list[float | None] = [None] * len(trials)
     shifts: list[Shift | None] = [None] * len(trials)
@@ -229,7 +213,5 @@ def _judge(
             errors[index] = float(
                 ((gap.var + gap.mean.square()).sum() / trial.target.var.sum().clamp_min(1e-30)).sqrt()
             )
-            shifts[index] = Shift(
-                as_statistics(old.mean, old.var), as_statistics(new.mean, new.var), trial.eps
-            )
+            shifts[index] = Shift(as_statistics(old.mean, old.var), as_statistics(new.mean, new.var), trial.eps)
     return errors, shifts, compare(*outputs, sum(batch.samples for batch in batches))

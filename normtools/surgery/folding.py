@@ -22,12 +22,10 @@ from normtools.surgery.feeders import absorb, wiring
 from normtools.surgery.replace import apply_edit
 
 # The relative L2 distance that rounding can explain, by the bytes of the narrowest float in the model.
-_TOLERANCE = {2: 5e-2, 4: 1e-3, 8: 1e-8}
+_TOLERANCE = {2: 5e-2, 4: 1e-3, 8: 1e-6}
 
 
-def fold(
-    model: nn.Module, example: Any, *, layers: Patterns = None, forward: Forward | None = None
-) -> SurgeryReport:
+def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Forward | None = None) -> SurgeryReport:
     """Merge each BatchNorm into the convolution or linear layer before it, for inference.
 
     A pair is folded only if, in an eval pass over `example`, neither layer is used without the other.
@@ -44,16 +42,14 @@ def fold(
     batch = caller.adapt(0, example)
 
     def outputs() -> Any:
-        with (
-            sandbox(model),
-            torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False),
-        ):
+        with sandbox(model), torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
             return map_tensors(torch.clone, caller(batch))
 
     before, wires, names = outputs(), wiring(model, norms, lambda: caller(batch)), paths(model)
     if not tensors(before) or any(t.isnan().any() for t in tensors(before)):
         raise ModelError(
-            "the example gives NaN or no tensors, so folding cannot be checked; try another example, or inspect the model"
+            "the example gives NaN or no tensors, so folding cannot be checked; "
+            "try another example, or inspect the model"
         )
     done = []
     with transaction(model) as changes:
@@ -67,9 +63,7 @@ def fold(
         after = outputs()
         agreement = compare([before], [after], batch.samples)
         width = min((t.element_size() for t in model.state_dict().values() if _is_float(t)), default=4)
-        if not _same(
-            before, after, _TOLERANCE[2 if torch.is_autocast_enabled(caller.device.type) else max(width, 2)]
-        ):
+        if not _same(before, after, _TOLERANCE[2 if torch.is_autocast_enabled(caller.device.type) else max(width, 2)]):
             raise ModelError(
                 f"folding changed the outputs ({agreement}), so it was undone; narrow it down with layers="
             )

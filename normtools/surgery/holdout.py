@@ -23,9 +23,7 @@ class Holdout:
         engine.require_data(bool(self._head))
         self.first = self._head[0]
         # With only a few batches, a whole one would be too large a share.
-        self._by_sample = (
-            len(self._head) < _ONE_IN and self.first.samples >= _ONE_IN and self._independent(self.first)
-        )
+        self._by_sample = len(self._head) < _ONE_IN and self.first.samples >= _ONE_IN and self._independent(self.first)
         self.held: list[Batch] = []
         self.samples = 0
 

@@ -36,9 +36,7 @@ def apply_edit(changes: Transaction, model: nn.Module, norm: Norm, edit: Edit) -
         new = blank(norm, edit)
     _inherit(norm, new, edit)
     if edit.op in _UNDOES.values():
-        trainable = [
-            name for name, p in old.named_parameters(recurse=False) if p.requires_grad and edit.parameters
-        ]
+        trainable = [name for name, p in old.named_parameters(recurse=False) if p.requires_grad and edit.parameters]
         vars(new)[_THAWED] = old, trainable
         for name in trainable:
             changes.set_requires_grad(getattr(new, name), False)
@@ -47,11 +45,7 @@ def apply_edit(changes: Transaction, model: nn.Module, norm: Norm, edit: Edit) -
         holders: list[Any] = [vars(parent), *vars(parent).values()]
         for holder in holders:  # Plain lists and dicts can hold aliases too.
             items = (
-                holder.items()
-                if isinstance(holder, dict)
-                else enumerate(holder)
-                if isinstance(holder, list)
-                else ()
+                holder.items() if isinstance(holder, dict) else enumerate(holder) if isinstance(holder, list) else ()
             )
             for key in [key for key, value in items if value is old]:
                 holder[key] = new
@@ -68,11 +62,7 @@ def add_bias(layer: Any) -> None:
 def fused_children(norm: Norm) -> dict[str, nn.Module]:
     """The dropout and activation that the layer applies, leaving out those that do nothing."""
     children = {name: norm.module._modules.get(name) for name in FUSED} if norm.entry.fused else {}
-    return {
-        name: child
-        for name, child in children.items()
-        if child is not None and type(child) is not nn.Identity
-    }
+    return {name: child for name, child in children.items() if child is not None and type(child) is not nn.Identity}
 
 
 def blank(norm: Norm, edit: Edit) -> nn.Module:
@@ -119,9 +109,7 @@ def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
             new._modules[name] = old._modules[name]
     for name in ("weight", "bias"):
         tensor = own_tensor(old, name)
-        if tensor is not None and not isinstance(
-            tensor, nn.Parameter
-        ):  # Frozen layers keep these as buffers.
+        if tensor is not None and not isinstance(tensor, nn.Parameter):  # Frozen layers keep these as buffers.
             tensor = nn.Parameter(tensor, requires_grad=edit.op == "unfreeze")
         new._buffers.pop(name, None)
         new._parameters[name] = tensor

@@ -30,10 +30,7 @@ _UNFITTED = (
     "without data, a swap only copies each weight and bias, and a pretrained model loses nearly all its accuracy; "
     "give about a hundred unlabelled samples with --data (data= in Python), or retrain"
 )
-_UNSEEN = {
-    "group": "groups were chosen cautiously",
-    "instance": "an instance norm that meets a 1×1 map will fail",
-}
+_UNSEEN = {"group": "groups were chosen cautiously", "instance": "an instance norm that meets a 1×1 map will fail"}
 
 
 def swap(
@@ -87,12 +84,7 @@ def swap(
         if steps and not dry_run:
             warn(_UNFITTED)
     else:
-        options: dict[str, Any] = {
-            "forward": forward,
-            "mask": mask,
-            "max_samples": max_samples,
-            "device": device,
-        }
+        options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
         with engine_for(model, data, memory=memory, progress=progress, **options) as engine:
             engine.allow_rereading()
             holdout = Holdout(engine)
@@ -109,12 +101,11 @@ def swap(
             new = blank(step.norm, step.edit) if dry_run else apply_edit(changes, model, step.norm, step.edit)
             if result is not None:
                 _write(changes, step, new, result)
-            done.append(
-                _line(step, new, result, report.fitted, seen.wires[step.norm].reason if rebalance else "")
-            )
+            done.append(_line(step, new, result, report.fitted, seen.wires[step.norm].reason if rebalance else ""))
         if steps and seen.overwriting and not keep_inplace:
             notes.append(
-                f"inplace is switched off in {count(len(seen.overwriting), 'activation')}, as Opacus needs; outputs stay the same."
+                f"inplace is switched off in {count(len(seen.overwriting), 'activation')}, as Opacus needs; "
+                "outputs stay the same."
             )
             for module in () if dry_run else seen.overwriting:
                 switch_off(module)
@@ -133,9 +124,7 @@ def _look(model: nn.Module, norms: Sequence[Norm], run: Callable[[], object]) ->
     return _Seen(wiring(model, norms, run), overwriting_activations(model, run))
 
 
-def _look_without_data(
-    model: nn.Module, norms: Sequence[Norm], example: Any, forward: Forward | None
-) -> _Seen:
+def _look_without_data(model: nn.Module, norms: Sequence[Norm], example: Any, forward: Forward | None) -> _Seen:
     device = resolve_device(None, model)
     if example is not None:
         return _look(model, norms, example_call(model, example, device, forward))
@@ -174,6 +163,4 @@ def _line(step: Step, new: nn.Module, result: Fitted | None, fitted: bool, not_r
         notes.append(f"not rebalanced, because {not_rebalanced}")
     if result is not None and (result.weight is None or result.bias is None):
         notes.append("only partly fitted, because it has no weight or no bias")
-    return replace(
-        edited(step.norm, new), error=result.error if result else None, note="; ".join(notes) or None
-    )
+    return replace(edited(step.norm, new), error=result.error if result else None, note="; ".join(notes) or None)

@@ -23,9 +23,7 @@ _CARRIED = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode
 @layers_option
 @data_options()
 @output_options()
-def command(
-    source: ModelOptions, layers: tuple[str, ...] | None, data: DataOptions, out: OutputOptions
-) -> None:
+def command(source: ModelOptions, layers: tuple[str, ...] | None, data: DataOptions, out: OutputOptions) -> None:
     """Measure how far stored statistics are from your data's.
 
     \b
@@ -42,9 +40,7 @@ def command(
         "DATA": " --data ".join(map(shlex.quote, data.data)),
     }
     typed["DATA"] = " ".join([typed["DATA"], *map(shlex.quote, _flags(data, _CARRIED))])
-    bench.finish(
-        replace(report, command=" ".join(typed.get(word, word) for word in report.command.split())), out
-    )
+    bench.finish(replace(report, command=" ".join(typed.get(word, word) for word in report.command.split())), out)
 
 
 def _flags(options: object, names: tuple[str, ...]) -> list[str]:

@@ -18,10 +18,7 @@ from normtools_cli.results import check_outputs
 @input_shape_option
 @output_options(saves=True)
 def command(
-    source: ModelOptions,
-    layers: tuple[str, ...] | None,
-    input_shape: tuple[int, ...] | None,
-    out: OutputOptions,
+    source: ModelOptions, layers: tuple[str, ...] | None, input_shape: tuple[int, ...] | None, out: OutputOptions
 ) -> None:
     """Merge BatchNorm into the layer before it, for inference.
 

@@ -10,9 +10,7 @@ from normtools_cli.results import check_outputs
 @layers_option
 @click.option("--parameters", is_flag=True, help="Also stop the gradients of weights and biases.")
 @output_options(saves=True)
-def command(
-    source: ModelOptions, layers: tuple[str, ...] | None, parameters: bool, out: OutputOptions
-) -> None:
+def command(source: ModelOptions, layers: tuple[str, ...] | None, parameters: bool, out: OutputOptions) -> None:
     """Fix BatchNorm statistics, also in train mode.
 
     \b

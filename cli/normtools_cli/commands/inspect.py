@@ -18,9 +18,7 @@ FOUND_AN_ERROR = 3
 @model_options
 @click.option("--deep", is_flag=True, help="Run the model once, and probe what each norm really does.")
 @input_shape_option
-@click.option(
-    "--batch-size", type=click.IntRange(min=1), metavar="N", default=8, help="For --deep. Default: 8."
-)
+@click.option("--batch-size", type=click.IntRange(min=1), metavar="N", default=8, help="For --deep. Default: 8.")
 @device_option
 @click.option("--check", is_flag=True, help="Exit with status 3 if a finding is an error.")
 @output_options()

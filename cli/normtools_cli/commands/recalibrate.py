@@ -24,16 +24,10 @@ from normtools_cli.results import check_outputs
     help="Labelled data. Searches for the best --keep, and changes nothing if nothing helps.",
 )
 @click.option(
-    "--keep",
-    type=click.FloatRange(0, 1),
-    metavar="K",
-    help="Share of the stored statistics that stays, 0 to 1.",
+    "--keep", type=click.FloatRange(0, 1), metavar="K", help="Share of the stored statistics that stays, 0 to 1."
 )
 @click.option(
-    "--method",
-    type=click.Choice(["auto", "exact", "pooled", "average", "ema"]),
-    default="auto",
-    help="Default: auto.",
+    "--method", type=click.Choice(["auto", "exact", "pooled", "average", "ema"]), default="auto", help="Default: auto."
 )
 @layers_option
 @click.option("--frozen", is_flag=True, help="Include frozen BatchNorm layers.")
@@ -41,12 +35,7 @@ from normtools_cli.results import check_outputs
 @data_options()
 @output_options(saves=True)
 def command(
-    source: ModelOptions,
-    validate: str | None,
-    stats_only: bool,
-    data: DataOptions,
-    out: OutputOptions,
-    **options: Any,
+    source: ModelOptions, validate: str | None, stats_only: bool, data: DataOptions, out: OutputOptions, **options: Any
 ) -> None:
     """Measure BatchNorm statistics afresh on your data.
 

@@ -19,35 +19,21 @@ from normtools_cli.results import check_outputs
 
 @click.command("swap")
 @model_options
+@click.option("--to", type=click.Choice(["group", "layer", "instance", "rms"]), default="group", help="Default: group.")
 @click.option(
-    "--to", type=click.Choice(["group", "layer", "instance", "rms"]), default="group", help="Default: group."
+    "--groups", type=click.IntRange(min=1), metavar="N", default=32, help="At most this many groups. Default: 32."
 )
 @click.option(
-    "--groups",
-    type=click.IntRange(min=1),
-    metavar="N",
-    default=32,
-    help="At most this many groups. Default: 32.",
-)
-@click.option(
-    "--rebalance",
-    is_flag=True,
-    help="Also standardise channels inside the layer before each norm. Needs --data.",
+    "--rebalance", is_flag=True, help="Also standardise channels inside the layer before each norm. Needs --data."
 )
 @layers_option
 @input_shape_option
-@click.option(
-    "--keep-inplace", is_flag=True, help="Leave in-place activations alone, though Opacus rejects them."
-)
+@click.option("--keep-inplace", is_flag=True, help="Leave in-place activations alone, though Opacus rejects them.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and write no model.")
 @data_options(required=False)
 @output_options(saves=True, required=False)
 def command(
-    source: ModelOptions,
-    input_shape: tuple[int, ...] | None,
-    data: DataOptions,
-    out: OutputOptions,
-    **options: Any,
+    source: ModelOptions, input_shape: tuple[int, ...] | None, data: DataOptions, out: OutputOptions, **options: Any
 ) -> None:
     """Replace BatchNorm by a norm that ignores the batch.
 

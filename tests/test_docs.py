@@ -1,0 +1,111 @@
+"""The manual is true: its commands run, and nothing is left out of it."""
+
+import dataclasses
+import doctest
+import inspect
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import click
+import numpy as np
+import pytest
+import torch
+
+import normtools as nt
+from normtools.formats.manifest import Edit, Manifest, NormRecord
+from normtools.inspection.findings import CODES
+from normtools.reports import calibration, diagnosis, inspection, surgery
+from normtools_cli.main import cli
+from support import cnn, pictures, write_images
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+FUNCTIONS = [name for name in nt.__all__ if inspect.isfunction(getattr(nt, name))]
+
+
+def text(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def example(name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(str(ROOT / "examples" / name))
+
+
+def percentages(output):
+    return [float(number) for number in re.findall(r": +([\d.]+)%", output)]
+
+
+def test_the_quickstart_and_then_every_command_and_snippet(run, monkeypatch, capsys):
+    example("quickstart.py", monkeypatch)
+    original, before, after = percentages(capsys.readouterr().out)
+    assert before < 60 and min(original, after) > 90
+    blocks = 0
+    for page in PAGES:
+        names = {}
+        for language, block in re.findall(r"```(sh|python)\n(.*?)```", text(page), re.DOTALL):
+            blocks += 1
+            if language == "python":
+                exec(block, names)
+            else:
+                for line in block.splitlines():
+                    run(shlex.split(line)[1:])
+    assert blocks > 5
+
+
+@pytest.mark.parametrize("name", ["frozen_backbone.py", "weight_averaging.py", "pruning.py"])
+def test_training_examples_end_better_than_they_begin(name, monkeypatch, capsys):
+    example(name, monkeypatch)
+    before, after = percentages(capsys.readouterr().out)
+    assert after > max(before, 85)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_docstring_examples(name, tmp_path):
+    write_images(tmp_path / "photos", 2)
+    np.savez("samples.npz", x=pictures(4))
+    names = {"nt": nt, "torch": torch, "model": cnn(), "loader": pictures().split(8)}
+    test = doctest.DocTestParser().get_doctest(getattr(nt, name).__doc__, names, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+
+
+def test_every_command_option_function_and_argument_is_in_the_reference():
+    reference = text("reference.md")
+    for name, command in cli.commands.items():
+        assert f"`normtools {name} " in reference
+        for option in command.params:
+            assert not isinstance(option, click.Option) or re.search(rf"{option.opts[-1]}[` ]", reference)
+    for name in FUNCTIONS:
+        assert f"`nt.{name}(" in reference
+        for argument in inspect.signature(getattr(nt, name)).parameters.values():
+            assert argument.kind is not argument.KEYWORD_ONLY or f"`{argument.name}`" in reference
+    assert all(f"`{name}`" in reference for name in set(nt.__all__) - {*FUNCTIONS, "__version__"})
+
+
+def test_every_finding_and_field_is_documented():
+    assert dict(re.findall(r"^\| `([\w-]+)` \| (error|warning|info) \|", text("inspecting.md"), re.MULTILINE)) == CODES
+    reports = [
+        c
+        for m in (calibration, diagnosis, inspection, surgery)
+        for c in vars(m).values()
+        if dataclasses.is_dataclass(c)
+    ]
+    for records, manual in [
+        (reports, text("reference.md") + text("inspecting.md")),
+        ([Manifest, NormRecord, Edit], text("checkpoints.md")),
+    ]:
+        names = {field.name for record in records for field in dataclasses.fields(record) if field.name[0] != "_"}
+        assert {name for name in names if f"`{name}`" not in manual} == set()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text(page)):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
