@@ -111,6 +111,13 @@ def test_shortcuts_are_taken_and_stay_exact(name, shortcuts):
     assert_exact(model, [x])
 
 
+def test_an_input_that_is_needed_after_all_is_not_overwritten(shortcuts):
+    model = two_norms(lambda self, x: self.b(self.a(y := self.conv(x)) + (y if x.shape[-1] == 10 else 0)))
+    batches = [*pictures().split(8), pictures(8, 10)]
+    assert nt.recalibrate(model, batches).exact
+    assert_exact(model, batches)
+
+
 def test_an_activation_that_is_needed_after_all_is_not_lost(shortcuts):
     def forward(self, x):
         early = self.conv(x)
@@ -164,11 +171,11 @@ def test_paused_activations_stay_within_the_budget():
         peak.append(sum(t.numel() * 4 for t in alive))
 
     model[0].register_forward_hook(track)
-    nt.recalibrate(model, pictures(800).split(50), memory=2**21)
-    assert 2**19 < max(peak) <= 2**21
+    nt.recalibrate(model, pictures(1600).split(50), memory=2**22)
+    assert 2**20 < max(peak) <= 2**22
 
 
-@pytest.mark.parametrize(("budget", "passes"), [(1, 3), (2**20, 2)])
+@pytest.mark.parametrize(("budget", "passes"), [(1, 3), (3 * 2**19, 2)])
 def test_exact_takes_more_passes_instead(budget, passes):
     model, x = cnn(), pictures(160)
     report = nt.recalibrate(model, DataLoader(TensorDataset(x), 40, shuffle=True), method="exact", memory=budget)

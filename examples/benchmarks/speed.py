@@ -29,6 +29,7 @@ from normtools import recalibrate
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 CONTENDERS = {
     "normtools": ("normtools", {}),
+    "normtools, second call": ("again", {}),
     "update_bn": ("update_bn", {}),
     "fvcore": ("fvcore", {}),
     "update_bn, channels-last": ("channels_last", {}),
@@ -63,6 +64,9 @@ def contend(method, name, file, device):
     if method == "floor":
         model.eval()
         size = min((2, 4, 8, 16, 32), key=lambda n: min(timed(lambda: forward(n, 32), device) for _ in range(2)))
+    if method == "again":
+        recalibrate(model, batches)
+        method = "normtools"
     work = {
         "normtools": lambda: recalibrate(model, batches),
         "fvcore": lambda: update_bn_stats(model.train(), batches, len(batches)),
@@ -104,7 +108,7 @@ def main():
         print_row(label, *(speed[name, label] for name in args.models))
     ratios = {
         "the faster of update_bn and fvcore": ["update_bn", "fvcore"],
-        **{label: [label] for label in list(CONTENDERS)[3:]},
+        **{label: [label] for label in list(CONTENDERS)[4:]},
     }
     for title, rivals in ratios.items():
         cells = [speed[name, "normtools"] / max(speed[name, rival] for rival in rivals) for name in args.models]

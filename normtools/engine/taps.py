@@ -14,7 +14,7 @@ from normtools.data.batches import Batch, Caller
 from normtools.engine.masks import WINDOWED, Masks
 from normtools.engine.moments import Moments
 from normtools.engine.stations import Station
-from normtools.engine.thrift import Thrift, discard
+from normtools.engine.thrift import Thrift, discard, normalise_in_place
 from normtools.layers.channel_axis import channel_axis
 from normtools.layers.trees import tensors
 from normtools.reports.base import label
@@ -55,6 +55,10 @@ class Taps:
             self._before(module, self._note_input)
         for index, station in enumerate(stations):
             self._before(station.module, partial(self._at_layer, index))
+            own = vars(station.module)
+            if index in thrift.overwrite and "forward" not in own and station.norm.entry.trusted:
+                own["forward"] = partial(self._forward, station, station.module.forward)
+                stack.callback(own.pop, "forward")
             if index in thrift.early:
                 self._before(thrift.early[index], partial(self._at_feeder, index))
 
@@ -84,6 +88,12 @@ class Taps:
     def _carry(self, module: nn.Module, args: Arguments, output: object) -> None:
         if (run := self._runs.get(getcurrent())) and args and isinstance(output, Tensor):
             run.masks.carry(module, args[0].shape[2:], output.shape[2:])
+
+    def _forward(self, station: Station, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        run = self._runs.get(getcurrent())
+        if run and run.thrifty and len(args) == 1 and args[0].dtype == station.norm.statistics[0].dtype:
+            return normalise_in_place(station.norm, args[0])
+        return usual(*args, **kwargs)
 
     def _note_input(self, run: Run, module: nn.Module, args: Arguments, kwargs: Keywords) -> None:
         if run.thrifty and args and isinstance(args[0], Tensor):

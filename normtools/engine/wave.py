@@ -155,7 +155,7 @@ class Wave:
         try:
             lockstep.run([partial(job, piece) for piece in pieces], release)
         except NonFinite:
-            if any(self._pilot.thrift.release.values()):
+            if self._pilot.thrift.overwrite or any(self._pilot.thrift.release.values()):
                 raise ShortcutFailed("a discarded activation may have been used after all") from None
             raise
         if check and len(pieces) > 1:

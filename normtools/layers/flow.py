@@ -157,7 +157,7 @@ def trace(model: nn.Module, run: Callable[[], object], watched: Collection[nn.Mo
         flow.stack.append(module)
         call = None
         if module in watched and (given := _dense((args, kwargs))):
-            arguments = map_tensors(lambda t: torch.empty_like(t, device="meta"), (args, kwargs))
+            arguments = map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs))
             call = Call(
                 flow._value(given[0]), Layout.of(given[0]), arguments, flow._count, flow._live(), flow.allocated
             )

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-from normtools.layers.catalog import own_tensor, running_statistics
+from normtools.layers.catalog import FUSED, own_tensor, running_statistics
 from normtools.layers.state import sandbox, substitute
 from normtools.layers.trees import map_tensors, tensors
 from normtools.reports.inspection import Behaviour, Kind
@@ -49,7 +49,7 @@ class _Prober:
         self.generator = torch.Generator().manual_seed(0)
         substitute(module, lambda _, t: t.to(self.dtype) if t.is_floating_point() else t)
         for name, child in module.named_children():
-            if name in ("act", "drop") or type(child).__module__.endswith((".activation", ".dropout")):
+            if name in FUSED or type(child).__module__.endswith((".activation", ".dropout")):
                 module._modules[name] = nn.Identity()
         # Trained values can hide behaviour: a weight of zero hides all of it.
         self.affine = [*module.parameters(), *(b for name, b in module.named_buffers() if name == "weight")]

@@ -1,5 +1,6 @@
 """The two guards that keep a model safe: a sandbox for running it, and a transaction for changing it."""
 
+import itertools
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -24,24 +25,20 @@ class _Snapshot:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._saved: list[tuple[Any, Any]] = []
-        for module in model.modules():
-            for container in (vars(module), *vars(module).values()):
-                if isinstance(container, dict):
-                    self._saved.append((container, list(container.items())))
-                elif isinstance(container, (list, set)):
-                    self._saved.append((container, list(container)))
+        held = (value for module in model.modules() for value in (vars(module), *vars(module).values()))
+        self._containers: list[Any] = [value for value in held if isinstance(value, (dict, list, set))]
+        self._contents = [_flat(container) for container in self._containers]
 
     def restore(self) -> None:
-        for container, contents in self._saved:
-            now = list(container.items() if isinstance(container, dict) else container)
-            if _identities(now, container) != _identities(contents, container):  # Some are read-only.
+        for container, contents in zip(self._containers, self._contents, strict=True):
+            if list(map(id, _flat(container))) != list(map(id, contents)):  # Some are read-only.
                 container.clear()
-                (container.extend if isinstance(container, list) else container.update)(contents)
+                items = zip(contents[::2], contents[1::2], strict=True) if isinstance(container, dict) else contents
+                (container.extend if isinstance(container, list) else container.update)(items)
 
 
-def _identities(contents: list[Any], container: object) -> list[int]:
-    return [id(x) for pair in contents for x in pair] if isinstance(container, dict) else list(map(id, contents))
+def _flat(container: Any) -> tuple[Any, ...]:
+    return tuple(itertools.chain.from_iterable(container.items()) if isinstance(container, dict) else container)
 
 
 def _to_the_end(undo: Callable[[], None]) -> None:

@@ -44,9 +44,14 @@ class Norm:
         return pair
 
     @property
+    def fused_children(self) -> dict[str, nn.Module]:
+        """The dropout and activation that the layer applies, leaving out those that do nothing."""
+        children = {name: self.module._modules.get(name) for name in catalog.FUSED if self.entry.fused}
+        return {name: child for name, child in children.items() if child is not None and type(child) is not nn.Identity}
+
+    @property
     def activation(self) -> str | None:
-        act = self.module._modules.get("act") if self.entry.fused else None
-        return None if act is None or isinstance(act, nn.Identity) else type(act).__name__
+        return type(self.fused_children["act"]).__name__ if "act" in self.fused_children else None
 
 
 def wrapped_child(module: nn.Module) -> str | None:

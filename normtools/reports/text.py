@@ -39,7 +39,8 @@ def _table(table: Table, width: int) -> list[str]:
             columns.append(column)
     widths = [max(map(len, column)) for column in columns]
     longest = max(map(len, names))
-    while sum(widths) + len(_GAP) * len(widths) + min(longest, _NAME_WIDTH) > width:
+    # Later columns give way to whole names, but the first few do not.
+    while sum(widths) + len(_GAP) * len(widths) + (longest if len(widths) > 4 else min(longest, _NAME_WIDTH)) > width:
         widths.pop()
         hidden.insert(0, columns.pop()[0])
     name_width = min(longest, width - sum(widths) - len(_GAP) * len(widths))

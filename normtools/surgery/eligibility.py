@@ -8,11 +8,10 @@ from torch.nn import functional as F
 
 from normtools.errors import ModelError
 from normtools.formats.keys import COUNTER, STATISTICS
-from normtools.layers.catalog import own_tensor, running_statistics
+from normtools.layers.catalog import FUSED, own_tensor, running_statistics
 from normtools.layers.state import sandbox, substitute
 from normtools.layers.walk import Norm, Patterns, batch_norms, unwrap
 from normtools.reports.base import Skipped
-from normtools.surgery.replace import FUSED, fused_children
 
 Objection = Callable[[Norm], str | None]
 _WELL_KNOWN = ("torch.", "torchvision.", "timm.", "normtools.")
@@ -70,7 +69,7 @@ def _acts_as_batch_norm(norm: Norm) -> bool:
             except Exception:  # Its way of saying that it takes another rank.
                 continue
             expected = F.batch_norm(x, mean, var, weight, bias, training=mean is None, eps=norm.eps or 1e-30)
-            for child in fused_children(norm).values():
+            for child in norm.fused_children.values():
                 expected = child(expected)
             if actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-4, atol=1e-5):
                 return True

@@ -20,7 +20,7 @@ from normtools.surgery.feeders import scaled_weight
 from normtools.surgery.folding import scale_and_shift
 from normtools.surgery.holdout import Holdout
 from normtools.surgery.planning import Step
-from normtools.surgery.replace import blank, fused_children
+from normtools.surgery.replace import blank
 
 _LEAST_SPREAD = 1e-4  # Below this a normalised channel is rounding noise, which γ must not amplify.
 _ABOVE_EPS = 100
@@ -46,7 +46,7 @@ class _Trial:
         self.normalise._parameters.update(weight=None, bias=None)
         self.weight, self.bias = (own_tensor(step.norm.module, name) for name in ("weight", "bias"))
         self._original = (self.weight, self.bias)
-        self._after = list(fused_children(step.norm).values())
+        self._after = list(step.norm.fused_children.values())
         self.eps = step.norm.eps or DEFAULT_EPS
         self.target: Moments | None = None
         self.balance: tuple[Tensor, Tensor] | None = None

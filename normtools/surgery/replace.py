@@ -11,11 +11,10 @@ from normtools.errors import ModelError
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.manifest import Edit
 from normtools.layers import history, modules
-from normtools.layers.catalog import own_tensor
+from normtools.layers.catalog import FUSED, own_tensor
 from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm
 
-FUSED = ("drop", "act")
 _THAWED = "_normtools_thawed"
 _HOOKS = [name for name in vars(nn.Module()) if "hook" in name and ("forward" in name or "backward" in name)]
 _BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
@@ -59,15 +58,9 @@ def add_bias(layer: Any) -> None:
     history.set_edits(layer, (*history.edits_of(layer), Edit("add_bias")))
 
 
-def fused_children(norm: Norm) -> dict[str, nn.Module]:
-    """The dropout and activation that the layer applies, leaving out those that do nothing."""
-    children = {name: norm.module._modules.get(name) for name in FUSED} if norm.entry.fused else {}
-    return {name: child for name, child in children.items() if child is not None and type(child) is not nn.Identity}
-
-
 def blank(norm: Norm, edit: Edit) -> nn.Module:
     """The new layer before it inherits anything: one of torch's own classes wherever one fits."""
-    size, eps, fused = norm.channels, norm.eps, fused_children(norm)
+    size, eps, fused = norm.channels, norm.eps, norm.fused_children
     if eps is None:
         raise ModelError(f"the eps of {norm.name} is unknown; name it with nt.register(cls, eps=...)")
     match edit.op, edit.to:
