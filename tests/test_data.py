@@ -150,7 +150,7 @@ CSV = "path,label\nphotos/a/000.png,2\nphotos/b/001.png,0\nphotos/c/002.png,1\n"
         CSV.replace("/", "\\"),
         CSV.split("\n", 1)[1],
         CSV.encode("utf-16"),
-        'id,Class,File\n7,2.0,"photos/a/000.png"\n8,0.0,photos/b/001.png\n9,1.0,photos/c/002.png',
+        'id,Class,File\n7,2.0,"photos/a/000.png"\n8,0.00E+00,photos/b/001.png\n9,1.0,photos/c/002.png',
     ],
 )
 def test_label_files(text, model, photos):
@@ -166,6 +166,7 @@ def test_label_files(text, model, photos):
         ("file,x,z\nphotos/a/000.png,1,2", "x, z"),
         ("photos/a/000.png,1\nphotos/b/001.png,", "line 2"),
         ("photos/a/000.png,7", "cannot match"),
+        ("id,file\n1,photos/a/000.png", "no labels"),
     ],
 )
 def test_unclear_labels_are_named(text, message, model, photos):

@@ -1,5 +1,6 @@
 """The command group, and the one place where errors and warnings become lines on stderr."""
 
+import io
 import signal
 import sys
 import warnings
@@ -55,4 +56,6 @@ for module in (inspect, drift, diff, recalibrate, apply, swap, freeze, unfreeze,
 def main() -> None:
     """The process's entry point."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # Unwind, so scratch files go.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name must not be lost to a narrow encoding.
     cli(prog_name="normtools")

@@ -10,6 +10,7 @@ from normtools.errors import DataError, some
 from normtools.formats.listing import fold
 
 _IMAGENET = {1000: "imagenet-1k", 11821: "imagenet-12k", 21841: "imagenet-22k"}
+_NUMBER = re.compile(r"\d{1,9}([.,]0*|[.,]\d+e\+?\d\d?)?")  # Spreadsheets write 12 as 12.0 or 1.2E+01.
 
 
 def match_labels(names: Sequence[str], model: nn.Module) -> tuple[list[int], str]:
@@ -22,7 +23,7 @@ def match_labels(names: Sequence[str], model: nn.Module) -> tuple[list[int], str
         if not missing:
             return [index[_plain(name)] for name in names], how
         unknown = min(unknown, missing, key=len)
-    if len(distinct) == head:
+    if len(distinct) == len(set(map(_plain, distinct))) == head:
         order = {name: i for i, name in enumerate(distinct)}
         return [order[name] for name in names], "class names in sorted order"
     raise DataError(
@@ -35,7 +36,8 @@ def _schemes(distinct: list[str], model: nn.Module, head: int | None) -> Iterato
     own = class_names(model)
     if own and len(own) == head:
         yield "the model's label names", _index(own)
-    numbers = {_plain(name): int(match[1]) for name in distinct if (match := re.fullmatch(r"(\d{1,9})([.,]0*)?", name))}
+    texts = {text: text.replace(",", ".") for text in map(_plain, distinct) if _NUMBER.fullmatch(text)}
+    numbers = {name: int(float(text)) for name, text in texts.items() if float(text).is_integer()}
     yield "class indices", {name: n for name, n in numbers.items() if head is None or n < head}
     if head in _IMAGENET:
         from timm.data import ImageNetInfo
@@ -47,7 +49,7 @@ def _schemes(distinct: list[str], model: nn.Module, head: int | None) -> Iterato
 
 
 def _plain(name: str) -> str:
-    return " ".join(fold(name).replace("_", " ").split())
+    return " ".join(fold(name).replace("_", " ").split()).rstrip(".")
 
 
 def _index(names: Iterable[str]) -> dict[str, int]:

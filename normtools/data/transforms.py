@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from normtools.data.traits import for_channels, image_channels, image_processor, preprocessing_of
 from normtools.errors import ArgumentError, DataError, warn
+from normtools.formats.listing import fold
 from normtools.formats.manifest import Preprocessing
 
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "box", "hamming", "lanczos")
@@ -77,8 +78,10 @@ class Transform:
         if self._processor is None:
             from timm.data import create_transform
 
-            interpolation, crop_mode = settings.interpolation or "bicubic", settings.crop_mode or "center"
-            for value, choices in ((interpolation.lower(), INTERPOLATIONS), (crop_mode.lower(), CROP_MODES)):
+            interpolation, crop_mode = (
+                fold(text).strip(" .") for text in (settings.interpolation or "bicubic", settings.crop_mode or "center")
+            )
+            for value, choices in ((interpolation, INTERPOLATIONS), (crop_mode, CROP_MODES)):
                 if value not in choices:
                     raise ArgumentError(
                         f"the preprocessing setting {value!r} is unknown; choose from {', '.join(choices)}"
@@ -86,9 +89,9 @@ class Transform:
             self._resize = create_transform(
                 settings.input_size,
                 mean=settings.mean,
-                interpolation=interpolation.lower(),
+                interpolation=interpolation,
                 crop_pct=settings.crop_pct,
-                crop_mode=crop_mode.lower(),
+                crop_mode=crop_mode,
                 use_prefetcher=True,
             )
 

@@ -13,6 +13,7 @@ from normtools.formats.text import decode
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 LISTING_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
 _LABEL_HEADERS = re.compile(r"(label|class|target|category|wnid|synset|y)(e?s)?([ _-]?(id|idx|index|name))?")
+_ROW_NUMBER_HEADERS = re.compile(r"((image|file|row)[ _-]?)?(id|idx|index|no\.?|number)|#|unnamed.*|")
 _PATH_THEN_LABEL = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:\s+(\S.*))?", re.IGNORECASE)
 
 Rows = list[tuple[int, list[str]]]
@@ -58,9 +59,11 @@ def read_listing(path: Path) -> Listing:
         warn(f"{path}: ignored line {some(stray)}, which names no image file")
     paths = [finder.find(row[column]) for _, row in data]
 
-    others = [c for c in range(width) if c != column and any(row[c] for _, row in data)]
-    named = [c for c in others if c < len(header) and _LABEL_HEADERS.fullmatch(header[c].lower())]
-    candidates = [c for c in named if header[c].lower() == "label"] or named or others
+    titles = {c: header[c].lower() if c < len(header) else "" for c in range(width) if c != column}
+    named = [c for c, title in titles.items() if _LABEL_HEADERS.fullmatch(title)]
+    filled = [c for c in titles if any(row[c] for _, row in data)]
+    others = [c for c in filled if not (header and _ROW_NUMBER_HEADERS.fullmatch(titles[c]))]
+    candidates = [c for c in named if titles[c] == "label"] or named or others
     if not candidates:
         return Listing(paths, None, f"{path} has no labels; add a column named label")
     if len(candidates) > 1:
@@ -83,7 +86,7 @@ def _rows(text: str, delimiter: str) -> Rows:
 
 def fold(text: str) -> str:
     """Text without the differences of case and accent encoding between systems."""
-    return unicodedata.normalize("NFC", text).casefold()
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 class _Finder:

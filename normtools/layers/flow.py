@@ -187,7 +187,7 @@ def _hookable(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _dense(tree: object) -> list[Tensor]:
-    return [t for t in tensors(tree) if t.layout == torch.strided and not t.is_nested]
+    return [t for t in tensors(tree) if t.layout == torch.strided and not (t.is_nested or t.is_meta)]
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
