@@ -370,3 +370,10 @@ def test_progress_goes_to_stderr_and_only_on_request(capsys):
     out, err = capsys.readouterr()
     assert not out
     assert "Recalibrating" in err
+
+
+def test_skipping_every_layer_is_not_silent():
+    model, x = nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False)), torch.randn(8, 3)
+    with unchanged(model), pytest.warns(nt.NormToolsWarning, match="no layer to recalibrate"):
+        report = nt.recalibrate(model, x)
+    assert (report.changed, report.exact, len(report.skipped)) == (False, False, 1)

@@ -422,3 +422,10 @@ def test_inplace_is_switched_off_only_where_that_is_safe_and_enough():
         nt.swap(model, example=pictures(2), **options)
         nt.save(model, "model.safetensors")
         assert model.act.inplace is nt.load("model.safetensors", model=build(forward)).act.inplace is inplace
+
+
+@pytest.mark.parametrize("edit", [nt.swap, nt.unfreeze])
+def test_a_frozen_layer_with_eps_zero_can_train_afterwards(edit):
+    model = nn.Sequential(torchvision.ops.FrozenBatchNorm2d(4, eps=0.0))
+    edit(model)
+    assert model.train()(torch.zeros(2, 4, 3, 3)).isfinite().all()

@@ -18,9 +18,11 @@ from normtools.data.array_set import ARRAY_SUFFIXES, arrays
 from normtools.data.image_set import images
 from normtools.data.samples import Samples
 from normtools.data.traits import declared_example
+from normtools.engine.stations import with_statistics
 from normtools.errors import ArgumentError, brief
 from normtools.layers.history import description_of, set_description
 from normtools.layers.state import resolve_device
+from normtools.layers.walk import Patterns, nothing_to_do
 from normtools.reports.base import Report
 from normtools_cli.options import DataOptions, ModelOptions, OutputOptions
 from normtools_cli.results import deliver
@@ -60,6 +62,12 @@ class Workbench:
         if geometry or options.mean or options.std:  # The saved statistics belong to these settings.
             set_description(self.model, description_of(self.model)._replace(preprocessing=dataset.preprocessing))
         return dataset
+
+    def require_layers(self, layers: Patterns, verb: str, frozen: bool = True) -> None:
+        """Checking a large folder takes a while, so first see that there is something to work on."""
+        usable, skipped = with_statistics(self.model, layers, frozen, verb)
+        if not usable and verb != "swap":  # A swap also takes layers that have no statistics.
+            raise nothing_to_do(verb, skipped)
 
     def data_arguments(self, options: DataOptions) -> dict[str, Any]:
         return {

@@ -15,7 +15,7 @@ from normtools.engine.outputs import compare
 from normtools.engine.passes import Engine, Sweep, engine_for
 from normtools.engine.peers import Peers
 from normtools.engine.stations import Writer, with_statistics
-from normtools.errors import ArgumentError, DataError, some
+from normtools.errors import ArgumentError, DataError, some, warn
 from normtools.layers.state import Device
 from normtools.layers.walk import Norm, Patterns, nothing_to_do
 from normtools.reports.base import Skipped, label
@@ -82,13 +82,14 @@ def recalibrate(
             masks = sorted(set().union(*peers.exchange(engine.feed.masks)))
             repeatable = all(peers.exchange(engine.feed.repeatable))
         if not best.values:
-            raise nothing_to_do("recalibrate", [*skipped, *best.skipped])
+            warn(str(nothing_to_do("recalibrate", [*skipped, *best.skipped])))
         new = best.values if best.keep < 1 else {}
         moves = shifts(new)
     lockstep = method in ("auto", "exact")
     report = CalibrationReport(
         method=method if not lockstep else "exact" if best.sweep.waves == 1 else "waves",
-        exact=lockstep
+        exact=bool(best.values)
+        and lockstep
         and best.sweep.waves == 1
         and not best.sweep.irregular
         and (repeatable or best.sweep.passes == 1),

@@ -150,7 +150,8 @@ def _fill(
             for tensor in own.values():
                 changes.remember(tensor)
         try:
-            model.load_state_dict(fitted, strict=False)
+            with torch.inference_mode(any(tensor.is_inference() for tensor in own.values())), torch.no_grad():
+                model.load_state_dict(fitted, strict=False)
         except RuntimeError as error:
             raise CheckpointError(
                 f"{source} does not fit the model ({brief(error)}); check --arch, --factory or model="

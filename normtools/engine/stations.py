@@ -9,7 +9,7 @@ from normtools.engine.moments import Moments, measure, merge
 from normtools.engine.peers import Peers
 from normtools.errors import DataError
 from normtools.layers.catalog import running_statistics
-from normtools.layers.walk import Norm, Patterns, batch_norms, nothing_to_do
+from normtools.layers.walk import Norm, Patterns, batch_norms
 from normtools.reports.base import Skipped, label
 
 _MOST_PARTS = 512
@@ -137,6 +137,4 @@ def with_statistics(model: nn.Module, layers: Patterns, frozen: bool, verb: str)
             skipped.append(Skipped(norm.name, "frozen; --frozen (frozen=True in Python) includes such layers"))
         else:
             usable.append(norm)
-    if not usable:
-        raise nothing_to_do(verb, skipped)
     return usable, skipped

@@ -48,6 +48,8 @@ def drift(
         >>> worst = report.layers[0]
     """
     norms, skipped = with_statistics(model, layers, True, "measure")
+    if not norms:
+        raise nothing_to_do("measure", skipped)
     options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
     with engine_for(model, data, memory=memory, progress=progress, **options) as engine:
         gauges = [_Gauge(norm) for norm in norms]

@@ -60,6 +60,8 @@ class CalibrationReport(Report):
         if self.changed:
             verdict = f"Recalibrated {count(len(self.layers), 'layer')} on {data}: method {self.method}, "
             verdict += f"keep {self.keep:g}{'' if self.exact else ', not exact'}."
+        elif self.keep < 1:
+            verdict = "Left the model as it was, because every layer was skipped."
         elif self.validation:
             verdict = f"Left the model as it was: no statistics from {data} scored better than the stored ones."
         else:

@@ -19,6 +19,8 @@ _THAWED = "_normtools_thawed"
 _HOOKS = [name for name in vars(nn.Module()) if "hook" in name and ("forward" in name or "backward" in name)]
 _BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 _INSTANCE_NORMS = {3: nn.InstanceNorm1d, 4: nn.InstanceNorm2d, 5: nn.InstanceNorm3d}
+# Some frozen layers have eps 0, with which a constant group gives NaN and torch refuses to train.
+_INSTEAD_OF_ZERO = {"swap": 1e-5, "unfreeze": 1e-12}
 _UNDOES = {"unfreeze": "freeze", "unsync": "sync"}
 
 
@@ -63,6 +65,7 @@ def blank(norm: Norm, edit: Edit) -> nn.Module:
     size, eps, fused = norm.channels, norm.eps, norm.fused_children
     if eps is None:
         raise ModelError(f"the eps of {norm.name} is unknown; name it with nt.register(cls, eps=...)")
+    eps = eps or _INSTEAD_OF_ZERO.get(edit.op, eps)
     match edit.op, edit.to:
         case "fold", _:
             return nn.Sequential(OrderedDict(fused)) if fused else nn.Identity()
@@ -96,7 +99,7 @@ def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
         child.training = old.training if name not in old._modules else getattr(old, name).training
     if edit.op == "fold":
         return
-    new.eps = norm.eps
+    new.eps = norm.eps or new.eps
     for name in FUSED:
         if name in new._modules and name in old._modules and norm.entry.fused:
             new._modules[name] = old._modules[name]

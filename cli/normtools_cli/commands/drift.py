@@ -34,6 +34,7 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, data: DataOpti
     from normtools_cli.workbench import Workbench
 
     bench = Workbench(source, data.device)
+    bench.require_layers(layers, "measure")
     report = nt.drift(bench.model, layers=layers, **bench.data_arguments(data))
     typed = {
         "MODEL": shlex.join([source.model, *_flags(source, ("arch", "factory", "weights"))]),

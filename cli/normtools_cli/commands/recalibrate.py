@@ -52,6 +52,7 @@ def command(
 
     with process_group(data.device) as distributed:
         bench = Workbench(source, data.device)
+        bench.require_layers(options["layers"], "recalibrate", options["frozen"])
         options |= bench.data_arguments(data)
         labelled = bench.dataset(data, (validate,), None) if validate else None
         report = nt.recalibrate(bench.model, validate=labelled, distributed=distributed, **options)

@@ -53,5 +53,6 @@ def command(
     from normtools_cli.workbench import Workbench
 
     bench = Workbench(source, data.device)
+    bench.require_layers(options["layers"], "swap")
     example = bench.example(input_shape) if input_shape else None
     bench.finish(nt.swap(bench.model, example=example, **options, **bench.data_arguments(data)), out)
