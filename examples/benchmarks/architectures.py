@@ -141,7 +141,8 @@ def inspect(name, folder):
     report = nt.inspect(model, example=samples(model, 1))
     if wrong := [finding for finding in report.findings if finding.code == "catalog-mismatch"]:
         raise AssertionError(f"{wrong[0].layer}: {wrong[0].message}")
-    if unsettled := [x.name for x in report.layers if x.calls and x.name in known and x.behaviour.kind == "unknown"]:
+    probed = [x for x in report.layers if x.calls and x.name in known and x.channels != 1]  # One value shows nothing.
+    if unsettled := [x.name for x in probed if x.behaviour.kind == "unknown"]:
         raise AssertionError(f"the probe could not settle {unsettled[0]}")
     found = sorted({f"{layer.class_name} ({layer.kind})" for layer in report.layers if layer.name not in known})
     return f"{len(report.layers)} norms{'; found by probing: ' + ', '.join(found) if found else ''}"

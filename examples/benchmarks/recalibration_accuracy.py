@@ -3,7 +3,7 @@
     python examples/benchmarks/recalibration_accuracy.py CALIBRATION_PHOTOS LABELLED_PHOTOS
 
 Validation picks keep on the labelled photos, which are also the ones scored. The last columns show the
-accuracy if a label-free score of the same predictions had picked it.
+accuracy if a label-free score of the predictions on the calibration photos had picked it.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils import prune
 
 import normtools as nt
-from common import load_images, logits, print_header, print_row
+from common import load_images, logits, print_header, print_row, top1
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("calibration")
@@ -55,8 +55,8 @@ def run(case):
     probabilities = []
 
     def accuracy(candidate):
-        probabilities.append(logits(candidate, images).softmax(1))
-        return 100 * (probabilities[-1].argmax(1) == labels).double().mean()
+        probabilities.append(logits(candidate, data).softmax(1))
+        return top1(candidate, images, labels)
 
     report = nt.recalibrate(model, data, validate=accuracy)
     trials = report.validation.trials

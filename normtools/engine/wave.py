@@ -116,13 +116,12 @@ class Wave:
         return bool(new)
 
     def _lockstep(self, batches: list[Batch], check: bool) -> None:
-        preview = {batch.index for batch in leading(batches)} if check else set()
-        split = [batch.index for batch in batches if len(self._split(batch)) > 1]
-        checked = preview | set(split[:1]) if check else preview
         lockstep, todo = Lockstep(), frozenset(self._open)
         pieces = [piece for batch in batches for piece in self._split(batch)]
+        split = [batch for batch in batches if len(self._split(batch)) > 1]
+        preview = leading(batches)
+        checked = {batch.index: batch for batch in (*preview, *split[:1]) if check and len(pieces) > 1}
         seen: dict[int, list[Moments]] = {}
-        outputs: dict[Batch, Any] = {}
 
         def visit(run: Run, index: int, measure: Callable[[], Moments]) -> None:
             if index not in todo:
@@ -139,9 +138,7 @@ class Wave:
                 self.irregular.add(index)
 
         def job(piece: Batch) -> None:
-            output = self._taps.run(piece, visit, thrifty=True)
-            if piece.index in preview:
-                outputs[piece] = output
+            self._taps.run(piece, visit, thrifty=True)
 
         def release(waiting: list[int]) -> int | None:
             stops = [index for found in self._peers.exchange(waiting) for index in found]
@@ -158,33 +155,30 @@ class Wave:
             if self._pilot.thrift.overwrite or any(self._pilot.thrift.release.values()):
                 raise ShortcutFailed("a discarded activation may have been used after all") from None
             raise
-        if check and len(pieces) > 1:
-            self._check([batch for batch in batches if batch.index in checked], seen)
+        if checked:
+            self.outputs = self._check(list(checked.values()), seen)[: len(preview)]
             self.verified, self.was_split = True, bool(split)
         # Layers that no pass waited at, and later calls of layers that were called twice.
         late = self._peers.exchange([index for index in todo if self._tallies[index].pending])
         for index in sorted(set().union(*late)):
             self._settle(index)
-        self.outputs = [outputs[piece] for piece in pieces if piece in outputs]
 
-    def _check(self, batches: list[Batch], seen: dict[int, list[Moments]]) -> None:
-        """Replay whole batches one at a time: every station must receive what it did in lockstep."""
+    def _check(self, batches: list[Batch], seen: dict[int, list[Moments]]) -> list[Any]:
+        """Replay whole batches, and give their outputs. Every station must receive what it did in lockstep."""
         replayed: dict[int, list[Moments]] = {}
         todo = set(seen) | self._open
 
         def visit(run: Run, index: int, measure: Callable[[], Moments]) -> None:
             if index in todo:
                 replayed.setdefault(index, []).append(measure())
-                if index in self._pilot.stoppable and todo <= run.visited | {index}:
-                    raise Enough
 
-        for batch in batches:
-            self._taps.run(batch, visit)
+        outputs = [self._taps.run(batch, visit) for batch in batches]
         tolerance = _tolerance(self._stations, self._device)
         if replayed.keys() != seen.keys() or not all(
             _same(merge(seen[i]), merge(replayed[i]), tolerance) for i in seen
         ):
             raise ShortcutFailed("a plain replay gave other activations")
+        return outputs
 
 
 def _tolerance(stations: Sequence[Station], device: torch.device) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -27,7 +28,7 @@ def probe(module: nn.Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]) 
     with sandbox(module, "cpu", copy_all=True), torch.autocast("cpu", enabled=False):
         prober = _Prober(module, arguments)
         for shape in prober.shapes():
-            if _attempt(lambda shape=shape: prober.accepts(shape)):  # type: ignore[misc]
+            if _attempt(partial(prober.accepts, shape)):
                 return _attempt(prober.measure) or (Behaviour(), False)
     return Behaviour(), False
 
@@ -123,23 +124,23 @@ class _Prober:
         axes = tuple(axis for axis, extent in enumerate(extents) if extent > 1)
         if not axes:
             return self._elementwise(found)
-        partial = [a for a in axes if extents[a] < reached.shape[a]]
+        split = [a for a in axes if extents[a] < reached.shape[a]]
         groups = None
-        if len(partial) == 1 and reached.shape[partial[0]] % extents[partial[0]] == 0:
-            groups = reached.shape[partial[0]] // extents[partial[0]]
+        if len(split) == 1 and reached.shape[split[0]] % extents[split[0]] == 0:
+            groups = reached.shape[split[0]] // extents[split[0]]
 
         big = self.x * _LARGE
         output = self.run(big)
         normalises = _close(self.run(big * 2), output) and _close(self.run(self.x * 30), output, 0.2)
         centered = _close(self.run(big + _LARGE), output) and bool(output.std() > 0)
         found = replace(found, kind="other", axes=axes, groups=groups, centered=centered)
-        if not normalises or (partial and not groups):
-            return replace(found, groups=groups if normalises or self._tiled(partial, extents) else None), normalises
+        if not normalises or (split and not groups):
+            return replace(found, groups=groups if normalises or self._tiled(split, extents) else None), normalises
 
         def standardise(x: Tensor) -> Tensor:
-            return _standardise(x, axes, partial[0] if groups else None, groups or 1, centered)
+            return _standardise(x, axes, split[0] if groups else None, groups or 1, centered)
 
-        # Sums of a few values, and inputs off centre, tell a root mean square from a standard deviation.
+        # An input off centre tells a root mean square from a standard deviation.
         off_centre = big + _LARGE / 2
         z, y = standardise(off_centre), self.run(off_centre)
         gain = _gain(y, z)
@@ -153,11 +154,11 @@ class _Prober:
             found, kind=kind, groups=groups or (1 if kind == "group" else None), eps=eps, eps_placement=placement
         ), True
 
-    def _tiled(self, partial: list[int], extents: list[int]) -> bool:
+    def _tiled(self, split: list[int], extents: list[int]) -> bool:
         """Groups do not overlap, unlike the sliding window of a local response norm."""
-        if len(partial) != 1:
+        if len(split) != 1:
             return False
-        axis, poked = partial[0], self.x.clone()
+        axis, poked = split[0], self.x.clone()
         poked.select(axis, extents[axis] - 1).add_(10)
         return bool((self.run(poked) - self.run(self.x)).select(axis, extents[axis]).abs().max() <= 1e-6)
 
