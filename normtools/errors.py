@@ -7,6 +7,9 @@ from collections.abc import Sequence
 class NormToolsError(Exception):
     """Base of every error of normtools. The model is as it was before the call."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class ArgumentError(NormToolsError, ValueError):
     """An argument has a value that cannot work."""

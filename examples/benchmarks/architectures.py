@@ -71,8 +71,8 @@ def reloaded(model, name, folder):
     return nt.load(folder / "model.safetensors", model=build(name) if ":" in name or "+" in name else None)
 
 
-def worst_error(model, batches):
-    """The float64 distance between stored statistics and what each layer receives."""
+def errors(model, batches):
+    """The worst mean (in deviations) and variance (relative) against what the layers receive, in float64."""
     sums = {}
 
     def add(layer, args):
@@ -85,11 +85,12 @@ def worst_error(model, batches):
             model(batch[0] if isinstance(batch, tuple) else batch)
     for handle in handles:
         handle.remove()
-    errors = []
+    means, variances = [], []
     for layer, (count, total, squares) in sums.items():
         var = (squares - total.square() / count) / (count - 1)
-        errors += [total / count / (var + layer.eps).sqrt(), (layer.running_var - var) / (var + layer.eps)]
-    return torch.cat(errors).abs().max().item()
+        means.append(total / count / (var + layer.eps).sqrt())
+        variances.append((layer.running_var - var) / (var + layer.eps))
+    return [torch.cat(found).abs().max().item() for found in (means, variances)]
 
 
 def batch_norms(model):
@@ -111,7 +112,7 @@ def surgery(name, folder):
     x = samples(model, 6)
     batches = [(list(part),) if hasattr(model, "rpn") else part for part in x.split(3)]
     report = nt.recalibrate(model, batches)
-    error = worst_error(model, batches)
+    error = max(errors(model, batches))
     if not (report.exact and error < 1e-3):
         raise AssertionError(f"recalibration is off by {error:.2g}, and exact is {report.exact}")
     expected, total = outputs(model, x[:2]), len(batch_norms(model))

@@ -100,7 +100,7 @@ def _verdict(ranked: Sequence[LayerDrift]) -> str:
         )
     worst = ranked[0]
     size = (
-        f"{worst.distance:.2g} standard deviations" if math.isfinite(worst.distance) else "its statistics are invalid"
+        f"{worst.distance:.2f} standard deviations" if math.isfinite(worst.distance) else "its statistics are invalid"
     )
     return (
         f"{sum(layer.drifted for layer in ranked)} of {count(len(ranked), 'layer')} drifted beyond sampling noise, "

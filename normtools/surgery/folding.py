@@ -1,5 +1,6 @@
 """Merge BatchNorm layers into the layers that feed them."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +43,11 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
     batch = caller.adapt(0, example)
 
     def outputs() -> Any:
-        with sandbox(model), torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+        cudnn = torch.backends.cudnn  # Its TF32 rounds far more than the tolerance allows.
+        precise = (
+            cudnn.flags(enabled=cudnn.enabled, allow_tf32=False) if caller.device.type == "cuda" else nullcontext()
+        )
+        with sandbox(model), precise:
             return map_tensors(torch.clone, caller(batch))
 
     before, wires, names = outputs(), wiring(model, norms, lambda: caller(batch)), paths(model)
