@@ -31,7 +31,7 @@ def test_each_output_is_the_next_input(saved, run, tmp_path):
         "on 6 samples"
         in run("recalibrate model.safetensors --data photos --validate labelled --keep 0.5 -o 0.safetensors").stdout
     )
-    run("recalibrate 0.safetensors --data photos --stats-only -o stats.safetensors")
+    run("recalibrate 0.safetensors --data photos --keep auto --stats-only -o stats.safetensors")
     run("apply 0.safetensors stats.safetensors -o 1.safetensors")
     run("freeze 1.safetensors -o 2.safetensors")
     run("swap 2.safetensors --to layer --layers layer1.* --data photos --rebalance -o 3.safetensors")

@@ -60,3 +60,14 @@ def test_unusable_labels(labels, message):
 def test_overlapping_files_get_a_warning(saved):
     with pytest.warns(nt.NormToolsWarning, match="overlap .10 samples"):
         nt.recalibrate(saved, nt.images("photos", saved, max_samples=10), validate=nt.images("photos", saved), keep=0.5)
+
+
+def test_auto_needs_no_labels_and_is_not_fooled_by_a_confident_collapse():
+    model, [(x, y)] = sign_task(10)
+    assert outputs(model, x).softmax(1).amax(1).mean() > 0.999
+    report = nt.recalibrate(model, iter(x.split(50)), keep="auto")
+    p = outputs(model, x).double().softmax(1)
+    information = (p * (p / p.mean(0)).log()).sum(1).mean().item()
+    assert (report.keep, report.validation.samples) == (0, 400)
+    assert report.validation.trials[-1].score == pytest.approx(information)
+    assert (p.argmax(1) == y).double().mean() > 0.9

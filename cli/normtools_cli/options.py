@@ -44,6 +44,13 @@ class Bytes(click.ParamType):  # type: ignore[type-arg]
         return size or self.fail(f"{value!r} is not a size such as 500M or 4G", param, ctx)
 
 
+class Keep(click.ParamType):  # type: ignore[type-arg]
+    name = "K|auto"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if value == "auto" else click.FloatRange(0, 1).convert(value, param, ctx)
+
+
 def _group(name: str, record: Any, *options: Decorator) -> Decorator:
     def decorate(function: Command) -> Command:
         @functools.wraps(function)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from normtools.calibration.commit import commit, require_representable, shifts
 from normtools.calibration.estimators import estimate
-from normtools.calibration.validation import KEEP_GRID, Scorer, Validate
+from normtools.calibration.validation import KEEP_GRID, Scorer, Validate, scorer_for
 from normtools.data.batches import Forward, Mask
 from normtools.engine.outputs import compare
 from normtools.engine.passes import Engine, Sweep, engine_for
@@ -29,7 +29,7 @@ def recalibrate(
     data: Any,
     *,
     method: Method = "auto",
-    keep: float | None = None,
+    keep: float | Literal["auto"] | None = None,
     validate: Validate | None = None,
     forward: Forward | None = None,
     mask: Mask = None,
@@ -50,6 +50,7 @@ def recalibrate(
         method: `auto` is exact if the activations fit in `memory` and otherwise pools waves. `exact` takes
             more passes instead. `pooled`, `average` and `ema` go batch by batch, as training does.
         keep: The share of the stored statistics that stays. Default 0, or the best one with `validate`.
+            `auto` picks one without labels, for a classifier that returns logits.
         validate: Labelled data, or a function from the model to a score (higher is better). The model
             changes only if that improves the score.
         forward: `forward(model, batch)` replaces the usual call.
@@ -74,10 +75,12 @@ def recalibrate(
         options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
         with engine_for(model, data, memory=memory, progress=progress, peers=peers, **options) as engine:
             job = _Job(engine, norms, method)
-            if validate is None:
+            if validate is None and keep != "auto":
                 best, validation = job.measure(float(keep or 0)), None
             else:
-                best, validation = job.search(Scorer(engine, validate, data), keep)
+                engine.allow_rereading()
+                shares = KEEP_GRID if keep is None or keep == "auto" else (float(keep),)
+                best, validation = job.search(scorer_for(engine, validate, data), shares)
             samples, batches = engine.totals()
             masks = sorted(set().union(*peers.exchange(engine.feed.masks)))
             repeatable = all(peers.exchange(engine.feed.repeatable))
@@ -116,8 +119,8 @@ def recalibrate(
 def _check(method: str, keep: object, peers: Peers) -> None:
     if method not in get_args(Method):
         raise ArgumentError(f"method is {method!r}; choose from {', '.join(get_args(Method))}")
-    if keep is not None and not (isinstance(keep, Real) and 0 <= float(keep) <= 1):
-        raise ArgumentError(f"keep is {keep!r}; give a share from 0 to 1, or let validate choose it")
+    if keep not in (None, "auto") and not (isinstance(keep, Real) and 0 <= float(keep) <= 1):
+        raise ArgumentError(f"keep is {keep!r}; give a share from 0 to 1, or 'auto'")
     if method == "ema" and peers.size > 1:
         raise ArgumentError("ema depends on the order of batches, which ranks do not share; choose another method")
 
@@ -160,12 +163,10 @@ class _Job:
         if method == "exact":
             engine.allow_rereading()
 
-    def search(self, scorer: Scorer, keep: float | None) -> tuple[_Candidate, Validation]:
-        model = self._engine.caller.model
-        self._engine.allow_rereading()
+    def search(self, scorer: Scorer, shares: Sequence[float]) -> tuple[_Candidate, Validation]:
         self.notes += scorer.notes
-        stored = scorer(model)
-        candidates = [self.measure(share, scorer) for share in (KEEP_GRID if keep is None else (float(keep),))]
+        stored = scorer()
+        candidates = [self.measure(share, scorer) for share in shares]
         trials = (Trial(1.0, stored), *(Trial(c.keep, c.score) for c in candidates))
         best = max(candidates, key=lambda candidate: candidate.score)  # Ties go to the smaller change.
         if best.score <= stored:
@@ -192,7 +193,7 @@ class _Job:
         if scorer is None:
             self._compare(found)
         else:
-            found.score = scorer(engine.caller.model)
+            found.score = scorer()
         for writer in writers:
             writer.restore()
         return found

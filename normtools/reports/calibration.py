@@ -72,7 +72,7 @@ class CalibrationReport(Report):
         if self.validation:
             size = f" on {count(self.validation.samples, 'sample')}" if self.validation.samples else ""
             scores = [f"{t.keep:g}{' (stored)' if t.keep == 1 else ''}: {t.score:.4g}" for t in self.validation.trials]
-            notes.append(f"Validation {self.validation.metric}{size}, by keep: {'; '.join(scores)}.")
+            notes.append(f"{self.validation.metric.capitalize()}{size}, by keep: {'; '.join(scores)}.")
         elif self.changed:
             if self.predictions_compared:
                 verdict += (

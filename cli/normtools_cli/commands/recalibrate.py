@@ -6,6 +6,7 @@ import click
 import normtools as nt
 from normtools_cli.options import (
     DataOptions,
+    Keep,
     ModelOptions,
     OutputOptions,
     data_options,
@@ -24,7 +25,10 @@ from normtools_cli.results import check_outputs
     help="Labelled data. Searches for the best --keep, and changes nothing if nothing helps.",
 )
 @click.option(
-    "--keep", type=click.FloatRange(0, 1), metavar="K", help="Share of the stored statistics that stays, 0 to 1."
+    "--keep",
+    type=Keep(),
+    metavar="K|auto",
+    help="Share of the stored statistics that stays, 0 to 1. auto picks it without labels.",
 )
 @click.option(
     "--method", type=click.Choice(["auto", "exact", "pooled", "average", "ema"]), default="auto", help="Default: auto."
