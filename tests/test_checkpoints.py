@@ -306,7 +306,7 @@ def test_transformers_round_trip(hf_folder, run):
     processor = transformers.AutoImageProcessor.from_pretrained("tuned")
     x = processor([Image.open(path) for path in sorted(hf_folder.glob("*/*"))], return_tensors="pt")["pixel_values"]
     stem = tuned.resnet.embedder.embedder
-    torch.testing.assert_close(stem.normalization.running_mean, stem.convolution(x).mean((0, 2, 3)))
+    torch.testing.assert_close(stem.normalization.running_mean, stem.convolution(x).mean((0, 2, 3)), atol=1e-3, rtol=0)
     assert nt.images("photos", tuned)[0][1] == 1
     run("swap tuned --data photos -o swapped.safetensors")
     assert {

@@ -244,6 +244,7 @@ def test_swapped_models_suit_func_compile_export_and_pickle(to):
         pictures(5),
     )
     nt.swap(model, to, data=x)
+    torch.compiler.reset()
     expected = model(x)
     torch.testing.assert_close(
         torch.func.vmap(lambda sample: model(sample[None])[0])(x), expected, atol=1e-4, rtol=1e-4
