@@ -52,7 +52,7 @@ class _Convolution:
         # Its own checks make the plain convolution the one that rejects a wrong input.
         if usual and self._packed is not None and x.shape[1] == self._conv.in_channels and self._fits(x):
             return self._run(x, self._packed, bias)
-        plain = nn.Conv2d._conv_forward(self._conv, x, weight, bias)
+        plain: Tensor = nn.Conv2d._conv_forward(self._conv, x, weight, bias)
         if usual and not self._tried:
             self._tried = True
             self._pack(x, weight, bias, plain)

@@ -20,7 +20,9 @@ def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list
         writers = {
             value.module
             for old, value in flow.overwrites
-            if old.module and list(old.module.parameters(recurse=False)) and value.module not in old.module.modules()
+            if old.module
+            and list(old.module.parameters(recurse=False))
+            and value.module not in set(old.module.modules())
         }
         switchable = [m for m in model.modules() if m in writers and getattr(m, "inplace", None) is True]
         if not switchable or len(switchable) < len(writers):
