@@ -100,6 +100,16 @@ def test_manifest_version_1_still_opens():
     ]
 
 
+def test_pickled_models_of_the_first_release_still_open():
+    """The fixture names every class of ours that such a pickle can hold, and must never be regenerated."""
+    held = torch.load(FIXTURES / "pickled-b7531d9.pt", weights_only=False)
+    for name, expected in zip(("loaded", "edited"), held["y"], strict=True):
+        torch.testing.assert_close(outputs(held[name], held["x"]), expected, atol=1e-4, rtol=1e-4)
+    nt.save(held["loaded"], "again.safetensors")
+    assert manifest("again.safetensors")["edits"] == manifest(FIXTURES / "v1.safetensors")["edits"]
+    assert [layer.after for layer in nt.unfreeze(held["edited"]).layers] == ["BatchNormAct2d"]
+
+
 @pytest.mark.parametrize(
     "rename",
     [
