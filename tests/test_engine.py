@@ -9,16 +9,14 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import normtools as nt
-from normtools.engine import memory, pilot, thrift
+from normtools.engine import memory, profile
 from support import DEVICES, Net, assert_exact, assert_statistics, cnn, pictures, received, tiny_timm, unchanged
 
 
 @pytest.fixture
 def shortcuts(monkeypatch):
     """Make tiny models take the paths that are meant for large ones."""
-    monkeypatch.setattr(pilot, "_PIECE_BYTES", 2**14)
-    monkeypatch.setattr(pilot, "_WORTH_SKIPPING", 1)
-    monkeypatch.setattr(thrift, "_WORTH_IT", 1)
+    monkeypatch.setattr(profile, "_PIECE_BYTES", 2**14)
 
 
 def two_norms(function):
@@ -107,7 +105,7 @@ def test_shortcuts_are_taken_and_stay_exact(name, shortcuts):
     model.register_forward_pre_hook(lambda module, args: whole.append(len(args[0]) == 8))
     assert nt.recalibrate(model, x.split(8)).exact
     assert min(sizes) < 8
-    assert sum(whole) <= 5  # The pilot and the self-check, and no fallback.
+    assert sum(whole) == 4 + 5  # The predictions beforehand and the self-check, and no fallback.
     assert_exact(model, [x])
 
 
@@ -190,7 +188,7 @@ def test_data_too_large_to_keep(monkeypatch):
         def __iter__(self):
             return (torch.randn(8, 3, 12, 12, generator=self.generator) for _ in range(3))
 
-    monkeypatch.setattr("normtools.engine.passes._ALWAYS_CACHED", 1)
+    monkeypatch.setattr("normtools.engine.plan._ALWAYS_CACHED", 1)
     model, x = cnn(), pictures()
     with unchanged(model), pytest.raises(nt.DataError, match="only once"):
         nt.recalibrate(model, iter(x.split(8)), method="exact", memory=1)

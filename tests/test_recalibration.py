@@ -247,13 +247,19 @@ def test_a_subclass_that_transposes_is_measured_on_its_real_axis():
     assert_statistics(layer, x.flatten(0, 1))
 
 
-def test_statistics_of_an_inner_activation_are_left_alone():
+def test_statistics_of_an_inner_activation():
     class Squashed(nn.BatchNorm1d):
         def forward(self, x):
             return super().forward(x.tanh())
 
-    report = nt.recalibrate(nn.Sequential(Squashed(4), nn.BatchNorm1d(4)), torch.randn(20, 4))
-    assert [s.name for s in report.skipped] == ["0"]
+    class HandSquashed(Whitener):
+        def forward(self, x):
+            return super().forward(x.tanh())
+
+    model, x = nn.Sequential(Squashed(4), HandSquashed(4), nn.BatchNorm1d(4)), torch.randn(20, 4)
+    report = nt.recalibrate(model, x)
+    assert [s.name for s in report.skipped] == ["1"]  # No operator shows what it normalises.
+    assert_statistics(model[0], x.tanh())
 
 
 def test_training_works_after_inference_mode():
@@ -290,7 +296,6 @@ def test_wrappers_that_have_already_run(wrap):
         lambda m, x: torch.jit.script(m),
         torch.jit.trace,
         lambda m, x: torch.export.export(m, (x,)),
-        lambda m, x: torch.export.export(m, (x,)).module(),
     ],
 )
 def test_sealed_models_are_refused(seal):

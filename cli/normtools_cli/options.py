@@ -103,7 +103,7 @@ class OutputOptions:
 weights_option = click.option(
     "--weights", metavar="NAME", help="State dict to take from a training checkpoint: ema, model or its key."
 )
-device_option = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
+device_option = click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or mps.")
 layers_option = click.option(
     "--layers",
     metavar="GLOB",

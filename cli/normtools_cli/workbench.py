@@ -18,11 +18,10 @@ from normtools.data.array_set import ARRAY_SUFFIXES, arrays
 from normtools.data.image_set import images
 from normtools.data.samples import Samples
 from normtools.data.traits import declared_example
-from normtools.engine.stations import with_statistics
 from normtools.errors import ArgumentError, brief
+from normtools.layers.devices import resolve_device
 from normtools.layers.history import description_of, set_description
-from normtools.layers.state import resolve_device
-from normtools.layers.walk import Patterns, nothing_to_do
+from normtools.layers.walk import Patterns, nothing_to_do, with_statistics
 from normtools.reports.base import Report
 from normtools_cli.options import DataOptions, ModelOptions, OutputOptions
 from normtools_cli.results import deliver

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from normtools.data.batches import Batch
-from normtools.data.feed import Feed
+from normtools.data.source import BatchSource
 from normtools.engine.outputs import scores
-from normtools.engine.passes import Engine
+from normtools.engine.plan import Engine
 from normtools.errors import ArgumentError, DataError, count, warn
-from normtools.layers.state import sandbox
+from normtools.layers.devices import Device
+from normtools.layers.state import isolated, sandbox
 
 Validate = Iterable[Any] | Callable[[Any], Any] | torch.utils.data.Dataset[Any]
 KEEP_GRID = (0.95, 0.9, 0.8, 0.6, 0.3, 0.0)
@@ -30,44 +31,46 @@ class Scorer:
         self.notes: list[str] = []
 
     def __call__(self) -> float:
-        score = self._score()
+        with isolated(self._engine.runner.model):
+            score = self._score()
         return -math.inf if math.isnan(score) else score
 
     def _score(self) -> float:
         raise NotImplementedError
 
     def _logits(self, batch: Batch) -> Tensor:
-        found = [s for output in self._engine.predict([batch]) if (s := scores(output)) is not None]
-        if sum(map(len, found)) != batch.samples or found[0].shape[1] < 2:
+        found = scores(self._engine.runner(batch))
+        if found is None or len(found) != batch.samples or found.shape[1] < 2:
             raise DataError(
                 f"the model's output is not class scores shaped (N, classes); select them with forward=, {_REMEDY}"
             )
-        return torch.cat(found).cpu()
+        return found.cpu()
 
     def _means(self, samples: int, *totals: Any) -> list[Any]:
         """Each total over all ranks, per sample."""
-        self.samples, *sums = map(sum, zip(*self._engine.peers.exchange((samples, *totals)), strict=True))
+        self.samples, *sums = map(sum, zip(*self._engine.communicator.exchange((samples, *totals)), strict=True))
         if not self.samples:
             raise DataError("the data to score on is empty; check its path, and that a generator is not used up")
         return [total / self.samples for total in sums]
 
 
-def scorer_for(engine: Engine, validate: Validate | None, data: object) -> Scorer:
+def scorer_for(engine: Engine, validate: Validate | None, data: object, home: Device) -> Scorer:
+    """`home` is where a scoring function expects the model, if the engine has moved it."""
     if validate is None:
         return _Information(engine)
     if callable(validate) and not isinstance(validate, Iterable):
-        return _Function(engine, validate)
+        return _Function(engine, validate, home)
     return _Accuracy(engine, validate, data)
 
 
 class _Function(Scorer):
-    def __init__(self, engine: Engine, function: Callable[[Any], Any]) -> None:
+    def __init__(self, engine: Engine, function: Callable[[Any], Any], home: Device) -> None:
         super().__init__(engine)
-        self._function = function
+        self._function, self._home = function, home
 
     def _score(self) -> float:
-        model, peers = self._engine.caller.model, self._engine.peers
-        with sandbox(model):  # The function may call train(), and must not disturb the next trial.
+        model, communicator = self._engine.runner.model, self._engine.communicator
+        with sandbox(model, self._home):  # The function may call train(), and must not disturb the next trial.
             value = self._function(model)
         try:
             score = float(value)
@@ -75,7 +78,7 @@ class _Function(Scorer):
             raise ArgumentError(
                 f"validate returned {type(value).__name__}; return one number, higher for better"
             ) from None
-        return sum(peers.exchange(score)) / peers.size
+        return sum(communicator.exchange(score)) / communicator.size
 
 
 class _Accuracy(Scorer):
@@ -83,12 +86,12 @@ class _Accuracy(Scorer):
 
     def __init__(self, engine: Engine, labelled: object, data: object) -> None:
         super().__init__(engine)
-        self._feed = Feed(labelled, engine.caller)
-        self._feed.cache_limit = engine.feed.cache_limit
-        own, calibration = self._feed.own, engine.feed.own
+        self._source = BatchSource(labelled, engine.runner)
+        self._source.cache_limit = engine.source.cache_limit
+        own, calibration = self._source.own, engine.source.own
         if own is not None and own.label_problem:
             raise DataError(f"validation needs labels: {own.label_problem}")
-        self.notes += [*self._feed.notes, *([own.label_note] if own is not None and own.label_note else [])]
+        self.notes += [*self._source.notes, *([own.label_note] if own is not None and own.label_note else [])]
         shared = len(own.identities & calibration.identities) if own is not None and calibration is not None else 0
         if shared or labelled is data:
             overlap = f"{count(shared, 'sample') if shared else 'all samples'} in common"
@@ -97,7 +100,7 @@ class _Accuracy(Scorer):
 
     def _score(self) -> float:
         right = seen = 0
-        for batch in self._feed:
+        for batch in self._source:
             if batch.labels is None:
                 raise DataError(
                     f"validation batch {batch.index} has no labels; give (x, y) pairs or a labels key, {_REMEDY}"
@@ -124,8 +127,8 @@ class _Information(Scorer):
     metric = "information without labels"
 
     def _score(self) -> float:
-        seen, entropy, total = 0, 0.0, torch.zeros((), dtype=torch.float64)
-        for batch in self._engine.feed:
+        seen, entropy, total = 0, 0.0, torch.zeros((), dtype=torch.float64, device="cpu")
+        for batch in self._engine.source:
             p = self._logits(batch).double().softmax(1)
             seen, entropy, total = seen + len(p), entropy + float(torch.special.entr(p).sum()), total + p.sum(0)
         mean_entropy, marginal = self._means(seen, entropy, total)

@@ -12,7 +12,7 @@ from normtools.errors import CheckpointError, NormToolsError, brief, some, warn
 from normtools.formats.config import Description
 from normtools.formats.keys import COUNTER
 from normtools.formats.manifest import Architecture
-from normtools.layers.state import same_random_state
+from normtools.layers.process import same_random_state
 
 # Settings that would make a library read other files, or fetch and run code.
 _UNSAFE = (

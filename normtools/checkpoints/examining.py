@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from normtools.checkpoints.loading import Factory, Loaded
     from normtools.data.batches import Forward
-    from normtools.layers.state import Device
+    from normtools.layers.devices import Device
     from normtools.reports.diagnosis import DiffReport
 
 

@@ -105,7 +105,7 @@ def open_model(
 
 
 def _description(checkpoint: Checkpoint, needed: bool) -> Description:
-    """A config.json that happens to lie beside the file says nothing about a model that the caller built."""
+    """A config.json that happens to lie beside the file says nothing about a model that the runner built."""
     return checkpoint.describe() if needed or checkpoint.manifest else Description()
 
 

@@ -17,7 +17,7 @@ _REMEDY = "pass the architecture that it was saved from, without edits of its ow
 
 
 def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, momentum: bool) -> None:
-    """`momentum` also restores that training setting, which a caller's own model may have chosen anew."""
+    """`momentum` also restores that training setting, which a runner's own model may have chosen anew."""
     chains: dict[str, list[Edit]] = {}
     for edit in manifest.edits:
         chains.setdefault(edit.layer, []).append(replace(edit, layer=""))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from normtools.data.traits import first_layer
 from normtools.errors import DataError, some
+from normtools.layers.devices import CPU
 from normtools.layers.trees import leaves, map_tensors, tensors
 from normtools.layers.walk import unwrap
 
@@ -42,6 +44,10 @@ class Batch:
     def nbytes(self) -> int:
         return sum(t.numel() * t.element_size() for t in tensors((self.payload, self.masks))) or self.samples
 
+    @property
+    def shapes(self) -> tuple[torch.Size, ...]:
+        return tuple(t.shape for t in tensors(self.payload))
+
     def slice(self, start: int, stop: int) -> "Batch":
         payload, masks, labels = map_tensors(lambda t: t[start:stop], (self.payload, self.masks, self.labels))
         return replace(self, payload=payload, masks=masks, labels=labels, samples=min(stop, self.samples) - start)
@@ -52,7 +58,7 @@ class Batch:
         return [self.slice(start, start + size) for start in range(0, self.samples, size)]
 
 
-class Caller:
+class ModelRunner:
     """Adapts batches to one model, and runs them on its device."""
 
     def __init__(
@@ -64,24 +70,29 @@ class Caller:
         self._required = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._dtype = next((t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), None)
-        self._takes_images = isinstance(first_layer(model), nn.Conv2d)
+        first = first_layer(model)
+        self._image_channels = first.in_channels if isinstance(first, nn.Conv2d) else None
 
     def adapt(self, index: int, raw: Any) -> Batch:
         raw = map_tensors(lambda t: t, raw, _from_numpy)
-        head = raw[0] if isinstance(raw, (list, tuple)) and raw else raw
+        only_images = self._required <= 1 and self._is_image_list(raw, strict=True)
+        head = raw[0] if isinstance(raw, (list, tuple)) and raw and not only_images else raw
         payload = raw if self._forward else self._arguments(raw, head)
         inputs = tensors(payload)
-        # Detectors take a list of images of different sizes.
-        listed = self._takes_images and isinstance(head, (list, tuple)) and {t.ndim for t in tensors(head)} == {3}
-        if inputs and inputs[0].ndim and not listed:
+        listed = _graphs(head) or self._listed_images(head)
+        if listed:
+            samples = listed
+        elif inputs and inputs[0].ndim:
             samples = len(inputs[0])
-        elif self._forward or listed:
+        elif self._forward:
             samples = len(head) if isinstance(head, (list, tuple)) else 1
         else:
             raise DataError(f"batch {index} is a {type(raw).__name__} with no batch of tensors in it; pass forward=")
         masks = self._masks(raw, head)
         labels = next((raw[key] for key in LABEL_KEYS if key in raw), None) if isinstance(raw, Mapping) else None
-        if isinstance(raw, (list, tuple)) and len(raw) > max(1, 0 if self._forward else self._required):
+        if head is raw and _graphs(raw) and not isinstance(raw, Mapping):
+            labels = getattr(raw, "y", None)
+        elif head is not raw and len(raw) > max(1, 0 if self._forward else self._required):
             labels = next((t for t in raw[1:][::-1] if isinstance(t, Tensor) and t.ndim == 1), raw[-1])
         sliceable = (
             bool(inputs)
@@ -96,18 +107,37 @@ class Caller:
         usable = isinstance(labels, Tensor) and labels.shape[:1] == (samples,)
         return Batch(index, payload, samples, masks, labels if usable else None, sliceable)
 
-    def __call__(self, batch: Batch, copy: bool = True) -> Any:
+    def __call__(self, batch: Batch, context: AbstractContextManager[object] | None = None) -> Any:
         """Inputs are copied, because models may change them in place and batches are run again."""
         main = None if self._forward else next(iter(tensors(batch.payload)), None)
 
         def place(tensor: Tensor) -> Tensor:
-            cast = tensor is main and tensor.is_floating_point() and self._dtype is not None
-            return tensor.detach().to(self.device, self._dtype if cast else None, copy=copy)
+            unsupported = tensor.dtype == torch.float64 and self.device.type == "mps"
+            cast = (tensor is main and tensor.is_floating_point()) or unsupported
+            return tensor.detach().to(self.device, self._dtype if cast else None, copy=True)
 
         payload = map_tensors(place, batch.payload)
-        return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
+        with context or nullcontext():
+            return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
+
+    def _listed_images(self, node: Any) -> int | None:
+        """Detectors take a list of images of different sizes, perhaps under a key."""
+        if isinstance(node, Mapping):
+            node = next((value for value in node.values() if tensors(value)), None)
+        return len(node) if self._is_image_list(node, strict=False) else None
+
+    def _is_image_list(self, node: Any, strict: bool) -> bool:
+        """Of images, or of records that begin with one. `strict` rules out an (input, target) pair."""
+        if not isinstance(node, (list, tuple)) or not node or self._image_channels is None:
+            return False
+        images = [image for item in node if isinstance(item, (Tensor, Mapping)) for image in tensors(item)[:1]]
+        if len(images) != len(node) or any(image.ndim != 3 for image in images):
+            return False
+        return not strict or all(len(x) == self._image_channels and x.dtype == images[0].dtype for x in images)
 
     def _arguments(self, raw: Any, head: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self._required > 1 and _graphs(head) and not isinstance(head, Mapping):  # As forward(x, edge_index).
+            return (), {name: value for name in self._names if (value := getattr(head, name, None)) is not None}
         if isinstance(raw, (list, tuple)) and self._required > 1 and not isinstance(head, Mapping):
             nested = isinstance(head, (list, tuple)) and len(head) == self._required
             return tuple(head if nested else raw[: self._required]), {}
@@ -142,7 +172,11 @@ class Caller:
             given = {key: head[key] for key in MASK_KEYS if isinstance(head, Mapping) and key in head}
         else:
             given = {"mask": self._mask(raw)}
-        masks = {name: torch.as_tensor(mask) for name, mask in given.items() if mask is not None}
+        masks = {
+            name: mask if isinstance(mask, Tensor) else torch.tensor(mask, device=CPU)
+            for name, mask in given.items()
+            if mask is not None
+        }
         for name, mask in masks.items():
             if mask.ndim < 2 or (mask.dtype != torch.bool and not bool(((mask == 0) | (mask == 1)).all())):
                 raise DataError(
@@ -152,6 +186,17 @@ class Caller:
         return {name: mask.bool() for name, mask in masks.items()}
 
 
+def _graphs(node: Any) -> int | None:
+    """How many graphs or point clouds a batch joins. Its axis 0 counts their nodes instead."""
+    if isinstance(node, Mapping):
+        owners = node.get("batch") if "edge_index" in node else None
+        return int(owners.max()) + 1 if isinstance(owners, Tensor) and owners.numel() else None
+    for name in ("num_graphs", "batch_size"):  # As in PyTorch Geometric; as in DGL and spconv.
+        if isinstance(number := getattr(node, name, None), int):
+            return number
+    return 1 if hasattr(node, "edge_index") else None
+
+
 def _from_numpy(leaf: object) -> object:
     numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub"
     return torch.from_numpy(np.array(leaf, order="C")) if numeric else leaf
@@ -159,6 +204,6 @@ def _from_numpy(leaf: object) -> object:
 
 def example_call(model: nn.Module, example: Any, device: torch.device, forward: Forward | None) -> Callable[[], Any]:
     """A function that runs the model on one example batch."""
-    caller = Caller(model, device, forward, False)
-    batch = caller.adapt(0, example)
-    return lambda: caller(batch)
+    runner = ModelRunner(model, device, forward, False)
+    batch = runner.adapt(0, example)
+    return lambda: runner(batch)

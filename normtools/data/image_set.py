@@ -96,8 +96,8 @@ class ImageSet(Samples):
         if len(set(sizes)) == 1:
             return super().collate(items)
         height, width = (max(side) for side in zip(*sizes, strict=True))
-        pixels = torch.zeros(len(items), len(items[0][0]), height, width)
-        mask = torch.zeros(len(items), height, width, dtype=torch.long)
+        pixels = items[0][0].new_zeros(len(items), len(items[0][0]), height, width)
+        mask = pixels.new_zeros(len(items), height, width, dtype=torch.long)
         for i, ((image, _), (h, w)) in enumerate(zip(items, sizes, strict=True)):
             pixels[i, :, :h, :w], mask[i, :h, :w] = image, 1
         return {"pixel_values": pixels, "pixel_mask": mask}, torch.tensor([label for _, label in items])

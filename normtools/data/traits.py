@@ -110,10 +110,10 @@ def declared_example(model: nn.Module, shape: tuple[int, ...] | None = None, sam
     generator = torch.Generator().manual_seed(0)
     main_input = getattr(unwrap(model), "main_input_name", None)
     if isinstance(first_layer(model), nn.Embedding) and (shape or main_input == "input_ids"):
-        return torch.randint(2, (samples, *(shape or (7,))), generator=generator)
+        return torch.randint(2, (samples, *(shape or (7,))), generator=generator, device="cpu")
     if shape is None and (settings := preprocessing_of(model)):
         shape = settings.input_size
     if shape is None and main_input == "pixel_values":
         size = getattr(unwrap(model).config, "image_size", 224)
         shape = (image_channels(model) or 3, *((size, size) if isinstance(size, int) else size))
-    return None if shape is None else torch.randn((samples, *shape), generator=generator)
+    return None if shape is None else torch.randn((samples, *shape), generator=generator, device="cpu")

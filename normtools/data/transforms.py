@@ -61,7 +61,7 @@ def _numbers(values: Any) -> tuple[float, ...]:
 
 def normalise(pixels: Tensor, settings: Preprocessing) -> Tensor:
     """8-bit channels-first pixels as the model's input."""
-    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (settings.mean, settings.std))
+    mean, std = (torch.tensor(values, device=pixels.device).view(-1, 1, 1) for values in (settings.mean, settings.std))
     return pixels.float().div_(255).sub_(mean).div_(std)
 
 
@@ -100,6 +100,6 @@ class Transform:
 
     def finish(self, resized: Any) -> Tensor:
         if self._processor is None:
-            return normalise(torch.as_tensor(resized), self._settings).contiguous()
+            return normalise(torch.as_tensor(resized, device="cpu"), self._settings).contiguous()
         pixels: Tensor = self._processor(resized, return_tensors="pt")["pixel_values"][0]
         return pixels

@@ -1,6 +1,8 @@
 """Carry a padding mask to layers whose input has been strided, pooled or flattened."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,7 +11,21 @@ from torch import Tensor, nn
 from normtools.errors import DataError
 
 _pooling = nn.modules.pooling
-WINDOWED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _pooling._MaxPoolNd, _pooling._AvgPoolNd)
+_WINDOWED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _pooling._MaxPoolNd, _pooling._AvgPoolNd)
+_current: ContextVar["Masks | None"] = ContextVar("masks", default=None)  # Each greenlet has its own.
+
+
+@contextmanager
+def carrying_masks(model: nn.Module) -> Iterator[None]:
+    def carry(module: nn.Module, args: tuple[Any, ...], output: object) -> None:
+        if (masks := _current.get()) and args and isinstance(output, Tensor):
+            masks.carry(module, args[0].shape[2:], output.shape[2:])
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, _WINDOWED):
+                stack.enter_context(module.register_forward_hook(carry))
+        yield
 
 
 class Masks:
@@ -18,6 +34,13 @@ class Masks:
     def __init__(self, given: dict[str, Tensor], device: torch.device) -> None:
         self._given = {name: mask.to(device) for name, mask in given.items()}
         self._by_size = {tuple(mask.shape[1:]): mask for mask in self._given.values()}
+
+    def __enter__(self) -> "Masks":
+        self._token = _current.set(self if self._given else None)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _current.reset(self._token)
 
     def carry(self, module: Any, before: Sequence[int], after: Sequence[int]) -> None:
         """Follow a convolution or pooling, so that each sample keeps the length it would have had alone."""

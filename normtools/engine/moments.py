@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from normtools.layers.devices import float64
 from normtools.reports.statistics import Statistics
 
 _LANES = 1024
@@ -49,8 +50,9 @@ def measure(x: Tensor, mask: Tensor | None = None) -> Moments:
     x = widened(x)
     axes = (0, *range(2, x.ndim))
     if mask is not None:
-        x, real = x.double(), mask.unsqueeze(1)
-        size = mask.sum(dtype=torch.float64)
+        x = float64(x)
+        real = mask.to(x.device).unsqueeze(1)
+        size = real.sum(dtype=torch.float64)
         mean = x.where(real, 0).sum(axes, keepdim=True) / size.clamp_min(1)
         return Moments(size, mean.flatten(), (x - mean).where(real, 0).square_().sum(axes) / size.clamp_min(1))
     if x.is_cpu:
@@ -84,19 +86,19 @@ def per_sample(x: Tensor, mask: Tensor | None, samples: int) -> tuple[Tensor, Te
     x = widened(x).movedim(1, -1).reshape(samples, -1, x.shape[1])
     if mask is None:
         mean = x.mean(1, keepdim=True)
-        return mean[:, 0].double(), (x - mean).square_().mean(1).double()
+        return float64(mean[:, 0]), float64((x - mean).square_().mean(1))
     real = mask.reshape(samples, -1, 1)
     size = real.sum(1, keepdim=True).clamp_min(1)
     mean = x.where(real, 0).sum(1, keepdim=True) / size
-    return mean[:, 0].double(), ((x - mean).where(real, 0).square_().sum(1) / size[:, 0]).double()
+    return float64(mean[:, 0]), float64((x - mean).where(real, 0).square_().sum(1) / size[:, 0])
 
 
 def merge(parts: Sequence[Moments]) -> Moments:
     """Chan's formula for many sets at once: the variance within them plus the variance between them."""
     channels = parts[0].mean.shape[-1]
     means = [part.mean.reshape(-1, channels) for part in parts]
-    mean = torch.cat(means).double()
-    var = torch.cat([part.var.reshape(-1, channels) for part in parts]).double()
+    mean = float64(torch.cat(means))
+    var = float64(torch.cat([part.var.reshape(-1, channels) for part in parts]))
     weights = torch.cat([mean.new_ones(len(rows)) * part.size for rows, part in zip(means, parts, strict=True)])
     weights = weights / weights.sum().clamp_min(1)
     centre = (weights[:, None] * mean).sum(0)

@@ -1,193 +1,263 @@
-"""Settle every station on one set of batches, so that each sees what the finished model would give it."""
+"""Finalize every site on one set of batches, so that each sees what the finished model would give it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import partial
-from typing import Any
 
-import torch
+from torch import Tensor
 
 from normtools.data.batches import Batch
-from normtools.engine.lockstep import Lockstep
+from normtools.engine import self_check
+from normtools.engine.communicator import Communicator, ShortcutFailed
+from normtools.engine.executors import ObservedModel, Run, run_in_lockstep, run_sequentially
 from normtools.engine.moments import Moments, merge
-from normtools.engine.peers import Peers, ShortcutFailed
-from normtools.engine.pilot import Pilot
-from normtools.engine.stations import NonFinite, Station, Tally
-from normtools.engine.taps import Enough, Run, Taps
+from normtools.engine.observers import Input, MomentAccumulator, Observer, Observers
+from normtools.engine.outputs import predictions
+from normtools.engine.profile import ModelProfile, dependencies
+from normtools.engine.sites import Site
 
-_PREVIEW_SAMPLES = 32
+_QAT_ROUNDS = 3  # Further ones gain little, and need not settle.
+_MOST_ROUNDS = 6
+_MOST_TRACED = 16
 
 
-def leading(batches: Iterable[Batch]) -> list[Batch]:
-    """The first few batches: those that the self-check replays, and whose predictions are compared."""
-    found, samples = [], 0
-    for batch in batches:
-        found.append(batch)
-        samples += batch.samples
-        if samples >= _PREVIEW_SAMPLES:
-            break
-    return found
+class ExecutionMode(IntEnum):
+    SEQUENTIAL = 0
+    LOCKSTEP = 1
+    MICRO_BATCHES = 2  # Lockstep, with channels-last weights and split batches.
+
+
+@dataclass
+class Setup:
+    """What all the waves of a sweep share, as long as the mode holds."""
+
+    model: ObservedModel
+    observers: Observers[Observer]
+    communicator: Communicator
+    mode: ExecutionMode
+    profile: ModelProfile
+    preview: set[int]  # The numbers of the batches whose predictions are wanted.
+    sampler: self_check.Sampler = field(default_factory=self_check.Sampler)
+
+    def split(self, batch: Batch) -> list[Batch]:
+        allowed = self.mode == ExecutionMode.MICRO_BATCHES and self.sampler.may_split(batch)
+        return batch.split(self.profile.piece_size(batch) if allowed else None)
 
 
 class Wave:
-    """One attempt. Stations' totals change only at `commit`, so a failed attempt can be dropped.
+    """One attempt. The observers' totals change only at `commit`, so a failed attempt can be dropped.
+
+    Args:
+        fits: Whether lockstep can take the batches through these sites within the memory budget.
+        advance: Moves the progress bar on by so many samples.
 
     Attributes:
-        irregular: Stations that were called twice in a pass, or in an order that allows no exact result.
-        outputs: The model's outputs for the leading batches, if they are still valid.
-        verified: The self-check ran; `was_split` says whether it covered micro-batches.
+        late: Sites that a lockstep pass called again after it had finalized them.
+        gaps: If a plain pass has checked all batches, how far each site was from what it then received.
+        predictions: For the preview batches, if a check has seen them since the last change.
     """
 
     def __init__(
         self,
-        taps: Taps,
-        stations: Sequence[Station],
-        pilot: Pilot,
-        peers: Peers,
-        device: torch.device,
-        split: Callable[[Batch], list[Batch]],
+        setup: Setup,
+        batches: Iterable[Batch],
+        fits: Callable[[list[Site]], bool],
         advance: Callable[[float], object],
     ) -> None:
-        self._taps, self._stations, self._pilot, self._peers = taps, stations, pilot, peers
-        self._device, self._split, self._advance = device, split, advance
-        self._tallies = [Tally(station) for station in stations]
-        self._order = list(dict.fromkeys(i for order in peers.exchange(pilot.order) for i in order))
-        self._open = set(range(len(stations)))
-        self.irregular: set[int] = set()
-        self.outputs: list[Any] | None = None
+        self._setup, self._batches, self._fits, self._advance = setup, batches, fits, advance
+        self._model, self._observers, self._communicator = setup.model, setup.observers, setup.communicator
+        self._order = self._communicator.union(setup.profile.calls)
+        self._final: set[Site] = set()
+        self._moments: dict[Site, Moments] = {}
+        self._examples: dict[int, Batch] = {}  # A batch for each path through the model.
+        self._needs_proof = self._reads_ahead = False
+        self.late: set[Site] = set()
+        self.gaps: dict[Site, float] | None = None
+        self.predictions: dict[int, Tensor | None] = {}
         self.passes = 0
-        self.verified = self.was_split = False
 
-    def solve(self, batches: Iterable[Batch], fits: Callable[[list[int]], bool], check: bool) -> None:
-        """Go one layer per pass until the remaining layers fit in memory, and then in lockstep."""
-        self._solve(batches, fits, check)
-        if self.irregular and (regular := set(self._order) - self.irregular):
-            # Pooling moved those layers after the others had been measured behind them.
-            for index in regular:
-                self._stations[index].forget()
-                self._tallies[index] = Tally(self._stations[index])
-            self._open = regular
-            self._solve(batches, fits, False)
+    def solve(self, *, exact: bool, prove: bool) -> None:
+        """With `exact`, a site that is called twice gets a pass of its own; otherwise its calls are pooled.
+
+        One lockstep pass in which no site is late needs only its self-check. With `prove`, anything else is
+        checked on all batches, and repeated while that may help.
+        """
+        repeated = [site for site, calls in self._setup.profile.calls.items() if calls > 1]
+        alone = set(self._communicator.union(repeated)) if exact else set()
+        rounds: list[tuple[dict[Site, float], dict[Site, Moments]]] = []
+        while True:
+            self._finalize_all(alone)
+            if self.late and not exact:  # Pooling moved those sites after the others had been measured behind them.
+                self._reopen(set(self._order) - self.late)
+                self._finalize_all(alone)
+            if not (prove and (self._needs_proof or self._reads_ahead or (exact and self.late))):
+                return
+            self.gaps = self._check_all()
+            if _worst(self.gaps) <= self_check.tolerance(self._model):
+                return
+            rounds.append((self.gaps, dict(self._moments)))
+            learned = self._reorder() or (exact and not self.late <= alone)
+            if len(rounds) >= (_MOST_ROUNDS if learned else _QAT_ROUNDS if self._reads_ahead else 0):
+                break
+            alone |= self.late if exact else set()
+            self._reopen(self._order)
+        self.gaps, best = min(rounds, key=lambda each: _worst(each[0]))
+        self._moments.clear()
+        for site, moments in best.items():
+            self._act(site, moments)
 
     def commit(self) -> None:
-        for station, tally in zip(self._stations, self._tallies, strict=True):
-            station.total = tally.total
+        for site in self._moments:
+            self._observers[site].total = self._total(site)
 
-    def _solve(self, batches: Iterable[Batch], fits: Callable[[list[int]], bool], check: bool) -> None:
-        while self._open:
-            if all(self._peers.exchange(fits(sorted(self._open)))):
-                self._lockstep(list(batches), check)
-                break
-            target = next((index for index in self._order if index in self._open), None)
-            if not self._one_layer(batches, target) and target is None:
-                break
-        self.irregular = set().union(*self._peers.exchange(self.irregular))
-        if self.irregular:
-            self.outputs = None
-
-    def _settle(self, index: int) -> None:
-        self._tallies[index].settle(self._peers, self._device)
-        self._open.discard(index)
-
-    def _record(self, run: Run, index: int, moments: Moments) -> None:
-        self._tallies[index].add(run.batch.index, moments)
-        self._advance(run.batch.samples / max(len(self._order), 1))
-
-    def _one_layer(self, batches: Iterable[Batch], target: int | None) -> bool:
-        """One plain pass that measures one station. Returns whether it met stations that the pilot had not."""
-        met: dict[int, None] = {}
-
-        def visit(run: Run, index: int, measure: Callable[[], Moments]) -> None:
-            if index in self._open and index not in self._order:
-                met[index] = None
-            if index == target:
-                if run.visited & self._open:  # Behind itself, or behind a layer that is still to change.
-                    self.irregular.add(index)
-                self._record(run, index, measure())
-                if index in self._pilot.stoppable:
-                    raise Enough
-
-        self.passes += 1
-        for batch in batches:
-            self._taps.run(batch, visit)
-        if target is not None:
-            self._settle(target)
-        new = list(dict.fromkeys(index for found in self._peers.exchange(list(met)) for index in found))
-        self._order += new
-        return bool(new)
-
-    def _lockstep(self, batches: list[Batch], check: bool) -> None:
-        lockstep, todo = Lockstep(), frozenset(self._open)
-        pieces = [piece for batch in batches for piece in self._split(batch)]
-        split = [batch for batch in batches if len(self._split(batch)) > 1]
-        preview = leading(batches)
-        checked = {batch.index: batch for batch in (*preview, *split[:1]) if check and len(pieces) > 1}
-        seen: dict[int, list[Moments]] = {}
-
-        def visit(run: Run, index: int, measure: Callable[[], Moments]) -> None:
-            if index not in todo:
-                return
-            moments = measure()
-            self._record(run, index, moments)
-            if run.batch.index in checked:
-                seen.setdefault(index, []).append(moments)
-            elif index in self._pilot.stoppable and index in self._open and todo <= run.visited | {index}:
-                raise Enough
-            if index in self._open:
-                lockstep.pause(index)
+    def _finalize_all(self, alone: set[Site]) -> None:
+        """In lockstep where that is possible, and otherwise one site in each pass."""
+        while (pending := [site for site in self._order if site not in self._final]) or not self.passes:
+            together = list(itertools.takewhile(lambda site: site not in alone, pending))
+            possible = self._setup.mode > ExecutionMode.SEQUENTIAL and (together or not pending)
+            if all(self._communicator.exchange(bool(possible) and self._fits(together))):
+                self._lockstep_pass(set(pending) - set(together))
             else:
-                self.irregular.add(index)
+                self._sequential_pass(pending[0] if pending else None)
+            self.passes += 1
 
-        def job(piece: Batch) -> None:
-            self._taps.run(piece, visit, thrifty=True)
+    def _sequential_pass(self, target: Site | None) -> None:
+        gathered, sequences = MomentAccumulator(), set[tuple[Site, ...]]()
 
-        def release(waiting: list[int]) -> int | None:
-            stops = [index for found in self._peers.exchange(waiting) for index in found]
-            self._order += [index for index in dict.fromkeys(stops) if index not in self._order]
-            stop = min(stops, key=self._order.index, default=None)
-            if stop is not None:
-                self._settle(stop)
-            return stop
+        def visit(run: Run, site: Site, given: Input) -> None:
+            if site == target:
+                gathered.add(run.batch.index, self._observe(site, given))
 
-        self.passes += 1
-        try:
-            lockstep.run([partial(job, piece) for piece in pieces], release)
-        except NonFinite:
-            if self._pilot.thrift.overwrite or any(self._pilot.thrift.release.values()):
-                raise ShortcutFailed("a discarded activation may have been used after all") from None
-            raise
-        if checked:
-            self.outputs = self._check(list(checked.values()), seen)[: len(preview)]
-            self.verified, self.was_split = True, bool(split)
-        # Layers that no pass waited at, and later calls of layers that were called twice.
-        late = self._peers.exchange([index for index in todo if self._tallies[index].pending])
-        for index in sorted(set().union(*late)):
-            self._settle(index)
+        run_sequentially(self._model, self._batches, visit, lambda run, _: sequences.add(tuple(run.watch.calls)))
+        self._extend_order(sequences)
+        self._needs_proof = True
+        if target is not None:
+            self._finalize(target, gathered)
 
-    def _check(self, batches: list[Batch], seen: dict[int, list[Moments]]) -> list[Any]:
-        """Replay whole batches, and give their outputs. Every station must receive what it did in lockstep."""
-        replayed: dict[int, list[Moments]] = {}
-        todo = set(seen) | self._open
+    def _lockstep_pass(self, postponed: set[Site]) -> None:
+        batches, ignored, setup = list(self._batches), self._final | postponed, self._setup
+        gathered: dict[Site, MomentAccumulator] = defaultdict(MomentAccumulator)
+        measured: dict[int, dict[Site, list[Moments]]] = defaultdict(lambda: defaultdict(list))
+        runs: dict[int, list[Run]] = defaultdict(list)
+        late, sequences = set[Site](), set[tuple[Site, ...]]()
 
-        def visit(run: Run, index: int, measure: Callable[[], Moments]) -> None:
-            if index in todo:
-                replayed.setdefault(index, []).append(measure())
+        def visit(run: Run, site: Site, given: Input) -> bool:
+            if site in ignored:
+                return False
+            moments = self._observe(site, given)
+            gathered[site].add(run.batch.index, moments)
+            measured[run.batch.index][site].append(moments)
+            if site in self._final:
+                late.add(site)
+            elif site not in self._order:
+                sequences.add((*run.watch.calls, site))
+            return site not in self._final
 
-        outputs = [self._taps.run(batch, visit) for batch in batches]
-        tolerance = _tolerance(self._stations, self._device)
-        if replayed.keys() != seen.keys() or not all(
-            _same(merge(seen[i]), merge(replayed[i]), tolerance) for i in seen
-        ):
-            raise ShortcutFailed("a plain replay gave other activations")
-        return outputs
+        def release(waiting: list[Site]) -> Site | None:
+            site = min(self._extend_order(sequences, waiting), key=self._order.index, default=None)
+            sequences.clear()
+            if site is not None:
+                self._finalize(site, gathered[site])
+            return site
+
+        def done(run: Run, output: object) -> None:
+            runs[run.batch.index].append(run)
+
+        fastest = setup.mode == ExecutionMode.MICRO_BATCHES
+        pieces = [piece for batch in batches for piece in setup.split(batch)]
+        run_in_lockstep(self._model, pieces, visit, done, release, setup.profile.locks, channels_last=fastest)
+        self._final |= set(self._order) - postponed  # Also those that no batch reached.
+        self._reads_ahead |= any(
+            self._communicator.exchange(any(r.watch.reads_ahead for own in runs.values() for r in own))
+        )
+        if fastest or not self._reads_ahead:  # Otherwise a replay must differ, and `_check_all` says by how much.
+            totals = {site: self._total(site) for site in self._moments}
+            chosen = setup.sampler.choose(batches, runs, setup.preview)
+            if not self_check.agrees(
+                self._model, self._observers, chosen, runs, measured, totals, self._keep_predictions
+            ):
+                raise ShortcutFailed("a plain replay gave other activations")
+        for site in self._communicator.union(late):
+            self.late.add(site)
+            self._finalize(site, gathered[site])
+
+    def _check_all(self) -> dict[Site, float]:
+        """Run the finished model plainly, and compare what each site receives with what it was finalized on."""
+        gathered: dict[Site, MomentAccumulator] = defaultdict(MomentAccumulator)
+
+        def visit(run: Run, site: Site, given: Input) -> None:
+            gathered[site].add(run.batch.index, self._observers[site].measure(given))
+
+        def done(run: Run, output: object) -> None:
+            self._reads_ahead |= run.watch.reads_ahead
+            self._keep_predictions(run, output)
+            if len(self._examples) < _MOST_TRACED:
+                self._examples.setdefault(run.watch.path, run.batch)
+
+        run_sequentially(self._model, self._batches, visit, done)
+        self._reads_ahead = any(self._communicator.exchange(self._reads_ahead))
+        self._extend_order([tuple(gathered)])
+        found = {site: self._merged(site, gathered[site]) for site in self._order}
+        return {
+            site: self_check.gap(self._moments[site], moments) if moments and site in self._moments else math.inf
+            for site, moments in found.items()
+            if moments or site in self._moments
+        }
+
+    def _reorder(self) -> bool:
+        """Put each site behind those that it depends on, as far as no cycle forbids. Returns whether any moved."""
+        edges = set(self._communicator.union(e for b in self._examples.values() for e in dependencies(self._model, b)))
+        before, rest, self._order = self._order, list(self._order), []
+        while rest:
+            ready = (site for site in rest if not any((site, other.layer) in edges for other in rest))
+            self._order.append(next(ready, rest[0]))
+            rest.remove(self._order[-1])
+        return self._order != before
+
+    def _extend_order(self, sequences: Iterable[tuple[Site, ...]], waiting: Collection[Site] = ()) -> list[Site]:
+        """Put each new site right behind the one that came before it. Returns the `waiting` sites of all ranks."""
+        messages = self._communicator.exchange((sorted(sequences, key=repr), waiting))
+        for sequence in (sequence for own, _ in messages for sequence in own):
+            for previous, site in itertools.pairwise((None, *sequence)):
+                if site is not None and site not in self._order:
+                    self._order.insert(0 if previous is None else self._order.index(previous) + 1, site)
+        return [site for _, own in messages for site in own]
+
+    def _observe(self, site: Site, given: Input) -> Moments:
+        self._advance(given.samples / max(self._setup.profile.calls.total(), 1))
+        return self._observers[site].observe(given)
+
+    def _merged(self, site: Site, gathered: MomentAccumulator) -> Moments | None:
+        return self._communicator.merged(gathered.merged(partial(self._observers.non_finite, site)))
+
+    def _finalize(self, site: Site, gathered: MomentAccumulator) -> None:
+        self._final.add(site)
+        if moments := self._merged(site, gathered):
+            self._act(site, moments)
+
+    def _act(self, site: Site, moments: Moments) -> None:
+        self._moments[site] = moments
+        self._observers[site].finalize(self._total(site))
+        self.predictions.clear()
+
+    def _total(self, site: Site) -> Moments:
+        """With the earlier waves."""
+        return merge([part for part in (self._observers[site].total, self._moments[site]) if part is not None])
+
+    def _reopen(self, sites: Iterable[Site]) -> None:
+        for site in sites:
+            self._final.discard(site)
+            self._moments.pop(site, None)
+            self._observers[site].reset()
+
+    def _keep_predictions(self, run: Run, output: object) -> None:
+        if run.batch.index in self._setup.preview:
+            self.predictions[run.batch.index] = predictions(output)
 
 
-def _tolerance(stations: Sequence[Station], device: torch.device) -> float:
-    """Kernels round differently for different batch sizes, and more so in reduced precision."""
-    halves = any(t.element_size() < 4 and t.is_floating_point() for s in stations for t in s.module.buffers())
-    return 3e-2 if halves or torch.is_autocast_enabled(device.type) else 2e-4
-
-
-def _same(a: Moments, b: Moments, tolerance: float) -> bool:
-    spread = b.var.mean() + 1e-6 * b.mean.square().mean()
-    means_agree = (a.mean - b.mean).square().mean() <= tolerance**2 * spread
-    return bool(a.size == b.size) and bool(means_agree & ((a.var - b.var).abs().mean() <= tolerance * spread))
+def _worst(gaps: dict[Site, float]) -> float:
+    return max(gaps.values(), default=0.0)

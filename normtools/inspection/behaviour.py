@@ -8,17 +8,22 @@ from typing import Any
 from torch import nn
 
 from normtools.data.batches import Forward, example_call
+from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.inspection.findings import finding
 from normtools.inspection.placement import dropout_before, origin, placements
 from normtools.layers import catalog
-from normtools.layers.flow import Call, trace
+from normtools.layers.devices import Device, resolve_device
+from normtools.layers.flow import Call, Value, trace
+from normtools.layers.operators import BATCH_NORMS
 from normtools.layers.probe import probe
-from normtools.layers.state import Device, resolve_device, sandbox
+from normtools.layers.state import sandbox
 from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm, paths, require_values
 from normtools.reports.inspection import Behaviour, Finding, LayerInfo
 
 _FEW_VALUES = 8
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_RESET_BUFFERS = (*STATISTICS, COUNTER, "weight", "bias")
 _NEVER_INSIDE_A_NORM = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
 
 
@@ -28,6 +33,7 @@ class Observation:
     names: dict[nn.Module, list[str]]
     calls: dict[nn.Module, list[Call]]
     behaviour: dict[nn.Module, Behaviour]
+    readers: dict[nn.Module, list[Value]]  # The operations that read each layer's running variance.
 
     def __post_init__(self) -> None:
         self._modules = {norm.module for norm in self.norms}
@@ -35,6 +41,8 @@ class Observation:
 
     def complete(self, norm: Norm, info: LayerInfo) -> tuple[LayerInfo, list[Finding]]:
         """Add what was seen to what the catalog says."""
+        if norm.module not in self.calls and self.readers.get(norm.module):
+            return self._used_without_a_call(info, self.readers[norm.module]), []
         if norm.module not in self.calls:
             message = "The example never reached it in eval mode, so it is unused or for training only."
             return replace(info, calls=0), [finding("not-reached", norm.name, message)]
@@ -71,6 +79,21 @@ class Observation:
             )
         return info, [finding(code, norm.name, message) for code, message in problems]
 
+    def _used_without_a_call(self, info: LayerInfo, readers: list[Value]) -> LayerInfo:
+        """As in an exported graph or a supernet. There is then no forward to probe."""
+        uses = [reader for reader in readers if reader.op in BATCH_NORMS]
+        if not uses:
+            return replace(info, calls=0)
+        shape, source = uses[0].layout.shape, origin(uses[0].inputs[0])
+        return replace(
+            info,
+            axes=(0, *range(2, len(shape))) if info.kind == "batch" else info.axes,
+            input_shape=shape,
+            calls=len({use.inputs[0] for use in uses}),
+            fed_by=self._describe(source.module, source.op),
+            values_per_channel=math.prod(shape) // max(shape[1], 1),
+        )
+
     def _describe(self, module: nn.Module | None, op: str | None) -> str:
         if op is None:
             return "input"
@@ -88,7 +111,9 @@ def observe(
     strangers = [m for m in names if m not in inside_norms and _could_be_norm(m, by_module)]
     with sandbox(model, device):
         run = example_call(model, example, resolve_device(device, model), forward)
-        calls = trace(model, run, [*by_module, *strangers]).calls
+        flow = trace(model, run, [*by_module, *strangers])
+        calls, held = flow.calls, {module: catalog.own_tensor(module, "running_var") for module in by_module}
+        readers = {m: value.users for m, var in held.items() if var is not None and (value := flow.known(var))}
 
     behaviour: dict[nn.Module, Behaviour] = {}
     probed: dict[str, tuple[Behaviour, bool]] = {}
@@ -103,7 +128,7 @@ def observe(
     # A wrapper around a norm behaves like one, but it is the inner module that normalises.
     found = [by_module[m] for m in names if m in by_module]
     found = [n for n in found if n in known or not any(c in by_module for c in list(n.module.modules())[1:])]
-    return Observation(found, names, calls, behaviour)
+    return Observation(found, names, calls, behaviour, readers)
 
 
 def _could_be_norm(module: nn.Module, known: dict[nn.Module, Norm]) -> bool:
@@ -113,13 +138,25 @@ def _could_be_norm(module: nn.Module, known: dict[nn.Module, Norm]) -> bool:
 
 
 def _signature(module: nn.Module, call: Call) -> str:
-    """Equal for layers that must behave alike, so that each sort is probed once."""
-    parts = [
-        (id(type(m)), [(k, v) for k, v in vars(m).items() if k[0] != "_" or isinstance(v, (int, float, str))])
-        for m in module.modules()
-    ]
-    held = [(name, t.shape) for name, t in (*module.named_parameters(), *module.named_buffers())]
-    return repr((parts, held, call.arguments, [t.dtype for t in tensors(call.arguments)]))
+    """Equal only for layers that must behave alike, so that each sort is probed once."""
+    parts: list[object] = [call.arguments]
+    for name, each in module.named_modules():
+        settings = {key: value for key, value in vars(each).items() if key not in _REGISTRIES}
+        # The probe sets these tensors itself, so only their shapes count.
+        reset = {key: t for key, t in each._buffers.items() if key in _RESET_BUFFERS} | each._parameters
+        other = {key: t for key, t in each._buffers.items() if key not in reset}
+        shapes = {key: None if t is None else t.shape for key, t in reset.items()}
+        parts.append((name, id(type(each)), shapes, _exactly(settings), _exactly(other)))
+    return repr((parts, [t.dtype for t in tensors(call.arguments)]))
+
+
+def _exactly(value: object, depth: int = 4) -> object:
+    """Plain values as they are, and anything else by its identity, since a repr may leave things out."""
+    if isinstance(value, dict) and depth:
+        return [_exactly(item, depth - 1) for item in value.items()]
+    if isinstance(value, (list, tuple, set, frozenset)) and depth:
+        return [_exactly(item, depth - 1) for item in value]
+    return value if isinstance(value, (int, float, str, type(None))) else (type(value), id(value))
 
 
 def _disagreements(info: LayerInfo, seen: Behaviour) -> Iterator[tuple[str, str]]:

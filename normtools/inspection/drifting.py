@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from normtools.data.batches import Batch, Forward, Mask
+from normtools.engine.executors import Run
 from normtools.engine.moments import Moments, as_statistics, measure, merge, per_sample
-from normtools.engine.outputs import compare
-from normtools.engine.passes import Engine, engine_for
-from normtools.engine.stations import Writer, with_statistics
+from normtools.engine.observers import Input, Observers, RunningStatsObserver, StoredStatistics
+from normtools.engine.outputs import Comparison
+from normtools.engine.plan import Engine, engine_for
+from normtools.engine.sites import ObserverHooks, Site
 from normtools.errors import DataError, count
-from normtools.layers.state import Device
-from normtools.layers.walk import Norm, Patterns, nothing_to_do
-from normtools.reports.base import label
+from normtools.layers.devices import Device
+from normtools.layers.walk import Patterns, nothing_to_do, with_statistics
+from normtools.reports.base import Skipped, label
 from normtools.reports.diagnosis import ChannelDrift, DriftReport, LayerDrift
 from normtools.reports.statistics import DEFAULT_EPS, Shift, rms
 from normtools.reports.surgery import Agreement
@@ -52,27 +54,28 @@ def drift(
         raise nothing_to_do("measure", skipped)
     options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
     with engine_for(model, data, memory=memory, progress=progress, **options) as engine:
-        gauges = [_Gauge(norm) for norm in norms]
+        hooks, stored = ObserverHooks(norms), [StoredStatistics(norm) for norm in norms]
+        gauges = Observers(hooks, lambda site: _DriftObserver(stored[site.layer], site.channels))
         first: list[Batch] = []
-        sweep = engine.sweep(gauges, _noting_first(engine.feed, first))
+        sweep = engine.sweep(gauges, _noting_first(engine.source, first))
         samples, batches = engine.totals()
         if samples < 2:
             raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")
-        for gauge in gauges:
-            gauge.restore()
-        agreement, variations = _batch_statistics(engine, gauges, first)
-    skipped += [reason for gauge in gauges if (reason := gauge.skipped())]
-    results = [
-        gauge.result(gauge.total, depth, samples, variations[depth])
-        for depth, gauge in enumerate(gauges)
-        if gauge.total is not None and not gauge.skipped()
-    ]
+        agreement, variations = _batch_statistics(engine, hooks, stored, first)
+    results = []
+    for depth, norm in enumerate(norms):
+        sites = gauges.measured(depth)
+        if not sites:
+            skipped.append(Skipped(norm.name, hooks.why_unmeasured(depth)))
+        for site, gauge, total in sites:
+            name = norm.name if len(sites) == 1 else f"{norm.name}[{site.channels.start}:{site.channels.stop}]"
+            results.append(gauge.result(name, total, depth, samples, variations.get(site)))
     if not results:
         raise nothing_to_do("measure", skipped)
     ranked = sorted((layer for layer, _ in results), key=lambda layer: (not layer.drifted, -layer.distance))
-    notes = [*engine.feed.notes, *engine.notes]
+    notes = [*engine.source.notes, *engine.notes]
     notes += [f"The data went in {sweep.waves} waves, so the figures are approximate."] if sweep.waves > 1 else []
-    notes += [f"Only real positions counted, as given by {name}." for name in sorted(engine.feed.masks)]
+    notes += [f"Only real positions counted, as given by {name}." for name in sorted(engine.source.masks)]
     frozen = any(norm.entry.kind == "frozen_batch" for norm in norms)
     command = "normtools inspect MODEL --deep"
     if ranked[0].drifted:
@@ -109,29 +112,32 @@ def _verdict(ranked: Sequence[LayerDrift]) -> str:
     )
 
 
-class _Gauge(Writer):
+class _DriftObserver(RunningStatsObserver):
     """Also notes how whole samples differ, since the positions within one are not independent."""
 
-    def __init__(self, norm: Norm) -> None:
-        super().__init__(norm)
+    def __init__(self, layer: StoredStatistics, channels: range) -> None:
+        super().__init__(layer, channels)
+        self._numbers, self._eps = channels, layer.norm.eps
         self._centre: Tensor | None = None
         self._spread: Moments | None = None
 
-    def measure(self, x: Tensor, mask: Tensor | None, samples: int) -> Moments:
-        mean, var = per_sample(x, mask, samples)
+    def observe(self, given: Input) -> Moments:
+        mean, var = per_sample(*given)
         if self._centre is None:
             stored = self.stored[0]
             self._centre = stored.where(stored.isfinite(), mean.mean(0))
         offset = mean - self._centre
         spread = measure(torch.cat([offset, var + offset.square(), var + offset.square() + offset], 1))
         self._spread = merge([spread, *filter(None, [self._spread])])
-        return measure(x, mask)
+        return self.measure(given)
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._spread = None
 
-    def result(self, total: Moments, depth: int, samples: int, variation: float | None) -> tuple[LayerDrift, Shift]:
-        shift = Shift(as_statistics(*self.stored), as_statistics(total.mean, total.unbiased_var), self.norm.eps)
+    def result(
+        self, name: str, total: Moments, depth: int, samples: int, variation: float | None
+    ) -> tuple[LayerDrift, Shift]:
+        shift = Shift(as_statistics(*self.stored), as_statistics(total.mean, total.unbiased_var), self._eps)
         distance, mean_shift, scale_shift = shift.summary()
         per_sample_noise = self._noise(total)
         noise = per_sample_noise / math.sqrt(samples)
@@ -139,13 +145,18 @@ class _Gauge(Writer):
         moves = [math.hypot(*move) for move in shift.channels()]
         worst = tuple(
             ChannelDrift(
-                c, moves[c], shift.before.mean[c], shift.after.mean[c], shift.before.var[c], shift.after.var[c]
+                self._numbers[c],
+                moves[c],
+                shift.before.mean[c],
+                shift.after.mean[c],
+                shift.before.var[c],
+                shift.after.var[c],
             )
             for c in sorted(range(len(moves)), key=lambda c: -moves[c])[:3]
         )
         drifted = distance > threshold
         return LayerDrift(
-            self.norm.name, depth, distance, mean_shift, scale_shift, noise, threshold, drifted, variation, worst
+            name, depth, distance, mean_shift, scale_shift, noise, threshold, drifted, variation, worst
         ), shift
 
     def _noise(self, total: Moments) -> float:
@@ -156,7 +167,7 @@ class _Gauge(Writer):
         # The squares were taken about a provisional centre; this moves them to the measured mean.
         gap, covariance = total.mean - self._centre, (of_sum - of_mean - of_square) / 2
         of_var = (of_square - 4 * gap * covariance + 4 * gap.square() * of_mean).clamp_min(0)
-        var = total.var + (self.norm.eps or DEFAULT_EPS)
+        var = total.var + (self._eps or DEFAULT_EPS)
         return float((of_mean / var + of_var / (4 * var.square())).mean().sqrt())
 
 
@@ -170,23 +181,29 @@ def _noting_first(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batc
 
 
 def _batch_statistics(
-    engine: Engine, gauges: Sequence[_Gauge], batches: list[Batch]
-) -> tuple[Agreement, list[float | None]]:
+    engine: Engine, hooks: ObserverHooks, stored: Sequence[StoredStatistics], batches: list[Batch]
+) -> tuple[Agreement, dict[Site, float]]:
     """Run with each batch's own statistics, as training does: how outputs differ, and how batches vary."""
-    stored = [engine.caller(batch) for batch in batches]
-    writers = [Writer(gauge.norm) for gauge in gauges]
-    seen: list[list[Moments]] = [[] for _ in writers]
+    observers = Observers(hooks, lambda site: RunningStatsObserver(stored[site.layer], site.channels))
+    seen: dict[Site, list[Moments]] = {}
+    comparison = Comparison()
 
-    def visit(index: int, moments: Moments) -> None:
-        seen[index].append(writers[index].use_batch(moments))
+    def visit(site: Site, moments: Moments) -> None:
+        seen.setdefault(site, []).append(observers[site].use_batch(moments))
 
-    own = list(engine.each_batch(writers, batches, visit, "Comparing"))
-    variations: list[float | None] = []
-    for writer, parts in zip(writers, seen, strict=True):
-        if writer.total is None or len(parts) < 2:
-            variations.append(None)
-            continue
-        whole = as_statistics(writer.total.mean, writer.total.var)
-        distances = [Shift(whole, as_statistics(p.mean, p.var), writer.norm.eps).summary()[0] for p in parts[:32]]
-        variations.append(rms(distances))
-    return compare(stored, own, sum(batch.samples for batch in batches)), variations
+    def restore() -> None:
+        for layer in stored:
+            layer.restore()
+
+    def compare(run: Run, output: object) -> None:
+        restore()
+        comparison.add(engine.runner(run.batch), output, run.batch.samples)
+
+    restore()
+    engine.each_batch(observers, batches, visit, "Comparing", compare)
+    variations = {}
+    for site, parts in seen.items():
+        if len(parts) > 1:
+            whole, eps = as_statistics(*merge(parts)[1:]), stored[site.layer].norm.eps
+            variations[site] = rms([Shift(whole, as_statistics(p.mean, p.var), eps).summary()[0] for p in parts[:32]])
+    return comparison.result(), variations

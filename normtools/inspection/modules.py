@@ -8,27 +8,33 @@ from torch import nn
 from normtools.data.batches import Forward
 from normtools.inspection.behaviour import observe
 from normtools.inspection.findings import StoredNorm, check_buffers, stored_norm
+from normtools.layers.devices import Device
+from normtools.layers.graphs import GraphNorm, graph_norms
 from normtools.layers.records import own_tensors, record
-from normtools.layers.state import Device
 from normtools.layers.walk import Norm, norms, unwrap
 from normtools.reports.inspection import InspectionReport
 
 
-def describe(norm: Norm) -> StoredNorm:
-    info, tensors = stored_norm(record(norm), own_tensors(norm.module))
+def describe(norm: Norm, node: GraphNorm | None = None) -> StoredNorm:
+    """For a layer of an exported graph, `node` has the settings."""
+    settings, training = record(norm), norm.module.training
+    if node:
+        settings, training = replace(settings, class_name="aten.batch_norm", momentum=node.momentum), node.training
+    info, tensors = stored_norm(settings, own_tensors(norm.module))
     flags = [parameter.requires_grad for parameter in norm.module.parameters(recurse=False)]
-    info = replace(info, mode="train" if norm.module.training else "eval", requires_grad=any(flags) if flags else None)
+    info = replace(info, mode="train" if training else "eval", requires_grad=any(flags) if flags else None)
     return StoredNorm(info, tensors)
 
 
 def inspect_module(model: nn.Module, example: Any, forward: Forward | None, device: Device) -> InspectionReport:
     known = norms(model)
     source = type(unwrap(model)).__name__
+    in_graphs = {node.module: node for node in graph_norms(model)}
     if example is None:
-        described = [describe(norm) for norm in known]
+        described = [describe(norm, in_graphs.get(norm.module)) for norm in known]
         return InspectionReport(source, "module", tuple(d.info for d in described), tuple(check_buffers(described)))
     seen = observe(model, known, example, forward, device)
-    described = [describe(norm) for norm in seen.norms]
+    described = [describe(norm, in_graphs.get(norm.module)) for norm in seen.norms]
     pairs = [seen.complete(norm, d.info) for norm, d in zip(seen.norms, described, strict=True)]
     findings = (*check_buffers(described), *(finding for _, found in pairs for finding in found))
     return InspectionReport(source, "behaviour", tuple(info for info, _ in pairs), findings)

@@ -1,33 +1,55 @@
-"""Find which axis of its input a hand-written BatchNorm's statistics describe."""
+"""Find out how a hand-written BatchNorm uses its statistics. Call these inside a sandbox."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from normtools.layers.operators import batch_norm_call, storage_of
+from normtools.layers.state import isolated
 from normtools.layers.trees import map_tensors, tensors
 from normtools.layers.walk import Norm
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-def channel_axis(norm: Norm, x: Tensor, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> int | None:
-    """Call inside a sandbox. None if the statistics describe something else, such as an inner activation.
+
+def reaches_operator(norm: Norm, arguments: Arguments) -> bool:
+    """Whether the layer's forward gives its statistics, or a slice of them, to the batch_norm operator."""
+    used = []
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if call := batch_norm_call(func, args, kwargs or {}):
+                used.append(storage_of(call.mean))
+            return func(*args, **(kwargs or {}))
+
+    args, kwargs = map_tensors(torch.clone, arguments)
+    with isolated(norm.module), Recorder():
+        norm.module.forward(*args, **kwargs)
+        return any(storage is storage_of(norm.statistics[0]) for storage in used)
+
+
+def channel_axis(norm: Norm, x: Tensor, arguments: Arguments) -> int | None:
+    """The axis of x that the statistics describe. None if it is something else, such as an inner activation.
 
     On the right axis, and only there, shifting and scaling the input and the statistics together leaves
-    the output as it was. A subclass that transposes before calling its base is the usual reason to ask.
+    the output as it was.
     """
     if norm.entry.reduces is not None:
         return 1
     mean, var = norm.statistics
     saved = mean.clone(), var.clone()
     generator = torch.Generator().manual_seed(0)
-    noise = 8 * torch.randn(x.shape, generator=generator).to(x)
-    shift = 8 * torch.randn(mean.numel(), generator=generator).to(x)
+    noise = 8 * torch.randn(x.shape, generator=generator, device="cpu").to(x)
+    shift = 8 * torch.randn(mean.numel(), generator=generator, device="cpu").to(x)
 
     def output(value: Tensor, centre: Tensor, variance: float) -> Tensor:
         mean.copy_(centre.view(mean.shape))
         var.fill_(variance)
-        args, kwargs = map_tensors(lambda t: value.clone() if t is x else t, arguments)
-        return tensors(norm.module.forward(*args, **kwargs))[0].float()
+        args, kwargs = map_tensors(lambda t: (value if t is x else t).clone(), arguments)
+        with isolated(norm.module):
+            return next(t for t in tensors(norm.module.forward(*args, **kwargs)) if t.is_floating_point()).float()
 
     try:
         expected = output(noise, torch.zeros_like(shift), 64)

@@ -13,15 +13,9 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
+from normtools.layers.operators import METADATA, operator_name
 from normtools.layers.trees import map_tensors, tensors
 
-# These read a tensor's shape or type but not its values.
-_METADATA = {
-    *("__get__", "__len__", "size", "dim", "ndimension", "numel", "stride", "is_contiguous", "is_complex"),
-    *("is_floating_point", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty"),
-    "untyped_storage",
-}
-_TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
 _FIRST_ARGUMENT_ONLY = {"reshape_as", "view_as", "expand_as", "type_as", "to"}
 
 
@@ -63,17 +57,11 @@ class Call:
 
     Attributes:
         arguments: Shapes only: the tensors are on the meta device.
-        clock: Values made from here on have at least this clock.
-        live: All that the pass had made and still held when the call began, with its bytes.
-        allocated: The bytes of all that it had made, freed or not.
     """
 
     input: Value
     layout: Layout
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    clock: int
-    live: dict[Value, int]
-    allocated: int
     output: Value | None = None
     output_shape: tuple[int, ...] | None = None
 
@@ -82,10 +70,9 @@ class Flow(TorchFunctionMode):
     """Use `trace` to make one.
 
     Attributes:
-        allocated: The bytes of all tensors made so far.
-        largest: The bytes of the largest of them.
+        largest: The bytes of the largest tensor made so far.
+        peak: The most bytes that the pass has held at once.
         overwrites: For each in-place operation, the value before and after it.
-        reads_values: Values reached Python, so that the path taken may depend on the data.
     """
 
     def __init__(self) -> None:
@@ -95,14 +82,13 @@ class Flow(TorchFunctionMode):
         self._values: dict[StorageWeakRef, Value] = {}
         self._sizes: dict[StorageWeakRef, int] = {}
         self._count = 0
-        self.allocated = self.largest = 0
-        self.reads_values = False
+        self.largest = self.peak = 0
         self.overwrites: list[tuple[Value, Value]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        op = getattr(func, "__name__", str(func))
-        if op in _METADATA:
+        op = operator_name(func)
+        if op in METADATA:
             return func(*args, **kwargs)
         given = _dense(args[:1] if op in _FIRST_ARGUMENT_ONLY else (args, kwargs))
         inputs, versions = [self._value(t) for t in given], [_version(t) for t in given]
@@ -113,9 +99,7 @@ class Flow(TorchFunctionMode):
         made = [t for t in outputs if _storage(t) not in storages]
         for tensor in made:
             size = self._sizes[_storage(tensor)] = tensor.untyped_storage().nbytes()
-            self.allocated, self.largest = self.allocated + size, max(self.largest, size)
-        self.reads_values |= op in _TO_PYTHON
-        for tensor in made:
+            self.largest, self.peak = max(self.largest, size), max(self.peak, self.held())
             self._values[_storage(tensor)] = self._new(op, inputs, Layout.of(tensor))
         for tensor, old, version in zip(given, inputs, versions, strict=True):
             if _version(tensor) != version:
@@ -127,11 +111,12 @@ class Flow(TorchFunctionMode):
 
     def known(self, tensor: Tensor) -> Value | None:
         """The value of a tensor that took part in the pass."""
-        return self._values.get(_storage(tensor))
+        return self._values.get(_storage(tensor)) if _dense(tensor) else None
 
-    def _live(self) -> dict[Value, int]:
+    def held(self) -> int:
+        """The bytes of all that the pass has made and not yet freed."""
         self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()}
-        return {self._values[storage]: size for storage, size in self._sizes.items()}
+        return sum(self._sizes.values())
 
     def _value(self, tensor: Tensor) -> Value:
         storage = _storage(tensor)
@@ -158,9 +143,7 @@ def trace(model: nn.Module, run: Callable[[], object], watched: Collection[nn.Mo
         call = None
         if module in watched and (given := _dense((args, kwargs))):
             arguments = map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs))
-            call = Call(
-                flow._value(given[0]), Layout.of(given[0]), arguments, flow._count, flow._live(), flow.allocated
-            )
+            call = Call(flow._value(given[0]), Layout.of(given[0]), arguments)
             flow.calls.setdefault(module, []).append(call)
         open_calls.append(call)
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from normtools.layers.catalog import FUSED, own_tensor, running_statistics
-from normtools.layers.state import sandbox, substitute
+from normtools.layers.devices import CPU
+from normtools.layers.state import sandbox, set_mode, substitute
 from normtools.layers.trees import map_tensors, tensors
 from normtools.reports.inspection import Behaviour, Kind
 
@@ -25,7 +26,7 @@ def probe(module: nn.Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]) 
     Returns:
         The measurements, and whether the module normalises at all.
     """
-    with sandbox(module, "cpu", copy_all=True), torch.autocast("cpu", enabled=False):
+    with sandbox(module, CPU), CPU, torch.autocast("cpu", enabled=False):
         prober = _Prober(module, arguments)
         for shape in prober.shapes():
             if _attempt(partial(prober.accepts, shape)):
@@ -48,7 +49,7 @@ class _Prober:
         # Not float64 by default: torch's RMSNorm takes its default eps from the dtype.
         self.dtype = torch.float64 if self.seen.dtype == torch.float64 else torch.float32
         self.generator = torch.Generator().manual_seed(0)
-        substitute(module, lambda _, t: t.to(self.dtype) if t.is_floating_point() else t)
+        substitute(module, lambda t: t.to(self.dtype) if t.is_floating_point() else t)
         for name, child in module.named_children():
             if name in FUSED or type(child).__module__.endswith((".activation", ".dropout")):
                 module._modules[name] = nn.Identity()
@@ -59,7 +60,7 @@ class _Prober:
         for name, value in (("running_mean", 0), ("running_var", 1)):
             if (statistic := own_tensor(module, name)) is not None:
                 statistic.fill_(value)
-        self.x = torch.empty(0)
+        self.x = torch.empty(0, device=CPU)
 
     def shapes(self) -> Iterator[tuple[int, ...]]:
         """An axis of size 1 shows nothing, so try larger ones first. A few samples are enough."""
@@ -71,7 +72,7 @@ class _Prober:
         yield seen
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
-        self.x = torch.randn(shape, generator=self.generator, dtype=self.dtype)
+        self.x = torch.randn(shape, generator=self.generator, dtype=self.dtype, device=CPU)
         return self.run(self.x, train=False).shape == shape
 
     def run(self, x: Tensor, train: bool = True) -> Tensor:
@@ -84,7 +85,7 @@ class _Prober:
             if tensor is self.seen:
                 return x.clone()
             shape = x.shape if tensor.shape == self.seen.shape else tensor.shape  # A gate, for example.
-            return torch.ones(shape, dtype=self.dtype if tensor.is_floating_point() else tensor.dtype)
+            return torch.ones(shape, dtype=self.dtype if tensor.is_floating_point() else tensor.dtype, device=CPU)
 
         def state() -> list[Tensor]:
             return [
@@ -94,9 +95,8 @@ class _Prober:
             ]
 
         before = state()
-        with sandbox(self.module, copy_all=True):
-            for module in self.module.modules():
-                module.training = train
+        with sandbox(self.module):
+            set_mode(self.module, training=train)
             torch.default_generator.manual_seed(0)  # The same noise in every call, if it draws any.
             args, kwargs = map_tensors(fill, self.arguments)
             output = tensors(self.module.forward(*args, **kwargs))[0]
@@ -104,7 +104,7 @@ class _Prober:
 
     def reach(self, train: bool) -> Tensor:
         """Which outputs react to the first input element. Both signs, since a ReLU hides one of them."""
-        reached = torch.zeros(self.x.shape, dtype=torch.bool)
+        reached = torch.zeros_like(self.x, dtype=torch.bool)
         for x in (self.x, -self.x):
             poked = x.clone()
             poked.view(-1)[0] += math.sqrt(x.numel()) + 1

@@ -1,44 +1,102 @@
 """The two guards that keep a model safe: a sandbox for running it, and a transaction for changing it."""
 
-import itertools
-import random
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normtools.errors import ArgumentError, brief
+from normtools.layers.devices import Device, resolve_device
+from normtools.layers.graphs import exported_graph, run_as_in_eval
+from normtools.layers.process import exclusive, running_eagerly
+from normtools.layers.snapshot import Snapshot, entries, stores
 from normtools.layers.walk import unwrap, wrapped_child
 
-Device = str | torch.device | None
-_SMALL = 1 << 16
+_HUGE_MODEL = 2**30  # Bytes of weights.
 
 
-class _Snapshot:
-    """Every module's attributes, and the contents of those that are containers.
+@contextmanager
+def sandbox(model: nn.Module, device: Device = None) -> Iterator[None]:
+    """Let the model run in eval mode without gradients, and undo everything afterwards.
 
-    That covers modes, children, parameters, buffers, hooks, and caches such as LeViT's attention biases.
+    Inside, it holds scratch copies of its tensors, so whatever a forward pass or an operation writes never
+    reaches the real ones.
     """
+    target = None if device is None else resolve_device(device)
+    with exclusive(model), _restored(model), running_eagerly(), torch.inference_mode(False), torch.no_grad():
+        huge = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters()) > _HUGE_MODEL
+        # Module.to() would not move a tensor in a list either.
+        movable = {id(value) for m in model.modules() for value in (*vars(m).values(), *_registered(m))}
+        substitute(model, lambda tensor: _scratch(tensor, target if id(tensor) in movable else None, huge))
+        for module in model.modules():
+            if wrapped_child(module):  # Replicas and buffer broadcasts would get in the way.
+                vars(module)["forward"] = unwrap(module).__call__
+            if exported_graph(module):
+                run_as_in_eval(module)
+            if "observer_enabled" in module._buffers:  # A fake quantiser moves its range in eval mode too.
+                module.get_buffer("observer_enabled").zero_()
+        set_mode(model, training=False)
+        yield
 
-    def __init__(self, model: nn.Module) -> None:
-        held = (value for module in model.modules() for value in (vars(module), *vars(module).values()))
-        self._containers: list[Any] = [value for value in held if isinstance(value, (dict, list, set))]
-        self._contents = [_flat(container) for container in self._containers]
 
-    def restore(self) -> None:
-        for container, contents in zip(self._containers, self._contents, strict=True):
-            if list(map(id, _flat(container))) != list(map(id, contents)):  # Some are read-only.
-                container.clear()
-                items = zip(contents[::2], contents[1::2], strict=True) if isinstance(container, dict) else contents
-                (container.extend if isinstance(container, list) else container.update)(items)
+def _registered(module: nn.Module) -> list[Tensor | None]:
+    return [*module._parameters.values(), *module._buffers.values()]
 
 
-def _flat(container: Any) -> tuple[Any, ...]:
-    return tuple(itertools.chain.from_iterable(container.items()) if isinstance(container, dict) else container)
+def _scratch(tensor: Tensor, device: torch.device | None, huge: bool) -> Tensor:
+    if huge and isinstance(tensor, nn.Parameter) and device in (None, tensor.device):
+        # Copy on write, for which torch has no public name. It refuses memory that torch does not own.
+        with suppress(AttributeError, RuntimeError):
+            return torch._lazy_clone(tensor.detach())
+    return tensor.detach().to(device or tensor.device, copy=True)
+
+
+def set_mode(model: nn.Module, *, training: bool) -> None:
+    """Inside a sandbox. An overridden train() may set flags of its own, and may pin the modes of children."""
+    model.train(training)
+    for module in model.modules():
+        module.training = training
+
+
+def substitute(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Inside a sandbox, give the model converted tensors wherever it holds one. Tied tensors stay tied."""
+    done: dict[Tensor, Tensor] = {}
+
+    def converted(value: Any) -> Any:
+        if type(value) is tuple and any(isinstance(item, Tensor) for item in value):
+            return tuple(map(converted, value))
+        if not isinstance(value, Tensor):
+            return value
+        if value not in done:
+            new = convert(value)
+            wrap = isinstance(value, nn.Parameter) and not isinstance(new, nn.Parameter)
+            done[value] = nn.Parameter(new, requires_grad=False) if wrap else new
+        return done[value]
+
+    for store in stores(model):
+        for key, value in entries(store):
+            if (new := converted(value)) is not value:
+                with suppress(TypeError, NotImplementedError):  # A read-only container, as torch.fx has.
+                    store[key] = new
+
+
+@contextmanager
+def isolated(model: nn.Module, shared: Collection[Tensor] = ()) -> Iterator[None]:
+    """Inside a sandbox, undo what the block does to attributes and buffers, apart from the `shared` tensors."""
+    buffers = set(model.buffers()) - set(shared)
+    with _restored(model):
+        substitute(model, lambda tensor: tensor.clone() if tensor in buffers else tensor)
+        yield
+
+
+@contextmanager
+def _restored(model: nn.Module) -> Iterator[None]:
+    snapshot = Snapshot(model)
+    try:
+        yield
+    finally:
+        _to_the_end(snapshot.restore)
 
 
 def _to_the_end(undo: Callable[[], None]) -> None:
@@ -50,96 +108,6 @@ def _to_the_end(undo: Callable[[], None]) -> None:
         raise
 
 
-class RandomState:
-    """The global generators of torch, numpy and Python."""
-
-    def __init__(self) -> None:
-        self._torch, self._numpy, self._python = (torch.get_rng_state(), np.random.get_state(), random.getstate())
-        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._torch)
-        np.random.set_state(self._numpy)
-        random.setstate(self._python)
-        torch.cuda.set_rng_state_all(self._cuda)
-
-
-@contextmanager
-def same_random_state() -> Iterator[None]:
-    state = RandomState()
-    try:
-        yield
-    finally:
-        state.restore()
-
-
-def resolve_device(device: Device, model: nn.Module | None = None) -> torch.device:
-    """The device asked for, checked; or else the one that the model starts on."""
-    if device is None:
-        first = next(iter([*model.parameters(), *model.buffers()]), None) if model is not None else None
-        return torch.device("cpu") if first is None else first.device
-    try:
-        device = torch.device(device)
-    except RuntimeError:
-        raise ArgumentError(f"{device!r} is not a device; use cpu, cuda or cuda:N") from None
-    if device.type not in ("cpu", "cuda"):
-        raise ArgumentError(f"the device {device} is not supported; use cpu, cuda or cuda:N")
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ArgumentError("CUDA was asked for, but torch finds no GPU; use the device cpu")
-    try:
-        return torch.empty(0, device=device).device
-    except RuntimeError as error:
-        raise ArgumentError(f"the device {device} is not usable ({brief(error)}); choose another") from None
-
-
-@contextmanager
-def sandbox(model: nn.Module, device: Device = None, *, copy_all: bool = False) -> Iterator[None]:
-    """Let the model run in eval mode without gradients, and undo everything afterwards.
-
-    Inside, modules hold scratch copies of their buffers and small parameters, so whatever a forward pass
-    or an operation writes never reaches the real tensors. Large weights are shared unless they move.
-    """
-    target = None if device is None else resolve_device(device)
-    snapshot = _Snapshot(model)
-    with ExitStack() as stack:
-        stack.callback(_to_the_end, snapshot.restore)
-        stack.enter_context(same_random_state())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        if "torch._dynamo" in sys.modules:  # Compiled code never fires hooks added after its first call.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-
-        def scratch(module: nn.Module, tensor: Tensor) -> Tensor:
-            renormalised = getattr(module, "max_norm", None) is not None  # Embedding rewrites its weight.
-            shared = isinstance(tensor, nn.Parameter) and tensor.numel() > _SMALL and not (copy_all or renormalised)
-            return tensor.detach().to(target or tensor.device, copy=not shared)
-
-        substitute(model, scratch)
-        for module in model.modules():
-            # Not eval(): overrides of train() may pin modes or rewrite weights.
-            module.training = False
-            if wrapped_child(module):  # Replicas and buffer broadcasts would get in the way.
-                vars(module)["forward"] = unwrap(module).__call__
-        yield
-
-
-def substitute(model: nn.Module, convert: Callable[[nn.Module, Tensor], Tensor]) -> None:
-    """Inside a sandbox, give every module converted tensors. Tied tensors stay tied."""
-    done: dict[Tensor, Tensor] = {}
-    for module in model.modules():
-        if isinstance(module, torch.jit.ScriptModule):
-            continue
-        stores: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, vars(module))
-        for store in stores:
-            for name, tensor in list(store.items()):
-                if isinstance(tensor, Tensor):
-                    if tensor not in done:
-                        new = convert(module, tensor)
-                        wrap = isinstance(tensor, nn.Parameter) and not isinstance(new, nn.Parameter)
-                        done[tensor] = nn.Parameter(new, requires_grad=False) if wrap else new
-                    store[name] = done[tensor]
-
-
 class Transaction:
     """Changes to a model that all happen, or are all undone when the block raises.
 
@@ -148,7 +116,7 @@ class Transaction:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._snapshot = _Snapshot(model)
+        self._snapshot = Snapshot(model)
         self._values: list[tuple[Tensor, Tensor]] = []
         self._flags: list[tuple[Tensor, bool]] = []
 
@@ -175,15 +143,16 @@ class Transaction:
 
 @contextmanager
 def transaction(model: nn.Module) -> Iterator[Transaction]:
-    changes = Transaction(model)
-    try:
-        with torch.inference_mode(False), torch.no_grad():  # Tensors made here must be able to train.
-            yield changes
-    except BaseException:
-        _to_the_end(changes._undo)
-        raise
+    with exclusive(model):
+        changes = Transaction(model)
+        try:
+            with torch.inference_mode(False), torch.no_grad():  # Tensors made here must be able to train.
+                yield changes
+        except BaseException:
+            _to_the_end(changes._undo)
+            raise
 
 
 def _copy(tensor: Tensor, value: Tensor) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(value.reshape(tensor.shape))
+        tensor.copy_(value.reshape(tensor.shape).to(tensor.dtype))

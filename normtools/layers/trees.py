@@ -1,21 +1,31 @@
-"""Tensors inside nested batches and outputs."""
+"""Tensors inside nested batches and outputs, and inside objects such as graphs and sparse feature maps."""
 
 import copy
 import dataclasses
+import enum
+import functools
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+_OBJECT_DEPTH = 2  # Objects within objects. The limit also ends any cycle.
+_NOT_DATA = (
+    *(Tensor, nn.Module, Dataset, DataLoader, enum.Enum),
+    *(type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial),
+)
 
 
-def leaves(tree: object) -> Iterator[object]:
+def leaves(tree: object, depth: int = _OBJECT_DEPTH) -> Iterator[object]:
     if isinstance(tree, Mapping):
         tree = list(tree.values())
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        tree = [getattr(tree, field.name) for field in dataclasses.fields(tree)]
+    elif not isinstance(tree, (list, tuple)) and (names := _fields(tree, depth)):
+        tree, depth = [getattr(tree, name) for name in names], depth - (not dataclasses.is_dataclass(tree))
     if isinstance(tree, (list, tuple)):
         for item in tree:
-            yield from leaves(item)
+            yield from leaves(item, depth)
     else:
         yield tree
 
@@ -25,27 +35,41 @@ def tensors(tree: object) -> list[Tensor]:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any, other: Callable[[Any], Any] | None = None) -> Any:
-    """The same structure with each tensor replaced, and any other leaf passed through `other`."""
+    """A copy of the structure with each tensor replaced, and any other leaf passed through `other`."""
 
-    def visit(node: Any) -> Any:
+    def visit(node: Any, depth: int) -> Any:
         if isinstance(node, Tensor):
             return function(node)
         if isinstance(node, Mapping):
-            items = {key: visit(value) for key, value in node.items()}
+            items = {key: visit(value, depth) for key, value in node.items()}
             if not hasattr(node, "__setitem__"):
                 return items
             twin: Any = copy.copy(node)  # Keeps the class, so that attribute access still works.
+            for name, inner in getattr(twin, "__dict__", {}).items():
+                if isinstance(inner, dict) and inner is not node:  # Where a wrapper keeps its items.
+                    vars(twin)[name] = copy.copy(inner)
             for key, value in items.items():
                 twin[key] = value
             return twin
         if isinstance(node, (list, tuple)):
-            values = [visit(item) for item in node]
+            values = [visit(item, depth) for item in node]
             return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
-        if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        if names := _fields(node, depth):
             twin = copy.copy(node)
-            for field in dataclasses.fields(node):
-                object.__setattr__(twin, field.name, visit(getattr(node, field.name)))
+            for name in names:
+                value = visit(getattr(twin, name), depth - (not dataclasses.is_dataclass(node)))
+                object.__setattr__(twin, name, value)
             return twin
         return other(node) if other else node
 
-    return visit(tree)
+    return visit(tree, _OBJECT_DEPTH)
+
+
+def _fields(node: object, depth: int) -> list[str]:
+    """The attributes of a dataclass, or of any other object that holds a tensor."""
+    if isinstance(node, _NOT_DATA):
+        return []
+    if dataclasses.is_dataclass(node):
+        return [field.name for field in dataclasses.fields(node)]
+    held = getattr(node, "__dict__", None) if depth else None
+    return list(held) if held and any(isinstance(leaf, Tensor) for leaf in leaves(held, depth - 1)) else []

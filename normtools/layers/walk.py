@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from normtools.errors import ArgumentError, ModelError, some
 from normtools.formats.keys import join
 from normtools.layers import catalog
+from normtools.layers.graphs import exported_graph, graph_norms
 from normtools.reports.base import Skipped, grouped
 
 Patterns = str | Sequence[str] | None
@@ -34,6 +35,19 @@ class Norm:
     @property
     def channels(self) -> int:
         return catalog.channels_of(self.module) or 0
+
+    @property
+    def size(self) -> int:
+        """The length of its statistics, which a pruning tool may have cut without correcting `num_features`."""
+        pair = catalog.running_statistics(self.module)
+        return self.channels if pair is None else pair[0].numel()
+
+    @property
+    def is_plain_batch_norm(self) -> bool:
+        """Its forward is known to pass its input straight to the batch_norm operator."""
+        library = type(self.module).forward.__module__.partition(".")[0]
+        known = self.entry.trusted and library in ("torch", "timm", "normtools")
+        return known and isinstance(self.module, nn.modules.batchnorm._BatchNorm)
 
     @property
     def statistics(self) -> tuple[Tensor, Tensor]:
@@ -84,41 +98,61 @@ def paths(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 
 def norms(model: nn.Module) -> list[Norm]:
-    require_eager(model)
+    require_module(model)
+    in_graphs = {node.module: node for node in graph_norms(model)}
     found = []
-    modules = paths(model)
-    # Quantisation-aware convolutions read their norm's buffers directly instead of just calling it.
-    captive = {m._modules.get("bn") for m in modules if any(map(_is_qat, type(m).__mro__))}
-    for module, names in modules.items():
-        if entry := catalog.lookup(module):
-            if module in captive:
-                entry = catalog.Entry(
-                    "batch", untouchable="it is fused for quantisation-aware training; run this first"
-                )
+    for module, names in paths(model).items():
+        entry = catalog.lookup(module)
+        if entry and (node := in_graphs.get(module)):
+            entry = catalog.Entry("batch", "all but C", True, node.rank, node.eps, trusted=False)
+        if entry:
             found.append(Norm(tuple(names), module, entry))
     return found
+
+
+def fused_for_qat(model: nn.Module) -> set[nn.Module | None]:
+    """The norms whose quantisation-aware convolution reads their buffers as well as calling them."""
+    return {m._modules.get("bn") for m in model.modules() if any(map(_is_qat, type(m).__mro__))}
 
 
 def _is_qat(cls: type) -> bool:
     return cls.__module__.startswith("torch.ao.nn.intrinsic.qat")
 
 
-def require_eager(model: object) -> None:
+def require_module(model: object) -> None:
     if isinstance(model, torch.export.ExportedProgram):
-        raise ModelError("the model is an exported program, whose layers are gone; use the model from before export")
+        raise ModelError("the model is an exported program, which cannot be called; pass its module()")
     if not isinstance(model, nn.Module):
         raise ModelError(f"expected a torch.nn.Module, not {type(model).__name__}; nt.load(source) opens a checkpoint")
     for path, module in walk(model):
-        where = path or "the model"
         if isinstance(module, torch.jit.ScriptModule):
             held = (name.rpartition(".")[2] for name, _ in module.named_buffers())
             if not path or "running_mean" in held:
                 raise ModelError(
-                    f"{where} is TorchScript, whose layers are sealed; use the model from before scripting"
+                    f"{path or 'the model'} is TorchScript, whose layers are sealed; "
+                    "use the model from before scripting"
                 )
-        graph = vars(module).get("_graph") or vars(module).get("graph")
-        if isinstance(graph, torch.fx.Graph) and any(str(n.target).startswith("aten.") for n in graph.nodes):
-            raise ModelError(f"{where} is an exported graph, whose layers are gone; use the model from before export")
+        if _is_sharded(module):
+            raise ModelError(
+                f"{path or 'the model'} is sharded across ranks, as by FSDP; work on the model before sharding it, "
+                "or on a plain copy with the full state dict, and then copy its buffers back"
+            )
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    """FSDP swaps parameters around each forward, and breaks if they are copied or restored behind its back."""
+    classes = [*type(module).__mro__, *map(type, module._parameters.values())]
+    return any(cls.__name__ in ("FSDPModule", "FullyShardedDataParallel", "DTensor") for cls in classes)
+
+
+def require_eager(model: nn.Module) -> None:
+    """For operations that replace or rebuild layers."""
+    require_module(model)
+    for path, module in walk(model):
+        if exported_graph(module):
+            raise ModelError(
+                f"{path or 'the model'} is an exported graph, whose layers are gone; use the model from before export"
+            )
 
 
 def require_values(model: nn.Module) -> None:
@@ -166,6 +200,20 @@ def batch_norms(model: nn.Module, patterns: Patterns, verb: str) -> tuple[list[N
             skipped.append(Skipped(norm.name, f"{type(norm.module).__name__} keeps statistics but is no BatchNorm"))
         elif norm.entry.untouchable:
             skipped.append(Skipped(norm.name, norm.entry.untouchable))
+        else:
+            usable.append(norm)
+    return usable, skipped
+
+
+def with_statistics(model: nn.Module, layers: Patterns, frozen: bool, verb: str) -> tuple[list[Norm], list[Skipped]]:
+    """The selected layers whose statistics can be written, and the others with their reasons."""
+    found, skipped = batch_norms(model, layers, verb)
+    usable = []
+    for norm in found:
+        if catalog.running_statistics(norm.module) is None:
+            skipped.append(Skipped(norm.name, "it tracks no statistics (track_running_stats=False)"))
+        elif norm.entry.kind == "frozen_batch" and not frozen and layers is None:
+            skipped.append(Skipped(norm.name, "frozen; --frozen (frozen=True in Python) includes such layers"))
         else:
             usable.append(norm)
     return usable, skipped

@@ -52,6 +52,7 @@ class CalibrationReport(Report):
     predictions_changed: int | None = None
     predictions_compared: int | None = None
     notes: tuple[str, ...] = ()
+    remaining_error: float | None = None
     _shifts: tuple[Shift, ...] = ()
 
     def _view(self) -> View:

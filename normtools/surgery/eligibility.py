@@ -9,8 +9,9 @@ from torch.nn import functional as F
 from normtools.errors import ModelError
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.layers.catalog import FUSED, own_tensor, running_statistics
+from normtools.layers.devices import CPU
 from normtools.layers.state import sandbox, substitute
-from normtools.layers.walk import Norm, Patterns, batch_norms, unwrap
+from normtools.layers.walk import Norm, Patterns, batch_norms, fused_for_qat, require_eager, unwrap
 from normtools.reports.base import Skipped
 
 Objection = Callable[[Norm], str | None]
@@ -21,14 +22,17 @@ def replaceable(
     model: nn.Module, layers: Patterns, verb: str, objection: Objection
 ) -> tuple[list[Norm], list[Skipped]]:
     """The selected layers to which neither the operation nor the replace primitive objects."""
+    require_eager(model)
     found, skipped = batch_norms(model, layers, verb)
     if any(norm.module is unwrap(model) for norm in found):
         raise ModelError(
             "the model is itself a norm, which cannot be replaced in place; wrap it in torch.nn.Sequential"
         )
-    usable = []
+    usable, fused = [], fused_for_qat(model)
     for norm in found:
-        if reason := objection(norm) or _not_understood(norm):
+        if norm.module in fused:
+            skipped.append(Skipped(norm.name, "it is fused for quantisation-aware training; run this first"))
+        elif reason := objection(norm) or _not_understood(norm):
             skipped.append(Skipped(norm.name, reason))
         else:
             usable.append(norm)
@@ -55,15 +59,16 @@ def _not_understood(norm: Norm) -> str | None:
 
 def _acts_as_batch_norm(norm: Norm) -> bool:
     generator = torch.Generator().manual_seed(0)
-    with sandbox(norm.module, "cpu", copy_all=True):
+    with sandbox(norm.module, CPU), CPU:
         # Small variances, so that a wrong eps shows.
         substitute(
-            norm.module, lambda _, t: torch.rand(t.shape, generator=generator) / 100 if t.is_floating_point() else t
+            norm.module,
+            lambda t: torch.rand(t.shape, generator=generator, device=CPU) / 100 if t.is_floating_point() else t,
         )
         held = [own_tensor(norm.module, name) for name in (*STATISTICS, "weight", "bias")]
         mean, var, weight, bias = (None if t is None else t.flatten() for t in held)
         for rank in [norm.entry.rank] if norm.entry.rank else [4, 2, 3, 5]:
-            x = torch.randn(4, norm.channels, *[2] * (rank - 2), generator=generator)
+            x = torch.randn(4, norm.channels, *[2] * (rank - 2), generator=generator, device=CPU)
             try:
                 actual = norm.module.forward(x.clone())
             except Exception:  # Its way of saying that it takes another rank.

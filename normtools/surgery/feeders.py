@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from normtools.formats.keys import STATISTICS
 from normtools.layers.catalog import own_tensor
+from normtools.layers.devices import float64
 from normtools.layers.flow import Call, Flow, trace
 from normtools.layers.state import Transaction, sandbox
 from normtools.layers.walk import Norm, paths
@@ -82,7 +83,7 @@ def _same_channels(call: Call, layer: nn.Module) -> bool:
 
 def scaled_weight(layer: Any, scale: Tensor) -> Tensor:
     """The weight, in float64, with each output channel multiplied by its scale."""
-    weight: Tensor = layer.weight.detach().double()
+    weight = float64(layer.weight)
     scale = scale.to(weight)
     if getattr(layer, "transposed", False):  # Laid out as (inputs, outputs in each group, ...).
         scale = scale.view(layer.groups, -1).repeat_interleave(len(weight) // layer.groups, 0)
@@ -93,6 +94,6 @@ def absorb(changes: Transaction, layer: Any, scale: Tensor, shift: Tensor) -> No
     """Make the layer's outputs `scale * output + shift`, channel by channel."""
     if layer.bias is None:
         add_bias(layer)
-    bias = layer.bias.detach().double()
+    bias = float64(layer.bias)
     changes.write(layer.weight, scaled_weight(layer, scale))
     changes.write(layer.bias, bias * scale.to(bias) + shift.to(bias))

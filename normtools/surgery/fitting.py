@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,13 @@ from torch.nn import functional as F
 
 from normtools.data.batches import Batch
 from normtools.engine.moments import Moments, as_statistics, measure, merge, per_sample, widened
-from normtools.engine.outputs import compare
-from normtools.engine.passes import Engine
-from normtools.engine.stations import Station
+from normtools.engine.observers import Input, Observer, Observers
+from normtools.engine.outputs import Comparison
+from normtools.engine.plan import Engine
+from normtools.engine.sites import ObserverHooks, Site
 from normtools.layers.catalog import own_tensor, running_statistics
+from normtools.layers.devices import float64
+from normtools.layers.walk import Norm
 from normtools.reports.statistics import DEFAULT_EPS, Shift
 from normtools.reports.surgery import Agreement
 from normtools.surgery.feeders import scaled_weight
@@ -83,29 +86,30 @@ def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     return x * scale.to(x).view(shape) if scale is not None else x if shift is None else x + shift.to(x).view(shape)
 
 
-class _Balance(Station):
+class _Balance(Observer):
     """Standardises each channel, with signs that make the channels of a group cancel in its mean."""
 
     def __init__(self, trial: _Trial, feeder: nn.Module) -> None:
-        super().__init__(trial.norm)
+        super().__init__()
         self._trial, self._feeder = trial, feeder
         self._rows: list[Tensor] = []
         self._signs: Tensor | None = None
 
-    def measure(self, x: Tensor, mask: Tensor | None, samples: int) -> Moments:
+    def observe(self, given: Input) -> Moments:
+        x, mask, samples = given
         if self._signs is None and sum(map(len, self._rows)) < _MOST_ROWS:
             if self._trial.step.edit.to == "layer":
                 positions = x.movedim(1, -1).flatten(0, -2)
-                self._rows.append(positions[:: len(positions) // (8 * samples) | 1].double())
+                self._rows.append(float64(positions[:: len(positions) // (8 * samples) | 1]))
             else:
                 self._rows.append(per_sample(x, mask, len(x))[0])
         return measure(x, mask)
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         if self.total is None:
             self._rows, self._signs = [], None
 
-    def settle(self, total: Moments) -> None:
+    def finalize(self, total: Moments) -> None:
         trial, edit = self._trial, self._trial.step.edit
         scale = (total.var + trial.eps).rsqrt()
         if self._signs is None:  # Chosen once, since later waves add to what was measured with them.
@@ -114,35 +118,35 @@ class _Balance(Station):
             rows = (torch.cat(self._rows) - total.mean) * scale if flips else None
             self._signs = torch.ones_like(scale) if rows is None else _cancelling_signs(rows, edit.groups or 1)
         # The weights keep their overall size, unless that would let eps weigh in the variance.
-        size = self._feeder.get_parameter("weight").double().norm() / scaled_weight(self._feeder, scale).norm()
+        size = float64(self._feeder.get_parameter("weight")).norm() / scaled_weight(self._feeder, scale).norm()
         scale = scale * self._signs * size.nan_to_num(1, 1).clamp_min(math.sqrt(_ABOVE_EPS * trial.eps))
         trial.balance = scale, -scale * total.mean
 
 
 def _cancelling_signs(rows: Tensor, groups: int) -> Tensor:
     """Flip one channel after another while that shrinks the group's sum over these (rows, C) means."""
-    columns = rows.T.cpu().unflatten(0, (groups, -1))
-    signs, total = torch.ones(columns.shape[:2], dtype=rows.dtype), columns.sum(1)
+    columns: Tensor = rows.T.cpu().unflatten(0, (groups, -1))
+    signs, total = columns.new_ones(columns.shape[:2]), columns.sum(1)
     for channel in [*range(columns.shape[1])] * 2:
         column = columns[:, channel]
         others = total - signs[:, channel, None] * column
-        signs[:, channel] = torch.where((others * column).sum(1) > 0, -1.0, 1.0)
+        signs[:, channel] = 1 - 2 * ((others * column).sum(1) > 0).to(signs.dtype)
         total = others + signs[:, channel, None] * column
     return signs.flatten().to(rows.device)
 
 
-class _Match(Station):
+class _Match(Observer):
     """Sets γ and β from the moments of the normalised input."""
 
     def __init__(self, trial: _Trial) -> None:
-        super().__init__(trial.norm)
+        super().__init__()
         self._trial = trial
-        self._signs = None if trial.weight is None else trial.weight.double().sign()
+        self._signs = None if trial.weight is None else float64(trial.weight).sign()
 
-    def measure(self, x: Tensor, mask: Tensor | None, samples: int) -> Moments:
-        return measure(self._trial.normalised(x), mask)
+    def measure(self, given: Input) -> Moments:
+        return measure(self._trial.normalised(given.x), given.mask)
 
-    def settle(self, total: Moments) -> None:
+    def finalize(self, total: Moments) -> None:
         trial, target = self._trial, self._trial.target
         if target is None:
             return
@@ -161,20 +165,21 @@ def fit(
     # The original does not change, so its side needs no lockstep of its own.
     inputs: list[Moments | None] = [None] * len(trials)
 
-    def note(index: int, moments: Moments) -> None:
-        inputs[index] = merge([moments, *filter(None, [inputs[index]])])
+    def note(site: Site, moments: Moments) -> None:
+        inputs[site.layer] = merge([moments, *filter(None, [inputs[site.layer]])])
 
-    for _ in engine.each_batch([Station(trial.norm) for trial in trials], data, note, "Measuring the original"):
-        pass
-    stations: list[Station] = []
+    originals = Observers(ObserverHooks([trial.norm for trial in trials], by_module=True), lambda site: Observer())
+    engine.each_batch(originals, data, note, "Measuring the original")
+    stages: list[tuple[Norm, Observer]] = []
     for trial, moments in zip(trials, inputs, strict=True):
         if moments is not None:
             trial.aim(moments)
         trial.swapped, vars(trial.norm.module)["forward"] = True, trial
         if rebalance and trial.step.feeder is not None:
-            stations.append(_Balance(trial, trial.step.feeder))
-        stations.append(_Match(trial))
-    sweep = engine.sweep(stations, data, title="Fitting")
+            stages.append((trial.norm, _Balance(trial, trial.step.feeder)))
+        stages.append((trial.norm, _Match(trial)))
+    hooks = ObserverHooks([norm for norm, _ in stages], by_module=True)
+    sweep = engine.sweep(Observers(hooks, lambda site: stages[site.layer][1]), data, title="Fitting")
     if sweep.waves > 1:
         engine.notes.append(f"The activations did not fit in memory, so the fit pooled {sweep.waves} waves.")
 
@@ -192,13 +197,15 @@ def _judge(
     engine: Engine, trials: Sequence[_Trial], batches: list[Batch]
 ) -> tuple[list[float | None], list[Shift | None], Agreement]:
     """Run both models. A layer's error is the distance between their outputs there, in the original's deviations."""
-    outputs: tuple[list[Any], list[Any]] = [], []
+    comparison = Comparison()
     seen: list[list[list[Moments]]] = [[] for _ in trials]
-    for piece in engine.pieces(batches):
+    for piece in (piece for batch in batches for piece in engine.pieces(batch)):
+        outputs = []
         for swapped in (False, True):
             for trial in trials:
                 trial.swapped, trial.outputs = swapped, trial.outputs if swapped else []
-            outputs[swapped].append(engine.caller(piece))
+            outputs.append(engine.runner(piece))
+        comparison.add(outputs[0], outputs[1], piece.samples)
         for trial, parts in zip(trials, seen, strict=True):
             calls, trial.outputs = trial.outputs or [], None
             pairs = zip(calls[: len(calls) // 2], calls[len(calls) // 2 :], strict=False)
@@ -214,4 +221,4 @@ def _judge(
                 ((gap.var + gap.mean.square()).sum() / trial.target.var.sum().clamp_min(1e-30)).sqrt()
             )
             shifts[index] = Shift(as_statistics(old.mean, old.var), as_statistics(new.mean, new.var), trial.eps)
-    return errors, shifts, compare(*outputs, sum(batch.samples for batch in batches))
+    return errors, shifts, comparison.result()

@@ -1,18 +1,18 @@
 """Merge BatchNorm layers into the layers that feed them."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normtools.data.batches import Caller, Forward
-from normtools.engine.outputs import compare
+from normtools.data.batches import Forward, ModelRunner
+from normtools.engine.outputs import Comparison
 from normtools.errors import ModelError
 from normtools.formats.manifest import Edit
 from normtools.layers.catalog import own_tensor
-from normtools.layers.state import resolve_device, sandbox, transaction
+from normtools.layers.devices import float64, float_bytes, resolve_device, uses_tf32
+from normtools.layers.state import sandbox, transaction
 from normtools.layers.trees import map_tensors, tensors
 from normtools.layers.walk import Norm, Patterns, paths
 from normtools.reports.base import Skipped
@@ -24,6 +24,7 @@ from normtools.surgery.replace import apply_edit
 
 # The relative L2 distance that rounding can explain, by the bytes of the narrowest float in the model.
 _TOLERANCE = {2: 5e-2, 4: 1e-3, 8: 1e-6}
+_TF32_TOLERANCE = 1e-2  # Switching TF32 off for the check would change it for other threads too.
 
 
 def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Forward | None = None) -> SurgeryReport:
@@ -39,18 +40,14 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
         >>> report = nt.fold(model, torch.randn(2, 3, 32, 32))
     """
     norms, skipped = replaceable(model, layers, "fold", _objection)
-    caller = Caller(model, resolve_device(None, model), forward, False)
-    batch = caller.adapt(0, example)
+    runner = ModelRunner(model, resolve_device(None, model), forward, False)
+    batch = runner.adapt(0, example)
 
     def outputs() -> Any:
-        cudnn = torch.backends.cudnn  # Its TF32 rounds far more than the tolerance allows.
-        precise = (
-            cudnn.flags(enabled=cudnn.enabled, allow_tf32=False) if caller.device.type == "cuda" else nullcontext()
-        )
-        with sandbox(model), precise:
-            return map_tensors(torch.clone, caller(batch))
+        with sandbox(model):
+            return map_tensors(torch.clone, runner(batch))
 
-    before, wires, names = outputs(), wiring(model, norms, lambda: caller(batch)), paths(model)
+    before, wires, names = outputs(), wiring(model, norms, lambda: runner(batch)), paths(model)
     if not tensors(before) or any(t.isnan().any() for t in tensors(before)):
         raise ModelError(
             "the example gives NaN or no tensors, so folding cannot be checked; "
@@ -66,9 +63,8 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
             new = apply_edit(changes, model, norm, Edit("fold"))
             done.append(replace(edited(norm, new), into=names[wire.feeder][0]))
         after = outputs()
-        agreement = compare([before], [after], batch.samples)
-        width = min((t.element_size() for t in model.state_dict().values() if _is_float(t)), default=4)
-        if not _same(before, after, _TOLERANCE[2 if torch.is_autocast_enabled(caller.device.type) else max(width, 2)]):
+        agreement = Comparison().add(before, after, batch.samples).result()
+        if not _same(before, after, _tolerance(model, runner.device)):
             raise ModelError(
                 f"folding changed the outputs ({agreement}), so it was undone; narrow it down with layers="
             )
@@ -77,16 +73,21 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
 
 def scale_and_shift(norm: Norm, statistics: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
     """With its stored statistics, or these, the layer computes `scale * x + shift`."""
-    mean, var = (t.detach().double().flatten() for t in statistics or norm.statistics)
+    mean, var = (float64(t).flatten() for t in statistics or norm.statistics)
     weight, bias = (own_tensor(norm.module, name) for name in ("weight", "bias"))
-    scale = (var + (norm.eps or 0)).rsqrt() * (1 if weight is None else weight.detach().double().flatten())
-    return scale, (0 if bias is None else bias.detach().double().flatten()) - mean * scale
+    scale = (var + (norm.eps or 0)).rsqrt() * (1 if weight is None else float64(weight).flatten())
+    return scale, (0 if bias is None else float64(bias).flatten()) - mean * scale
 
 
 def _objection(norm: Norm) -> str | None:
     if norm.module._forward_pre_hooks:
         return "it has a forward pre-hook, which would see other values afterwards"
     return without_statistics(norm)
+
+
+def _tolerance(model: nn.Module, device: torch.device) -> float:
+    size = float_bytes(model, device)
+    return _TF32_TOLERANCE if size == 4 and uses_tf32(device) else _TOLERANCE[size]
 
 
 def _is_float(value: object) -> bool:
@@ -99,6 +100,6 @@ def _same(before: object, after: object, tolerance: float) -> bool:
     if [t.shape for t in old] != [t.shape for t in new]:
         return False
     pairs = list(zip(old, new, strict=True))
-    floats = [pair for pair in pairs if _is_float(pair[0])] or [(a.double(), b.double()) for a, b in pairs]
-    errors = [compare([a], [b], 0).relative_error for a, b in floats]
+    floats = [pair for pair in pairs if _is_float(pair[0])] or [(float64(a), float64(b)) for a, b in pairs]
+    errors = [Comparison().add(a, b, 1).result().relative_error for a, b in floats]
     return all(error is not None and error <= tolerance for error in errors)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 
 from normtools.data.batches import Batch
-from normtools.engine.passes import Engine
+from normtools.engine.plan import Engine
+from normtools.layers.devices import float64
 from normtools.layers.trees import tensors
 
 _ONE_IN = 5
@@ -18,7 +19,7 @@ class Holdout:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._reading: Iterator[Batch] | None = iter(engine.feed)
+        self._reading: Iterator[Batch] | None = iter(engine.source)
         self._head = list(itertools.islice(self._reading, _ONE_IN))
         engine.require_data(bool(self._head))
         self.first = self._head[0]
@@ -29,7 +30,7 @@ class Holdout:
 
     def __iter__(self) -> Iterator[Batch]:
         self.held, self.samples = [], 0
-        batches = self._engine.feed if self._reading is None else itertools.chain(self._head, self._reading)
+        batches = self._engine.source if self._reading is None else itertools.chain(self._head, self._reading)
         self._reading = None
         period = len(self._head) if len(self._head) > 1 else _ONE_IN
         for position, batch in enumerate(batches, 1):
@@ -51,12 +52,12 @@ class Holdout:
         """Whether axis 0 really holds samples: part of the batch gives part of the output."""
         if not batch.sliceable:
             return False
-        whole = tensors(self._engine.caller(batch))
+        whole = tensors(self._engine.runner(batch))
         try:
-            part = tensors(self._engine.caller(batch.slice(0, 2)))
+            part = tensors(self._engine.runner(batch.slice(0, 2)))
         except Exception:  # The whole batch ran, so it is the slicing that the model rejects.
             return False
         if not whole or not part or whole[0].ndim == 0 or whole[0][:2].shape != part[0].shape:
             return False
-        expected, actual = whole[0][:2].double(), part[0].double()
+        expected, actual = float64(whole[0][:2]), float64(part[0])
         return bool(torch.dist(expected, actual) <= 1e-2 * expected.norm())

@@ -10,10 +10,11 @@ from torch import nn
 from normtools.data.batches import Forward, Mask, example_call
 from normtools.data.samples import require_positive
 from normtools.data.traits import declared_example
-from normtools.engine.passes import engine_for
+from normtools.engine.plan import engine_for
 from normtools.errors import ArgumentError, ModelError, count, warn
 from normtools.formats.manifest import Target
-from normtools.layers.state import Device, Transaction, resolve_device, transaction
+from normtools.layers.devices import Device, resolve_device
+from normtools.layers.state import Transaction, transaction
 from normtools.layers.walk import Norm, Patterns
 from normtools.reports.base import Skipped
 from normtools.reports.surgery import LayerEdit, SurgeryReport
@@ -88,12 +89,12 @@ def swap(
         with engine_for(model, data, memory=memory, progress=progress, **options) as engine:
             engine.allow_rereading()
             holdout = Holdout(engine)
-            seen = _look(model, norms, lambda: engine.caller(holdout.first))
+            seen = _look(model, norms, lambda: engine.runner(holdout.first))
             steps = _steps(norms, to, groups, seen, skipped)
             if steps and not dry_run:
                 results, agreement = fit(engine, holdout, steps, rebalance)
                 report = replace(report, fitted=True, samples=holdout.samples, agreement=agreement)
-        notes = [*engine.feed.notes, *engine.notes]
+        notes = [*engine.source.notes, *engine.notes]
 
     done = []
     with transaction(model) as changes:

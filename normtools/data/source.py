@@ -1,7 +1,8 @@
 """The user's data as a stream of batches that can be read again."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +11,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from normtools.data.batches import Batch, Caller
+from normtools.data.batches import Batch, ModelRunner
 from normtools.data.samples import BATCH_SIZE, Samples, require_positive
 from normtools.errors import DataError
-from normtools.layers.state import RandomState
+from normtools.layers.devices import float64
+from normtools.layers.process import RandomState, same_random_state
 from normtools.layers.trees import map_tensors, tensors
 
+_END = object()
 
-class Feed:
+
+class BatchSource:
     """Reads the data, up to a cap, as often as an operation needs.
 
     Attributes:
@@ -28,10 +32,9 @@ class Feed:
         repeatable: No reading has differed from the first.
     """
 
-    def __init__(self, data: Any, caller: Caller, max_samples: int | None = None) -> None:
+    def __init__(self, data: Any, runner: ModelRunner, max_samples: int | None = None) -> None:
         require_positive("max_samples", max_samples)
-        self._source, self._caller, self._max_samples = _iterable(data), caller, max_samples
-        self._stable = isinstance(self._source, (list, tuple, DataLoader))
+        self._source, self._runner, self._max_samples = _iterable(data), runner, max_samples
         self._cache: list[Batch] | None = None
         self._random: RandomState | None = None
         self._checksum: float | None = None
@@ -58,19 +61,16 @@ class Feed:
                 "this needs several passes, but the data can be read only once and does not fit in memory; "
                 "pass a list or a DataLoader, raise memory, or lower max_samples"
             )
-        else:
-            self._random.restore()  # The same shuffle and augmentation as before.
         kept: list[Batch] = []
         size, checksum = 0, 0.0
-        for batch in self._read():
+        for batch in self._read(self._random):
             size += batch.nbytes
             if size <= self.cache_limit:
                 kept.append(batch)
             else:
                 kept.clear()
-            if self.cache_limit and (inputs := tensors(batch.payload)) and inputs[0].numel():
-                corners = inputs[0].reshape(-1, inputs[0].numel() // max(len(inputs[0]), 1))[:, ::97]
-                checksum += float(corners.double().abs().nan_to_num(0, 0, 0).sum())
+            if self.cache_limit:
+                checksum += _checksum(batch)
             yield batch
         self._cache = kept if size <= self.cache_limit else None
         if self._checksum is None:
@@ -78,22 +78,94 @@ class Feed:
         self.repeatable &= abs(checksum - self._checksum) <= 1e-9 * self._checksum
         self.expected = self.samples
 
-    def _read(self) -> Iterator[Batch]:
+    def _read(self, random: RandomState) -> Iterator[Batch]:
         self.samples = self.batches = 0
-        for index, raw in enumerate(self._source):
-            batch = self._caller.adapt(index, raw)
+        for index, raw in enumerate(_with_own_random_state(self._source, random)):
+            batch = self._runner.adapt(index, raw)
             if self._max_samples and batch.sliceable:
                 batch = batch.slice(0, self._max_samples - self.samples)
             if not batch.samples:
                 continue
-            if not self._stable:  # A generator may refill one buffer while we still hold it.
-                payload, masks, labels = map_tensors(torch.clone, (batch.payload, batch.masks, batch.labels))
+            # A loader may refill one buffer, and a batch from its workers holds a file descriptor until it is freed.
+            if not isinstance(self._source, (list, tuple)):
+                payload, masks, labels = map_tensors(_copied, (batch.payload, batch.masks, batch.labels))
                 batch = replace(batch, payload=payload, masks=masks, labels=labels)
             self.samples, self.batches = self.samples + batch.samples, self.batches + 1
             self.masks.update(batch.masks)
             yield batch
             if self._max_samples and self.samples >= self._max_samples:
                 return
+
+
+class BatchQueue:
+    """Batches that have not been worked on yet.
+
+    Attributes:
+        shapes: How many of the batches read so far have each set of input shapes.
+        drained: The bytes and number of all batches, after `drain`.
+    """
+
+    def __init__(self, batches: Iterable[Batch]) -> None:
+        self._rest, self._held = iter(batches), deque[Batch]()
+        self.shapes: Counter[object] = Counter()
+        self.drained: tuple[int, int] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._held) or next(self.peek(), None) is not None
+
+    def peek(self) -> Iterator[Batch]:
+        yield from list(self._held)
+        for batch in self._rest:
+            self._held.append(batch)
+            self.shapes[batch.shapes] += 1
+            yield batch
+
+    def take(self, fits: Callable[[int, int], bool]) -> list[Batch]:
+        """As many as fit, given their bytes and number, but at least one."""
+        taken: list[Batch] = []
+        size = 0
+        while self and (not taken or fits(size + self._held[0].nbytes, len(taken) + 1)):
+            taken.append(self._held.popleft())
+            size += taken[-1].nbytes
+        return taken
+
+    def put_back(self, batches: list[Batch]) -> None:
+        self._held.extendleft(reversed(batches))
+
+    def drain(self, taken: list[Batch]) -> tuple[int, int]:
+        """Read to the end without keeping anything."""
+        if self.drained is None:
+            sizes = [batch.nbytes for batch in taken]
+            while self:
+                sizes.append(self._held.popleft().nbytes)
+            self.drained = sum(sizes), len(sizes)
+        return self.drained
+
+
+def _with_own_random_state(source: Iterable[Any], state: RandomState) -> Iterator[Any]:
+    """Every reading shuffles and augments alike, whatever numbers the model draws between batches."""
+    with same_random_state():
+        state.restore()
+        items = iter(source)
+        state = RandomState()
+    while True:
+        with same_random_state():
+            state.restore()
+            item = next(items, _END)
+            state = RandomState()
+        if item is _END:
+            return
+        yield item
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def _checksum(batch: Batch) -> float:
+    """Of a few values from each sample of the first input, whatever their order."""
+    x = next((t for t in tensors(batch.payload) if t.layout == torch.strided and t.ndim and t.numel()), None)
+    return 0.0 if x is None else float(float64(x.reshape(len(x), -1)[:, ::97]).abs().nan_to_num(0, 0, 0).sum())
 
 
 def _own_dataset(data: object) -> Samples | None:

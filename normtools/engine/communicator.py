@@ -4,8 +4,8 @@ All communication is one collective, `exchange`. A rank that fails sends its err
 so the others learn of it at whichever exchange they have reached, and nobody waits for ever.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,12 +13,13 @@ import torch.distributed as dist
 
 from normtools.engine.moments import Moments, merge
 from normtools.errors import ArgumentError, DistributedError, NormToolsError, brief
+from normtools.layers.devices import CPU, float64_device
 
 Message = TypeVar("Message")
 
 
-class ShortcutFailed(Exception):
-    """The fast way of running this model gave other results than the plain way."""
+class ShortcutFailed(BaseException):
+    """A fast way of running this model is unsafe. Not an Exception, so that the model's own handlers let it by."""
 
 
 class Failure(NamedTuple):
@@ -28,7 +29,7 @@ class Failure(NamedTuple):
     text: str
 
 
-class Peers:
+class Communicator:
     """The process group, or just this process."""
 
     def __init__(self, distributed: bool) -> None:
@@ -37,6 +38,7 @@ class Peers:
                 "distributed=True needs a process group; call torch.distributed.init_process_group first"
             )
         self.size = dist.get_world_size() if distributed else 1
+        self.device = CPU  # Where this rank computes.
         self.failure = Failure("", "")
         self._announced: BaseException | None = None
 
@@ -49,11 +51,15 @@ class Peers:
             raise self._announced
         return messages
 
-    def merged(self, local: Moments | None, device: torch.device) -> Moments | None:
+    def union(self, items: Iterable[Message]) -> list[Message]:
+        """The items of all ranks, without repeats and in the same order everywhere."""
+        return list(dict.fromkeys(item for own in self.exchange(list(items)) for item in own))
+
+    def merged(self, local: Moments | None) -> Moments | None:
         if self.size == 1:
             return local
         parts = [part for part in self.exchange(local and local.to("cpu")) if part is not None]
-        return merge(parts).to(device) if parts else None
+        return merge(parts).to(float64_device(self.device)) if parts else None
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -78,8 +84,10 @@ class Peers:
         if self.size == 1:
             return [message]
         messages: list[Any] = [None] * self.size
+        nccl = self.device.type == "cuda" and "nccl" in dist.get_backend()
         try:
-            dist.all_gather_object(messages, message)
+            with torch.cuda.device(self.device) if nccl else nullcontext():  # It sends from the current device.
+                dist.all_gather_object(messages, message)
         except RuntimeError as error:
             self.failure = Failure("fatal", "")
             raise self.reraise(
@@ -89,14 +97,22 @@ class Peers:
 
 
 _KINDS = ("fatal", "memory", "shortcut", "unknown")
+_OUT_OF_MEMORY = (
+    "DefaultCPUAllocator",
+    "_STATUS_ALLOC_FAILED",
+    "CUDA error: out of memory",
+    "MPS backend out of memory",
+)
 
 
 def _kind(error: BaseException) -> str:
+    if isinstance(error, ShortcutFailed):
+        return "shortcut"
     if isinstance(error, NormToolsError) or not isinstance(error, Exception):
         return "fatal"
-    if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error):
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(text in str(error) for text in _OUT_OF_MEMORY):
         return "memory"
-    return "shortcut" if isinstance(error, ShortcutFailed) else "unknown"
+    return "unknown"
 
 
 def _worst(messages: list[Any]) -> Failure | None:

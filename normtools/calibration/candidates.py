@@ -1,0 +1,159 @@
+"""Measure the statistics that one value of `keep` would give, without changing the real model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from normtools.calibration.commit import require_representable
+from normtools.calibration.estimators import estimate
+from normtools.calibration.validation import Scorer
+from normtools.engine.observers import Observers, RunningStatsObserver, StoredStatistics
+from normtools.engine.plan import Engine, Sweep
+from normtools.engine.sites import ObserverHooks, Site
+from normtools.errors import DataError, some
+from normtools.layers.walk import Norm
+from normtools.reports.base import Skipped, label
+from normtools.reports.calibration import Trial, Validation
+
+Method = Literal["auto", "exact", "pooled", "average", "ema"]
+_Results = Mapping[Site, list[Tensor] | None]  # Mean and variance, or None if there were too few values.
+
+
+@dataclass
+class Candidate:
+    """The statistics for one value of `keep`. Each of the `caveats` says why they are not exact."""
+
+    keep: float
+    sweep: Sweep
+    values: dict[Norm, list[Tensor]] = field(default_factory=dict)
+    sizes: dict[Norm, int] = field(default_factory=dict)
+    steps: dict[Norm, int] = field(default_factory=dict)
+    skipped: list[Skipped] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    score: float = 0.0
+    changed: int | None = None
+    compared: int | None = None
+
+
+class Calibrator:
+    """Measures candidates in the engine's sandbox, and leaves the stored statistics in place after each."""
+
+    def __init__(self, engine: Engine, norms: Sequence[Norm], method: Method) -> None:
+        self._engine, self._method = engine, method
+        self._layers, self._hooks = [StoredStatistics(norm) for norm in norms], ObserverHooks(norms)
+        self.notes: list[str] = []
+        if method == "exact":
+            engine.allow_rereading()
+
+    def search(self, scorer: Scorer, shares: Sequence[float]) -> tuple[Candidate, Validation]:
+        self.notes += scorer.notes
+        stored = scorer()
+        candidates = [self.measure(share, scorer) for share in shares]
+        trials = (Trial(1.0, stored), *(Trial(c.keep, c.score) for c in candidates))
+        best = max(candidates, key=lambda candidate: candidate.score)  # Ties go to the smaller change.
+        if best.score <= stored:
+            best.keep = 1.0
+        return best, Validation(scorer.metric, scorer.samples, trials)
+
+    def measure(self, keep: float, scorer: Scorer | None = None) -> Candidate:
+        """With a scorer the candidate is scored; without, its predictions are compared with the old ones."""
+        engine = self._engine
+        observers = Observers(self._hooks, lambda s: RunningStatsObserver(self._layers[s.layer], s.channels, keep))
+        if self._method in ("auto", "exact"):
+            title = "Recalibrating" if scorer is None else f"Trying keep {keep:g}"
+            sweep = engine.sweep(observers, exact=self._method == "exact", prove=True, before=not scorer, title=title)
+            found = Candidate(keep, sweep, caveats=self._caveats(sweep, observers))
+            totals = {site: observer.total for site, observer in observers.made.items() if observer.total}
+            results = {site: [t.mean, t.unbiased_var] if t.size > 1 else None for site, t in totals.items()}
+        else:
+            found = Candidate(keep, Sweep(passes=1))
+            estimates = estimate(engine, observers, self._method, found.sweep)
+            results = {site: each.result(engine.communicator) for site, each in estimates.items()}
+            if self._method == "ema":
+                found.steps = {self._layers[site.layer].norm: int(each.steps) for site, each in estimates.items()}
+        self._accept(found, observers, results)
+        if scorer is None:
+            self._compare(found)
+        else:
+            found.score = scorer()
+        for layer in self._layers:
+            layer.restore()
+        return found
+
+    def _caveats(self, sweep: Sweep, observers: Observers[RunningStatsObserver]) -> list[str]:
+        caveats = []
+        if sweep.pooled:
+            remedy = "" if self._method == "exact" else " Method exact settles them, unless they form a cycle."
+            names = observers.names(sweep.pooled)
+            caveats.append(
+                f"Called twice in a pass or in a varying order, and so pooled over their calls: {names}.{remedy}"
+            )
+        if sweep.gaps:
+            caveats.append(
+                f"The finished model gives these layers other statistics than they store, by up to "
+                f"{max(sweep.gaps.values()):.2g} (in deviations, or relative variance): {observers.names(sweep.gaps)}. "
+                "Their input depends on their own statistics, as in a cycle or after QAT, or is random."
+            )
+        return caveats
+
+    def _accept(self, found: Candidate, observers: Observers[RunningStatsObserver], results: _Results) -> None:
+        """Turn the results of sites into values for whole layers."""
+        unmeasured = dict(self._engine.communicator.union(self._hooks.unmeasured.items()))
+        mixed = []
+        for index, layer in enumerate(self._layers):
+            if sites := observers.measured(index):
+                overlap = self._accept_layer(found, layer, [(o, t.size, results[site]) for site, o, t in sites])
+                mixed += [label(layer.norm.name)] if overlap or index in unmeasured else []
+            else:
+                found.skipped.append(Skipped(layer.norm.name, self._hooks.why_unmeasured(index)))
+                if self._hooks.owner(index) == index:
+                    layer.restore()
+        if mixed:
+            found.sweep.after.clear()
+            found.caveats.append(
+                f"One set of statistics cannot fit all the widths or ways in which these are used: {some(mixed)}. "
+                "Recalibrate one subnet at a time."
+            )
+
+    def _accept_layer(
+        self,
+        found: Candidate,
+        layer: StoredStatistics,
+        uses: list[tuple[RunningStatsObserver, float | Tensor, list[Tensor] | None]],
+    ) -> bool:
+        """Channels that no site uses stay, and those that several use are pooled. Returns whether any are."""
+        sizes = layer.values[0].new_zeros(len(uses), len(layer.values[0]))
+        means, variances = torch.zeros_like(sizes), torch.zeros_like(sizes)
+        for row, (observer, size, result) in enumerate(uses):
+            if result is None:
+                raise self._too_few_values(layer.norm)
+            sizes[row, observer.channels] = size
+            means[row, observer.channels], variances[row, observer.channels] = observer.blend(*result)
+        shares = sizes / sizes.sum(0).clamp_min(1)
+        mean = (shares * means).sum(0)
+        var = (shares * (variances + (means - mean).square())).sum(0)
+        values = [new.where(sizes.any(0), old) for new, old in zip((mean, var), layer.values, strict=True)]
+        require_representable(layer.norm, [value.where(sizes.any(0), 0) for value in values])
+        layer.write(values)
+        found.values[layer.norm], found.sizes[layer.norm] = values, int(sizes.sum(0).max())
+        return bool(((sizes > 0).sum(0) > 1).any())
+
+    def _too_few_values(self, norm: Norm) -> DataError:
+        scope = "in each batch" if self._method in ("average", "ema") else "in all the data"
+        remedy = "use larger batches or method auto" if self._method in ("average", "ema") else "give more samples"
+        return DataError(f"{label(norm.name)} got one value per channel {scope}, too few for a variance; {remedy}")
+
+    def _compare(self, found: Candidate) -> None:
+        sweep, changed, compared = found.sweep, 0, 0
+        if all(classes is not None for classes in sweep.before.values()):
+            self._engine.predict(sweep.preview, sweep.after)
+        for batch in sweep.preview:
+            before, after = sweep.before[batch.index], sweep.after.get(batch.index)
+            if before is not None and after is not None and len(before) == len(after) == batch.samples:
+                changed, compared = changed + int((before != after).sum()), compared + batch.samples
+        counts = self._engine.communicator.exchange((changed, compared))
+        if compared := sum(size for _, size in counts):
+            found.changed, found.compared = sum(changed for changed, _ in counts), compared

@@ -1,0 +1,149 @@
+"""An observer measures what one site receives, and acts on the result."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from normtools.engine.moments import Moments, measure, merge
+from normtools.engine.sites import ObserverHooks, Site
+from normtools.errors import DataError, some
+from normtools.layers.devices import float64
+from normtools.layers.walk import Norm
+from normtools.reports.base import label
+
+_MOST_PARTS = 512
+
+
+class Input(NamedTuple):
+    """What a site receives in one call. `x` has its channels on axis 1, and `mask` marks real positions."""
+
+    x: Tensor
+    mask: Tensor | None
+    samples: int
+
+
+class Observer:
+    """Measures only. Subclasses say what to do with the moments.
+
+    Attributes:
+        total: The moments of all finished waves.
+    """
+
+    def __init__(self) -> None:
+        self.total: Moments | None = None
+
+    def measure(self, given: Input) -> Moments:
+        """Without side effects, since the self-check calls it too."""
+        return measure(given.x, given.mask)
+
+    def observe(self, given: Input) -> Moments:
+        """A measurement that counts."""
+        return self.measure(given)
+
+    def finalize(self, total: Moments) -> None:
+        """Act on all that has been measured so far, before any batch goes on through the site."""
+
+    def reset(self) -> None:
+        """The measurements of the current wave are void and will be taken again."""
+
+
+AnyObserver = TypeVar("AnyObserver", bound=Observer, covariant=True)
+
+
+class Observers(Generic[AnyObserver]):
+    """The observers of one operation. Each is made when its site is first met, since only a pass shows slices."""
+
+    def __init__(self, hooks: ObserverHooks, make: Callable[[Site], AnyObserver]) -> None:
+        self.hooks, self._make = hooks, make
+        self.made: dict[Site, AnyObserver] = {}
+
+    def __getitem__(self, site: Site) -> AnyObserver:
+        if site not in self.made:
+            self.made[site] = self._make(site)
+        return self.made[site]
+
+    def measured(self, layer: int) -> list[tuple[Site, AnyObserver, Moments]]:
+        """Those of one layer that have seen data, with their totals."""
+        found = [(site, o, o.total) for site, o in self.made.items() if site.layer == layer and o.total is not None]
+        return sorted((each for each in found if float(each[2].size)), key=lambda each: each[0].channels.start)
+
+    def names(self, sites: Iterable[Site]) -> str:
+        return some([label(self.hooks.norms[layer].name) for layer in sorted({site.layer for site in sites})])
+
+    def non_finite(self, site: Site, batch: int) -> DataError:
+        return NonFinite(
+            f"batch {batch} (counting from 0) gives NaN or infinite values at layer {self.names([site])}; "
+            "check that batch and the layers before, and use float32 if half precision overflows"
+        )
+
+
+class NonFinite(DataError):
+    """A measurement came out as NaN or infinite."""
+
+
+class StoredStatistics:
+    """A layer's statistics as they were, in float64, and the way to overwrite them in a sandbox."""
+
+    def __init__(self, norm: Norm) -> None:
+        self.norm = norm
+        self.values = [float64(t).flatten().clone() for t in norm.statistics]
+
+    def write(self, values: Sequence[Tensor], channels: slice = slice(None)) -> None:
+        for buffer, value in zip(self.norm.statistics, values, strict=True):
+            buffer.view(-1)[channels].copy_(value.to(buffer.dtype))
+
+    def restore(self) -> None:
+        self.write(self.values)
+
+
+class RunningStatsObserver(Observer):
+    """Writes the measured statistics into the site's channels, blended with the stored ones."""
+
+    def __init__(self, layer: StoredStatistics, channels: range, keep: float = 0.0) -> None:
+        super().__init__()
+        self.layer, self.keep = layer, keep
+        self.channels = slice(channels.start, channels.stop, channels.step)
+        self.stored = [value[self.channels] for value in layer.values]
+
+    def blend(self, mean: Tensor, var: Tensor) -> list[Tensor]:
+        # A stored value that is broken is not worth keeping, and 0 * NaN would spread it.
+        return [
+            torch.where(old.isfinite(), self.keep * old + (1 - self.keep) * new, new)
+            for old, new in zip(self.stored, (mean, var), strict=True)
+        ]
+
+    def finalize(self, total: Moments) -> None:
+        self.layer.write(self.blend(total.mean, total.unbiased_var), self.channels)
+
+    def use_batch(self, moments: Moments) -> Moments:
+        """Count one batch, and make the layer normalise it as training would. Returns its merged moments."""
+        moments = merge([moments])
+        total = self.total = moments if self.total is None else merge([self.total, moments])
+        # Training refuses a single value; here it is normalised with all that has been seen.
+        alone = moments.mean.new_ones(()) * moments.size < 2
+        self.layer.write([total.mean.where(alone, moments.mean), total.var.where(alone, moments.var)], self.channels)
+        return moments
+
+
+class MomentAccumulator:
+    """The moments that one site has gathered, each with the number of its batch."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[int, Moments]] = []
+
+    def add(self, batch: int, moments: Moments) -> None:
+        self._parts.append((batch, moments))
+        if len(self._parts) > _MOST_PARTS:
+            merged = merge([part for _, part in self._parts])
+            self._parts = [(batch if merged.finite() else self._culprit(), merged)]
+
+    def merged(self, non_finite: Callable[[int], Exception]) -> Moments | None:
+        merged = merge([part for _, part in self._parts]) if self._parts else None
+        if merged and not merged.finite():
+            raise non_finite(self._culprit())
+        return merged
+
+    def _culprit(self) -> int:
+        return next((batch for batch, part in self._parts if not part.finite()), self._parts[0][0])

@@ -1,0 +1,81 @@
+"""What one traced batch tells about a model. It guides the plan, and no result rests on it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from normtools.data.batches import Batch
+from normtools.engine.executors import ObservedModel, Run
+from normtools.engine.observers import Input
+from normtools.engine.outputs import predictions
+from normtools.engine.sites import Site
+from normtools.layers.flow import Flow, Value
+from normtools.layers.locks import recording_locks
+
+_PIECE_BYTES = 26 * 2**20  # The largest activation of a micro-batch: small enough for malloc to reuse.
+_HEAP_SLACK = 1.4  # Paused forwards fragment the heap.
+_FORWARD_BYTES = 48 * 2**10
+_CALL_BYTES = 8 * 2**10  # The moments that are kept for the self-check.
+
+
+@dataclass
+class ModelProfile:
+    """Sizes are in bytes for each byte of input, so that they scale with batch and image size.
+
+    Attributes:
+        calls: How often each site was called, in the order of their first calls.
+        held: What a forward holds while it is paused at each site.
+        largest: Its largest tensor. `peak` is the most that it holds at once, its output included.
+        divisible: Nothing suggests that a part of a batch would be treated differently from the whole.
+    """
+
+    calls: Counter[Site] = field(default_factory=Counter)
+    held: dict[Site, float] = field(default_factory=dict)
+    largest: float = 0.0
+    peak: float = 0.0
+    divisible: bool = True
+    reads_ahead: bool = False
+    locks: set[Any] = field(default_factory=set)
+
+    def piece_size(self, batch: Batch) -> int | None:
+        """Samples per micro-batch, spread evenly over the batch."""
+        pieces = -(-int(self.largest * batch.nbytes) // _PIECE_BYTES)
+        return -(-batch.samples // pieces) if self.divisible and pieces > 1 else None
+
+    def cost(self, size: int, batches: int, sites: list[Site] | None = None) -> float:
+        """The memory that lockstep needs to take this many bytes and batches through these sites, or all."""
+        most = max(self.held.values(), default=0.0)
+        held = most if sites is None else max((self.held.get(site, most) for site in sites), default=0.0)
+        running = max(self.peak - held * _HEAP_SLACK, 0) * size / max(batches, 1)
+        return size * (1 + held * _HEAP_SLACK) + running + batches * (_FORWARD_BYTES + self.calls.total() * _CALL_BYTES)
+
+
+def profile(model: ObservedModel, batch: Batch) -> tuple[ModelProfile, Tensor | None]:
+    """Also gives the classes that the model predicted."""
+    flow, found, predicted = Flow(), ModelProfile(), list[Tensor | None]()
+
+    def visit(run: Run, site: Site, given: Input) -> None:
+        found.calls[site] += 1
+        found.held[site] = max(found.held.get(site, 0), flow.held() / batch.nbytes)
+        found.divisible, found.reads_ahead = not run.watch.branches, run.watch.reads_ahead
+
+    with model.one_pass(), recording_locks(model.runner.model, found.locks), flow:
+        model.run(batch, visit, lambda run, output: predicted.append(predictions(output)))
+    found.largest, found.peak = flow.largest / batch.nbytes, flow.peak / batch.nbytes
+    return found, predicted[0]
+
+
+def dependencies(model: ObservedModel, batch: Batch) -> set[tuple[Site, int]]:
+    """Pairs of a site and another layer whose statistics its input was computed from."""
+    flow, inputs = Flow(), list[tuple[Site, Value | None]]()
+    with model.one_pass(), flow:
+        model.run(batch, lambda run, site, given: inputs.append((site, flow.known(given.x))), None)
+    means = [flow.known(mean) for mean, _ in model.hooks.statistics]
+    return {
+        (site, layer)
+        for site, value in inputs
+        for layer, mean in enumerate(means)
+        if value and mean and layer != site.layer and value.depends_on(mean)
+    }

@@ -1,0 +1,183 @@
+"""Find where stored statistics are used, and hand over what each use receives.
+
+A site is a use of statistics, not a module: supernets, sparse tensors and exported graphs all reach the
+batch_norm operator without a plain call of a BatchNorm module. So the operator is watched, and its running
+mean tells the layer and the slice. Hand-written layers never reach it, and are watched by module hooks.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, wrap_torch_function
+
+from normtools.layers import operators
+from normtools.layers.channel_axis import Arguments, channel_axis, reaches_operator
+from normtools.layers.operators import BatchNormCall, storage_of, used_channels
+from normtools.layers.trees import tensors
+from normtools.layers.walk import Norm
+from normtools.reports.base import label
+
+_TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
+
+
+class Site(NamedTuple):
+    """Some channels of one layer's statistics. `layer` is its position among the watched norms."""
+
+    layer: int
+    channels: range
+
+
+class ObserverHooks:
+    """Watches some layers in any forward pass: `with hooks.attached(model), Watch(hooks, visit): model(x)`.
+
+    Args:
+        by_module: Watch the modules' inputs, whatever their forward does. A module may then be listed twice.
+
+    Attributes:
+        owners: The layer that each storage of statistics belongs to. Of layers that share one, the first.
+        unmeasured: For each layer that was used in a way that cannot be measured, how.
+        read_directly: Layers whose statistics took part in other arithmetic.
+    """
+
+    def __init__(self, norms: Sequence[Norm], by_module: bool = False) -> None:
+        self.norms, self._by_module = norms, by_module
+        self.statistics = [] if by_module else [norm.statistics for norm in norms]
+        self.owners = {storage_of(t): layer for layer, pair in list(enumerate(self.statistics))[::-1] for t in pair}
+        self.unmeasured: dict[int, str] = {}
+        self.read_directly: set[int] = set()
+        self._reach_operator: dict[int, bool] = {}
+        self._axes: dict[tuple[int, int], int | None] = {}
+
+    @contextmanager
+    def attached(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer, norm in enumerate(self.norms):
+                if self._by_module or not norm.is_plain_batch_norm:
+                    module = norm.module
+                    stack.enter_context(module.register_forward_pre_hook(partial(_enter, layer), with_kwargs=True))
+                    stack.enter_context(module.register_forward_hook(partial(_leave, layer)))
+            watched = {norm.module for norm in self.norms}
+            for module in model.modules():
+                # If it saw the Watch, it would leave its fast path, which gives other values at padded positions.
+                opaque = isinstance(module, nn.TransformerEncoder) and watched.isdisjoint(module.modules())
+                if opaque and "forward" not in vars(module):
+                    vars(module)["forward"] = _as_operator(module.forward)
+                    stack.callback(vars(module).pop, "forward")
+            yield
+
+    def owner(self, layer: int) -> int:
+        return layer if self._by_module else self.owners[storage_of(self.statistics[layer][0])]
+
+    def why_unmeasured(self, layer: int) -> str:
+        if self.owner(layer) != layer:
+            return f"it shares the statistics of {label(self.norms[self.owner(layer)].name)}"
+        if layer in self.read_directly and layer not in self.unmeasured:
+            return "its buffers are read by other code than the layer or batch_norm, so their input is unknown"
+        return self.unmeasured.get(layer, "not reached by the data in eval mode")
+
+    def module_input(self, layer: int, arguments: Arguments) -> Tensor | None:
+        """What a hand-written layer is about to normalise. None if the operator will show that instead."""
+        norm, x = self.norms[layer], next((t for t in tensors(arguments) if t.is_floating_point()), None)
+        if x is None or not x.numel():
+            return None
+        if layer not in self._reach_operator:
+            self._reach_operator[layer] = not self._by_module and reaches_operator(norm, arguments)
+        if self._reach_operator[layer]:
+            return None
+        if (layer, x.ndim) not in self._axes:
+            self._axes[layer, x.ndim] = channel_axis(norm, x, arguments)
+        axis = self._axes[layer, x.ndim]
+        if axis is None or axis >= x.ndim or x.shape[axis] != norm.size:
+            self.unmeasured[layer] = "its running statistics describe no axis of its input"
+            return None
+        return x.movedim(axis, 1)
+
+
+class Watch(TorchFunctionMode):
+    """Follows one forward pass, and calls `visit` with each site's input, whose channels are on axis 1.
+
+    Attributes:
+        calls: The sites met, in order.
+        path: A hash of the operations up to the latest site.
+        branches: Up to there, a tensor was reduced to one number, on which the whole batch may then depend.
+        reads_ahead: Statistics were read before their site, as by a convolution fused for QAT.
+        in_aten: The site in hand is a call of torch.ops.aten.
+    """
+
+    def __init__(self, hooks: ObserverHooks, visit: Callable[["Watch", Site, Tensor], None]) -> None:
+        super().__init__()
+        self._hooks, self._visit = hooks, visit
+        self.calls: list[Site] = []
+        self.path = self._path = 0
+        self.branches = self._branches = self.reads_ahead = self.in_aten = False
+        self._inside: set[int] = set()  # Hand-written layers that are running, and may read their own statistics.
+        self._read: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, operators.operator_name(func)
+        if func is _enter:
+            return self._at_module(args[0], args[2:])
+        if func is _leave:
+            return self._inside.discard(self._hooks.owner(args[0]))
+        if name in operators.METADATA:
+            return func(*args, **kwargs)
+        self._path = hash((self._path, name))
+        call = operators.batch_norm_call(func, args, kwargs)
+        if call and self._at_operator(call, operators.is_aten(func)):
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        self._note(name, tensors((args, kwargs)), result)
+        return result
+
+    def _at_module(self, layer: int, arguments: Arguments) -> None:
+        if (x := self._hooks.module_input(layer, arguments)) is not None:
+            self._inside.add(self._hooks.owner(layer))
+            self._at_site(Site(self._hooks.owner(layer), range(x.shape[1])), x, False)
+
+    def _at_operator(self, call: BatchNormCall, in_aten: bool) -> bool:
+        """Returns whether the call is a use of watched statistics."""
+        layer = self._hooks.owners.get(storage_of(call.mean))
+        if layer is None or layer in self._inside:
+            return False
+        mean, var = self._hooks.statistics[layer]
+        channels = used_channels(call.mean, mean)
+        if channels is None or channels != used_channels(call.var, var):
+            return False
+        if call.training:
+            self._hooks.unmeasured[layer] = "it normalises with each batch's own statistics in eval mode too"
+        # An expert may be given nothing. For a wrong shape, the operator raises its usual error.
+        elif call.input.numel() and call.input.shape[1:2] == (len(channels),):
+            self._at_site(Site(layer, channels), call.input, in_aten)
+        return True
+
+    def _at_site(self, site: Site, x: Tensor, in_aten: bool) -> None:
+        self.path, self.branches, self.in_aten = self._path, self._branches, in_aten
+        self.reads_ahead |= site.layer in self._read
+        self._visit(self, site, x)
+        self.calls.append(site)
+
+    def _note(self, name: str, given: list[Tensor], result: object) -> None:
+        made = result if isinstance(result, Tensor) else None
+        self._branches |= name in _TO_PYTHON or (made is not None and not made.ndim and any(t.ndim for t in given))
+        for storage in map(storage_of, given):
+            layer = self._hooks.owners.get(storage)
+            if layer is not None and layer not in self._inside and (made is None or storage_of(made) is not storage):
+                self._read.add(layer)
+                self._hooks.read_directly.add(layer)
+
+
+# torch hands a call of such a function to the innermost mode, which is the Watch of the pass in hand.
+_as_operator = wrap_torch_function(lambda *args, **kwargs: (None,))
+
+
+@_as_operator
+def _enter(layer: int, module: nn.Module, args: Any, kwargs: Any) -> None:
+    """A call of a watched module begins."""
+
+
+@_as_operator
+def _leave(layer: int, module: nn.Module, args: Any, output: Any) -> None:
+    """It ends."""

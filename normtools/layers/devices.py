@@ -1,0 +1,59 @@
+"""Where to compute, and in what precision."""
+
+import torch
+from torch import Tensor, nn
+
+from normtools.errors import ArgumentError, brief
+
+Device = str | torch.device | None
+CPU = torch.device("cpu")
+DEVICE_TYPES = ("cpu", "cuda", "mps")
+_CHOICES = "use cpu, cuda, cuda:N or mps"
+
+
+def resolve_device(device: Device, model: nn.Module | None = None) -> torch.device:
+    """The device asked for, checked; or else the one that the model starts on."""
+    if device is None:
+        first = next(iter([*model.parameters(), *model.buffers()]), None) if model is not None else None
+        return CPU if first is None else first.device
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ArgumentError(f"{device!r} is not a device; {_CHOICES}") from None
+    if device.type not in DEVICE_TYPES:
+        raise ArgumentError(f"the device {device} is not supported; {_CHOICES}")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ArgumentError("CUDA was asked for, but torch finds no GPU; use the device cpu")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise ArgumentError("MPS was asked for, but torch finds no Apple GPU; use the device cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except RuntimeError as error:
+        raise ArgumentError(f"the device {device} is not usable ({brief(error)}); choose another") from None
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """MPS has no float64, so such arithmetic goes to the host."""
+    return CPU if device.type == "mps" else device
+
+
+def float64(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(float64_device(tensor.device)).double()
+
+
+def float_bytes(model: nn.Module, device: torch.device) -> int:
+    """The size of the narrowest floats that the model computes in."""
+    if torch.is_autocast_enabled(device.type):
+        return 2
+    sizes = [t.element_size() for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
+    return max(min(sizes, default=4), 2)
+
+
+def uses_tf32(device: torch.device) -> bool:
+    """Whether float32 convolutions or matmuls may round their inputs to 10 bits."""
+    if device.type != "cuda":
+        return False
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    if hasattr(cudnn, "conv"):  # From torch 2.9, where reading the older flags can raise.
+        return bool((cudnn.enabled and cudnn.conv.fp32_precision == "tf32") or matmul.fp32_precision == "tf32")
+    return bool((cudnn.enabled and cudnn.allow_tf32) or matmul.allow_tf32)

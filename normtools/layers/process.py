@@ -1,0 +1,110 @@
+"""State that belongs to the whole process, and that an operation must leave as it found it."""
+
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from normtools.errors import ModelError
+
+
+class RandomState:
+    """The global generators of torch, numpy and Python."""
+
+    def __init__(self) -> None:
+        self._torch, self._numpy, self._python = (torch.get_rng_state(), np.random.get_state(), random.getstate())
+        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch)
+        np.random.set_state(self._numpy)
+        random.setstate(self._python)
+        torch.cuda.set_rng_state_all(self._cuda)
+
+
+@contextmanager
+def same_random_state() -> Iterator[None]:
+    state = RandomState()
+    try:
+        yield
+    finally:
+        state.restore()
+
+
+class _Shared:
+    """A context that the first thread in enters and the last one out leaves.
+
+    If each saved and restored a setting by itself, the second would save what the first had set.
+    """
+
+    def __init__(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+        self._context, self._lock, self._users, self._stack = context, threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stack.enter_context(self._context())
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
+_first_random_state = _Shared(same_random_state)
+_eager = _Shared(lambda: torch.compiler.set_stance("force_eager"))
+
+
+@contextmanager
+def running_eagerly() -> Iterator[None]:
+    """Compiled code runs as written, and random numbers drawn in the block are given back."""
+    with ExitStack() as stack:
+        stack.enter_context(_first_random_state)
+        stack.enter_context(same_random_state())
+        if "torch._dynamo" in sys.modules:  # Compiled code never fires hooks added after its first call.
+            stack.enter_context(_eager)
+        yield
+
+
+def backend_settings() -> tuple[object, ...]:
+    """What torch's context managers can change, apart from grad mode and autocast."""
+    cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
+    return (
+        torch.is_inference_mode_enabled(),
+        (torch.get_default_dtype(), torch.empty(0).device, torch.get_num_threads()),
+        (torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled),
+        (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+        (cudnn.conv.fp32_precision, cuda.matmul.fp32_precision)
+        if hasattr(cudnn, "conv")
+        else (cudnn.allow_tf32, cuda.matmul.allow_tf32),
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        torch.cuda.current_stream() if torch.cuda.is_initialized() else None,
+    )
+
+
+_claims_lock = threading.Lock()
+_claims: dict[int, int] = {}  # The id of each module in use, and its thread.
+
+
+@contextmanager
+def exclusive(model: nn.Module) -> Iterator[None]:
+    """Keep other threads' operations off these modules, since each would restore the other's scratch state."""
+    thread, modules = threading.get_ident(), [id(module) for module in model.modules()]
+    with _claims_lock:
+        if any(_claims.get(module, thread) != thread for module in modules):
+            raise ModelError("another thread is running an operation on this model; wait for it, or work on a copy")
+        claimed = [module for module in modules if module not in _claims]
+        _claims.update(dict.fromkeys(claimed, thread))
+    try:
+        yield
+    finally:
+        with _claims_lock:
+            for module in claimed:
+                del _claims[module]
