@@ -4,13 +4,12 @@ import copy
 from contextlib import contextmanager
 
 import numpy as np
-import pytest
 import timm
 import torch
 from PIL import Image
 from torch import nn
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+DEVICES = ["cpu", "cuda"]  # For a parameter named `device`. Without a GPU, conftest.py simulates one.
 
 
 def randomised(model):
@@ -141,6 +140,18 @@ def unchanged(model):
     yield
     assert snapshot(model) == before
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@contextmanager
+def precision(conv="ieee", matmul="ieee"):
+    """TF32 on or off. cudnn.flags() would also switch cuDNN itself off."""
+    backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    before = [backend.fp32_precision for backend in backends]
+    backends[0].fp32_precision, backends[1].fp32_precision = conv, matmul
+    try:
+        yield
+    finally:
+        backends[0].fp32_precision, backends[1].fp32_precision = before
 
 
 def write_images(folder, count=12, classes=("",), seed=0):

@@ -15,6 +15,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import normtools as nt
+from generated import ANY, SHARING, Generated, as_loader, generated_batches
+from oracle import error
 from support import Net, assert_exact, cnn, pictures, unchanged
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
@@ -76,6 +78,43 @@ def validation(rank):
     assert report.validation == alone.validation
 
 
+def generated_models(rank):
+    for seed in range(8):
+        torch.manual_seed(seed)
+        model, batches = Generated(seed, SHARING if seed % 2 else ANY).eval(), generated_batches(seed)
+        memory = 1 if rank and seed % 3 == 0 else None
+        method = "exact" if seed % 2 else "auto"
+        report = nt.recalibrate(
+            model, as_loader(batches[rank::2], seed), method=method, memory=memory, distributed=True
+        )
+        assert report.exact or method == "auto"
+        assert not report.exact or error(model, batches) < 1e-4
+        states = [None, None]
+        dist.all_gather_object(states, model.state_dict())
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def fsdp_is_refused_untouched(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, x, mesh = cnn(), pictures(8), init_device_mesh("cpu", (2,))
+    plain = copy.deepcopy(model)
+    fully_shard(model[3], mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    for operation in (
+        lambda: nt.recalibrate(model, [x], distributed=True),
+        lambda: nt.drift(model, [x]),
+        lambda: nt.inspect(model, example=x),
+        lambda: nt.freeze(model),
+    ):
+        with pytest.raises(nt.ModelError, match="FSDP"):
+            operation()
+    for each in (model, plain):
+        each(x).square().mean().backward()
+    torch.testing.assert_close(model[0].weight.grad.full_tensor(), plain[0].weight.grad)
+
+
 def one_failure_rolls_all_back(rank):
     def loader(x):
         yield x
@@ -94,16 +133,16 @@ def one_failure_rolls_all_back(rank):
         (ZeroDivisionError, {"data": [x, x], "forward": lambda m, batch: m(batch) * (1 / (1 - rank))}),
         (KeyboardInterrupt, {"data": [x]}),
     ]
-    for error, options in attempts:
-        if error is KeyboardInterrupt:
+    for expected, options in attempts:
+        if expected is KeyboardInterrupt:
             model[9].register_forward_pre_hook(explode)
-        with unchanged(model), pytest.raises(error if rank else nt.DistributedError):
+        with unchanged(model), pytest.raises(expected if rank else nt.DistributedError):
             nt.recalibrate(model, distributed=True, **options)
 
 
 SCENARIOS = [
     unequal_shards, empty_shard, one_rank_short_of_memory, ddp_with_sync_batch_norm, fallback_on_one_rank,
-    batchwise_methods, validation, one_failure_rolls_all_back,
+    batchwise_methods, validation, generated_models, fsdp_is_refused_untouched, one_failure_rolls_all_back,
 ]  # fmt: skip
 
 

@@ -23,6 +23,7 @@ from support import (
     column,
     outputs,
     pictures,
+    precision,
     randomised,
     received,
     snapshot,
@@ -80,7 +81,7 @@ def test_pooled_pools_what_training_would_see():
 def test_exact_at_any_batch_size_and_order(size, order, device):
     model, x = tiny_timm(), pictures(40, 32)
     batches = (x[x.mean((1, 2, 3)).argsort()] if order == "sorted" else x).split(size)
-    with torch.backends.cudnn.flags(allow_tf32=False):
+    with precision():
         report = nt.recalibrate(model, batches, device=device)
     assert (report.exact, report.method, report.passes) == (True, "exact", 1)
     assert_exact(model, [x])

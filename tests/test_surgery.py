@@ -13,7 +13,19 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 
 import normtools as nt
-from support import DEVICES, Net, Whitener, cnn, outputs, pictures, randomised, snapshot, tiny_timm, unchanged
+from support import (
+    DEVICES,
+    Net,
+    Whitener,
+    cnn,
+    outputs,
+    pictures,
+    precision,
+    randomised,
+    snapshot,
+    tiny_timm,
+    unchanged,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:without data")
 BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
@@ -160,7 +172,7 @@ def test_the_fit_matches_each_channels_moments(to, rebalance, device):
     model, x = cnn(), pictures(50)
     nt.recalibrate(model, x * 1.2)
     original = copy.deepcopy(model)
-    with torch.backends.cudnn.flags(allow_tf32=False):
+    with precision():
         report = nt.swap(model, to, groups=2, data=iter(x.split(10)), rebalance=rebalance, device=device)
     for old, new in zip(norm_outputs(original, x[:40]), norm_outputs(model, x[:40]), strict=True):
         torch.testing.assert_close(new.mean(0), old.mean(0), atol=2e-3, rtol=0)

@@ -29,6 +29,7 @@ class Candidate:
     keep: float
     sweep: Sweep
     values: dict[Norm, list[Tensor]] = field(default_factory=dict)
+    used: dict[Norm, Tensor] = field(default_factory=dict)  # Which channels.
     sizes: dict[Norm, int] = field(default_factory=dict)
     steps: dict[Norm, int] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
@@ -107,10 +108,9 @@ class Calibrator:
             if sites := observers.measured(index):
                 overlap = self._accept_layer(found, layer, [(o, t.size, results[site]) for site, o, t in sites])
                 mixed += [label(layer.norm.name)] if overlap or index in unmeasured else []
-            else:
-                found.skipped.append(Skipped(layer.norm.name, self._hooks.why_unmeasured(index)))
-                if self._hooks.owner(index) == index:
-                    layer.restore()
+            elif self._hooks.owner(index) == index:
+                layer.restore()
+        found.skipped = self._hooks.skipped(i for i, layer in enumerate(self._layers) if layer.norm not in found.values)
         if mixed:
             found.sweep.after.clear()
             found.caveats.append(
@@ -135,8 +135,9 @@ class Calibrator:
         shares = sizes / sizes.sum(0).clamp_min(1)
         mean = (shares * means).sum(0)
         var = (shares * (variances + (means - mean).square())).sum(0)
-        values = [new.where(sizes.any(0), old) for new, old in zip((mean, var), layer.values, strict=True)]
-        require_representable(layer.norm, [value.where(sizes.any(0), 0) for value in values])
+        used = found.used[layer.norm] = sizes.any(0)
+        values = [new.where(used, old) for new, old in zip((mean, var), layer.values, strict=True)]
+        require_representable(layer.norm, [value.where(used, 0) for value in values])
         layer.write(values)
         found.values[layer.norm], found.sizes[layer.norm] = values, int(sizes.sum(0).max())
         return bool(((sizes > 0).sum(0) > 1).any())

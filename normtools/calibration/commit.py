@@ -26,9 +26,16 @@ def require_representable(norm: Norm, values: Sequence[Tensor]) -> None:
             )
 
 
-def shifts(new: NewStatistics) -> list[Shift]:
-    """From what the layers hold now to the new values."""
-    return [Shift(as_statistics(*norm.statistics), as_statistics(*values), norm.eps) for norm, values in new.items()]
+def shifts(new: NewStatistics, used: Mapping[Norm, Tensor] | None = None) -> list[Shift]:
+    """From what the layers hold now to the new values, over all channels or the `used` ones."""
+    found = []
+    for norm, values in new.items():
+        channels = slice(None) if used is None else used[norm].cpu()
+        before, after = (
+            as_statistics(*(t.cpu().flatten()[channels] for t in pair)) for pair in (norm.statistics, values)
+        )
+        found.append(Shift(before, after, norm.eps))
+    return found
 
 
 def commit(model: nn.Module, new: NewStatistics, *, fresh: bool, steps: Mapping[Norm, int]) -> None:

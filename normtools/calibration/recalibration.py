@@ -87,7 +87,7 @@ def recalibrate(
         if not best.values:
             warn(str(nothing_to_do("recalibrate", [*skipped, *best.skipped])))
         new = best.values if best.keep < 1 else {}
-        moves = shifts(new)
+        moves = shifts(new, best.used)
     lockstep = method in ("auto", "exact")
     report = CalibrationReport(
         method=method if not lockstep else "exact" if best.sweep.waves == 1 else "waves",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normtools.layers.devices import float64
+from normtools.layers.devices import float64, float64_device
 from normtools.reports.statistics import Statistics
 
 _LANES = 1024
@@ -58,7 +58,7 @@ def measure(x: Tensor, mask: Tensor | None = None) -> Moments:
     if x.is_cpu:
         return _measure_on_cpu(x)
     var, mean = torch.var_mean(x, axes, correction=0)
-    return Moments(x.numel() // x.shape[1], mean, var)
+    return Moments(x.numel() // x.shape[1], mean, var).to(float64_device(x.device))
 
 
 def _measure_on_cpu(x: Tensor) -> Moments:

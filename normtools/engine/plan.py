@@ -28,6 +28,7 @@ from normtools.layers.state import isolated, sandbox
 
 _ALWAYS_CACHED = 16 * 2**20
 _PREVIEW_SAMPLES = 32
+_FASTEST = ExecutionMode.MICRO_BATCHES
 
 
 @dataclass
@@ -64,7 +65,7 @@ class Engine:
         # Batches wait on the host, which may have less room than the device.
         self._host_memory = self.memory if runner.device == CPU else min(self.memory, budget(None, CPU))
         self.notes: list[str] = []
-        self._mode = ExecutionMode.MICRO_BATCHES if runner.device == CPU else ExecutionMode.LOCKSTEP
+        self._mode = _FASTEST if runner.device == CPU else min(_FASTEST, ExecutionMode.LOCKSTEP)
         self._setup: Setup | None = None
         self._suspect: BaseException | None = None
 

@@ -5,7 +5,7 @@ batch_norm operator without a plain call of a BatchNorm module. So the operator 
 mean tells the layer and the slice. Hand-written layers never reach it, and are watched by module hooks.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from normtools.layers.channel_axis import Arguments, channel_axis, reaches_opera
 from normtools.layers.operators import BatchNormCall, storage_of, used_channels
 from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm
-from normtools.reports.base import label
+from normtools.reports.base import Skipped, label
 
 _TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
 
@@ -40,6 +40,7 @@ class ObserverHooks:
         owners: The layer that each storage of statistics belongs to. Of layers that share one, the first.
         unmeasured: For each layer that was used in a way that cannot be measured, how.
         read_directly: Layers whose statistics took part in other arithmetic.
+        unknown: Buffers that batch_norm used as a running mean, though they belong to no layer that we know.
     """
 
     def __init__(self, norms: Sequence[Norm], by_module: bool = False) -> None:
@@ -48,11 +49,16 @@ class ObserverHooks:
         self.owners = {storage_of(t): layer for layer, pair in list(enumerate(self.statistics))[::-1] for t in pair}
         self.unmeasured: dict[int, str] = {}
         self.read_directly: set[int] = set()
+        self.unknown: set[str] = set()
+        self.other_buffers: dict[object, str] = {}
         self._reach_operator: dict[int, bool] = {}
         self._axes: dict[tuple[int, int], int | None] = {}
 
     @contextmanager
     def attached(self, model: nn.Module) -> Iterator[None]:
+        self.other_buffers = {
+            storage_of(t): name for name, t in model.named_buffers() if name.rpartition(".")[2] != "running_mean"
+        }
         with ExitStack() as stack:
             for layer, norm in enumerate(self.norms):
                 if self._by_module or not norm.is_plain_batch_norm:
@@ -71,7 +77,13 @@ class ObserverHooks:
     def owner(self, layer: int) -> int:
         return layer if self._by_module else self.owners[storage_of(self.statistics[layer][0])]
 
-    def why_unmeasured(self, layer: int) -> str:
+    def skipped(self, layers: Iterable[int]) -> list[Skipped]:
+        """For the layers that were not measured."""
+        unknown = "batch_norm uses it, but only buffers named running_mean and running_var can be changed"
+        known = [Skipped(self.norms[layer].name, self._why_unmeasured(layer)) for layer in layers]
+        return [*known, *(Skipped(name, unknown) for name in sorted(self.unknown))]
+
+    def _why_unmeasured(self, layer: int) -> str:
         if self.owner(layer) != layer:
             return f"it shares the statistics of {label(self.norms[self.owner(layer)].name)}"
         if layer in self.read_directly and layer not in self.unmeasured:
@@ -129,7 +141,7 @@ class Watch(TorchFunctionMode):
         if call and self._at_operator(call, operators.is_aten(func)):
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        self._note(name, tensors((args, kwargs)), result)
+        self._note(name, operators.operands(args, kwargs), result)
         return result
 
     def _at_module(self, layer: int, arguments: Arguments) -> None:
@@ -140,6 +152,8 @@ class Watch(TorchFunctionMode):
     def _at_operator(self, call: BatchNormCall, in_aten: bool) -> bool:
         """Returns whether the call is a use of watched statistics."""
         layer = self._hooks.owners.get(storage_of(call.mean))
+        if layer is None and (name := self._hooks.other_buffers.get(storage_of(call.mean))):
+            self._hooks.unknown.add(name)
         if layer is None or layer in self._inside:
             return False
         mean, var = self._hooks.statistics[layer]

@@ -90,6 +90,7 @@ class Wave:
         alone = set(self._communicator.union(repeated)) if exact else set()
         rounds: list[tuple[dict[Site, float], dict[Site, Moments]]] = []
         while True:
+            order = list(self._order)
             self._finalize_all(alone)
             if self.late and not exact:  # Pooling moved those sites after the others had been measured behind them.
                 self._reopen(set(self._order) - self.late)
@@ -100,7 +101,8 @@ class Wave:
             if _worst(self.gaps) <= self_check.tolerance(self._model):
                 return
             rounds.append((self.gaps, dict(self._moments)))
-            learned = self._reorder() or (exact and not self.late <= alone)
+            self._reorder()
+            learned = self._order != order or (exact and not self.late <= alone)
             if len(rounds) >= (_MOST_ROUNDS if learned else _QAT_ROUNDS if self._reads_ahead else 0):
                 break
             alone |= self.late if exact else set()
@@ -116,7 +118,7 @@ class Wave:
 
     def _finalize_all(self, alone: set[Site]) -> None:
         """In lockstep where that is possible, and otherwise one site in each pass."""
-        while (pending := [site for site in self._order if site not in self._final]) or not self.passes:
+        while (pending := self._pending()) or not self.passes:
             together = list(itertools.takewhile(lambda site: site not in alone, pending))
             possible = self._setup.mode > ExecutionMode.SEQUENTIAL and (together or not pending)
             if all(self._communicator.exchange(bool(possible) and self._fits(together))):
@@ -124,6 +126,9 @@ class Wave:
             else:
                 self._sequential_pass(pending[0] if pending else None)
             self.passes += 1
+
+    def _pending(self) -> list[Site]:
+        return [site for site in self._order if site not in self._final]
 
     def _sequential_pass(self, target: Site | None) -> None:
         gathered, sequences = MomentAccumulator(), set[tuple[Site, ...]]()
@@ -135,8 +140,10 @@ class Wave:
         run_sequentially(self._model, self._batches, visit, lambda run, _: sequences.add(tuple(run.watch.calls)))
         self._extend_order(sequences)
         self._needs_proof = True
-        if target is not None:
+        if target is not None and self._pending()[0] == target:
             self._finalize(target, gathered)
+        elif target is not None:  # The pass met a new site ahead of it.
+            self._reopen([target])
 
     def _lockstep_pass(self, postponed: set[Site]) -> None:
         batches, ignored, setup = list(self._batches), self._final | postponed, self._setup
@@ -208,15 +215,14 @@ class Wave:
             if moments or site in self._moments
         }
 
-    def _reorder(self) -> bool:
-        """Put each site behind those that it depends on, as far as no cycle forbids. Returns whether any moved."""
+    def _reorder(self) -> None:
+        """Put each site behind those that it depends on, as far as no cycle forbids."""
         edges = set(self._communicator.union(e for b in self._examples.values() for e in dependencies(self._model, b)))
-        before, rest, self._order = self._order, list(self._order), []
+        rest, self._order = self._order, []
         while rest:
             ready = (site for site in rest if not any((site, other.layer) in edges for other in rest))
             self._order.append(next(ready, rest[0]))
             rest.remove(self._order[-1])
-        return self._order != before
 
     def _extend_order(self, sequences: Iterable[tuple[Site, ...]], waiting: Collection[Site] = ()) -> list[Site]:
         """Put each new site right behind the one that came before it. Returns the `waiting` sites of all ranks."""

@@ -14,6 +14,7 @@ from normtools.inspection.placement import dropout_before, origin, placements
 from normtools.layers import catalog
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.flow import Call, Value, trace
+from normtools.layers.graphs import exported_graph
 from normtools.layers.operators import BATCH_NORMS
 from normtools.layers.probe import probe
 from normtools.layers.state import sandbox
@@ -111,7 +112,7 @@ def observe(
     strangers = [m for m in names if m not in inside_norms and _could_be_norm(m, by_module)]
     with sandbox(model, device):
         run = example_call(model, example, resolve_device(device, model), forward)
-        flow = trace(model, run, [*by_module, *strangers])
+        flow = trace(model, run, [m for m in (*by_module, *strangers) if not exported_graph(m)])
         calls, held = flow.calls, {module: catalog.own_tensor(module, "running_var") for module in by_module}
         readers = {m: value.users for m, var in held.items() if var is not None and (value := flow.known(var))}
 

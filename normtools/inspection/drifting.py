@@ -17,7 +17,7 @@ from normtools.engine.sites import ObserverHooks, Site
 from normtools.errors import DataError, count
 from normtools.layers.devices import Device
 from normtools.layers.walk import Patterns, nothing_to_do, with_statistics
-from normtools.reports.base import Skipped, label
+from normtools.reports.base import label
 from normtools.reports.diagnosis import ChannelDrift, DriftReport, LayerDrift
 from normtools.reports.statistics import DEFAULT_EPS, Shift, rms
 from normtools.reports.surgery import Agreement
@@ -62,11 +62,10 @@ def drift(
         if samples < 2:
             raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")
         agreement, variations = _batch_statistics(engine, hooks, stored, first)
+    skipped += hooks.skipped(depth for depth in range(len(norms)) if not gauges.measured(depth))
     results = []
     for depth, norm in enumerate(norms):
         sites = gauges.measured(depth)
-        if not sites:
-            skipped.append(Skipped(norm.name, hooks.why_unmeasured(depth)))
         for site, gauge, total in sites:
             name = norm.name if len(sites) == 1 else f"{norm.name}[{site.channels.start}:{site.channels.stop}]"
             results.append(gauge.result(name, total, depth, samples, variations.get(site)))

@@ -46,6 +46,13 @@ def batch_norm_call(function: object, args: Any, kwargs: dict[str, Any]) -> Batc
     return BatchNormCall(given["input"], given["running_mean"], given["running_var"], training)
 
 
+def operands(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an operator is given, alone or in a list. Quicker than `trees.tensors`."""
+    given = (*args, *kwargs.values())
+    listed = (item for value in given if isinstance(value, (list, tuple)) for item in value)
+    return [value for value in (*given, *listed) if isinstance(value, Tensor)]
+
+
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """The same object for a tensor and all its views."""
     try:

@@ -1,0 +1,162 @@
+"""What differs off the CPU. Where a device is absent, these run on a simulated one."""
+
+import copy
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import normtools as nt
+from normtools.engine import memory
+from normtools.engine.communicator import Communicator
+from simulated_device import SimulatedDevice
+from support import Net, Whitener, cnn, outputs, pictures, precision, randomised
+
+ACCELERATORS = ["cuda", "mps"]
+
+
+def masked(model, x, device):
+    return nt.recalibrate(model, x.split(8), mask=lambda batch: batch[:, 0] > -1, device=device)
+
+
+OPERATIONS = {
+    "auto": lambda model, x, device: nt.recalibrate(model, x.double().split(8), keep=0.5, device=device),
+    "passes": lambda model, x, device: nt.recalibrate(model, x.split(8), method="exact", memory=1, device=device),
+    "ema": lambda model, x, device: nt.recalibrate(model, x.split(8), method="ema", device=device),
+    "masked": masked,
+    "keep auto": lambda model, x, device: nt.recalibrate(model, x, keep="auto", device=device),
+    "drift": lambda model, x, device: nt.drift(model, x.split(8), device=device),
+    "inspect": lambda model, x, device: nt.inspect(model, example=x, device=device),
+    "swap": lambda model, x, device: nt.swap(model, groups=2, data=x.split(10), rebalance=True, device=device),
+    "fold": lambda model, x, device: nt.fold(model, x),
+}
+
+
+def assert_same_result(operation, place, device, context):
+    model, x = nn.Sequential(*cnn(), randomised(Whitener(4))), pictures()
+    twin = copy.deepcopy(model)
+    expected = operation(twin, x, None).to_dict()
+    with precision(), context:
+        actual = operation(model.to(place), x, device).to_dict()
+    torch.testing.assert_close(model.cpu().state_dict(), twin.state_dict(), rtol=2e-3, atol=1e-4)
+    for key in ("name", "kind", "axes", "eps"):
+        assert [layer.get(key) for layer in actual["layers"]] == [layer.get(key) for layer in expected["layers"]]
+
+
+@pytest.mark.parametrize("device", ["mps"])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_model_on_a_device_without_float64(name, device):
+    assert_same_result(OPERATIONS[name], device, None, torch.no_grad())
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_default_device(name):
+    with SimulatedDevice() as simulated:
+
+        @contextmanager
+        def by_default():
+            simulated.default = "cuda"
+            yield
+            simulated.default = None
+
+        assert_same_result(OPERATIONS[name], "cuda", None, by_default())
+
+
+@pytest.mark.parametrize("device", ACCELERATORS)
+def test_the_command_line(device, saved, run):
+    with precision():
+        run(f"recalibrate model.safetensors --data photos --device {device} -o there.safetensors")
+    run("recalibrate model.safetensors --data photos -o here.safetensors")
+    here, there = (nt.load(f"{name}.safetensors").state_dict() for name in ("here", "there"))
+    torch.testing.assert_close(there, here, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cuda"])
+def test_fold_under_tf32(device):
+    model = randomised(
+        nn.Sequential(
+            *(layer for _ in range(12) for layer in (nn.Linear(8, 8, False), nn.BatchNorm1d(8, affine=False)))
+        )
+    )
+    for norm in model[1::2]:
+        norm.running_mean.zero_()
+    x = torch.randn(16, 8)
+    expected = outputs(model, x)
+    with precision("tf32", "tf32"):
+        report = nt.fold(model.to(device), x)
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32" and torch.backends.cudnn.enabled
+    assert report.agreement.relative_error > 1e-3  # More than float32 is allowed.
+    torch.testing.assert_close(outputs(model.cpu(), x), expected)
+
+
+@pytest.mark.parametrize("device", ACCELERATORS)
+def test_a_scoring_function_gets_the_model_where_it_was(device):
+    model, x = cnn(), pictures()
+    report = nt.recalibrate(
+        model, x, keep=0, validate=lambda m: -m[:2](x).mean((0, 2, 3)).sub(m[1].bias).norm(), device=device
+    )
+    assert report.changed
+
+
+@pytest.mark.parametrize(
+    "message", ["CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling", "CUDA error: out of memory"]
+)
+def test_other_ways_in_which_cuda_runs_out_of_memory(message):
+    running = []
+
+    def forward(self, x):
+        running.append(None)
+        try:
+            if len(running) > 3:
+                raise RuntimeError(message)
+            return self.body(x)
+        finally:
+            running.pop()
+
+    report = nt.recalibrate(Net(forward, body=cnn()), pictures().split(8))
+    assert report.waves > 1 and "Memory ran out" in str(report) and "self-check" not in str(report)
+
+
+def test_batches_are_kept_within_the_hosts_memory(monkeypatch):
+    class Counted:
+        readings = 0
+
+        def __iter__(self):
+            self.readings += 1
+            return iter(x.split(8))
+
+    on_device = memory.free_bytes
+    monkeypatch.setattr(memory, "free_bytes", lambda device: on_device(device) if device.type == "cuda" else 2**16)
+    monkeypatch.setattr("normtools.engine.plan._ALWAYS_CACHED", 1)
+    data, x = Counted(), pictures()
+    with SimulatedDevice(free=2**36):
+        nt.recalibrate(cnn(), data, keep=0.5, validate=lambda model: 0, method="exact", device="cuda")
+    assert data.readings > 1
+
+
+def test_the_host_waits_for_the_device_per_layer_and_not_per_batch():
+    def reads(batches):
+        with SimulatedDevice() as simulated:
+            nt.recalibrate(cnn(), pictures(32 * batches, 6).split(32), device="cuda")
+        return simulated.reads
+
+    assert reads(12) == reads(4)
+
+
+def test_nccl_exchanges_on_the_models_device(monkeypatch):
+    current = []
+
+    @contextmanager
+    def selected(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    communicator = Communicator(False)
+    communicator.size, communicator.device = 2, torch.device("cuda", 3)
+    monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
+    monkeypatch.setattr(torch.cuda, "device", selected)
+    monkeypatch.setattr(dist, "all_gather_object", lambda found, _: found.__setitem__(slice(None), current * 2))
+    assert communicator.exchange(None) == [torch.device("cuda", 3)] * 2

@@ -1,0 +1,154 @@
+"""Whenever `exact` is true, an oracle agrees: generated models and loaders, and the self-check's weak spots."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import normtools as nt
+from generated import ANY, PLAIN, SHARING, Generated, as_loader, generated_batches
+from normtools.engine import plan, profile
+from normtools.engine.wave import ExecutionMode
+from oracle import error, uses
+from support import Net, cnn, pictures
+
+SEEDS = range(200 if os.environ.get("HYPOTHESIS_PROFILE") == "fuzz" else 12)
+
+
+@pytest.fixture(autouse=True)
+def tiny_micro_batches(monkeypatch):
+    monkeypatch.setattr(profile, "_PIECE_BYTES", 2**11)
+
+
+@pytest.fixture(params=ExecutionMode, ids=lambda mode: mode.name)
+def each_mode(request, monkeypatch):
+    monkeypatch.setattr(plan, "_FASTEST", request.param)
+
+
+def generated(seed, steps):
+    torch.manual_seed(seed)
+    return Generated(seed, steps).eval(), generated_batches(seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_without_a_cycle_method_exact_is_exact(seed, each_mode):
+    model, batches = generated(seed, SHARING)
+    memory = [None, None, 1, 2**19][seed % 4]
+    assert nt.recalibrate(model, as_loader(batches, seed), method="exact", memory=memory).exact
+    assert error(model, batches) < 1e-4
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_claim_of_exactness_is_true(seed, each_mode):
+    model, batches = generated(seed + 1000, ANY)
+    report = nt.recalibrate(model, as_loader(batches, seed), method=["auto", "exact"][seed % 2])
+    assert report.samples == sum(map(len, batches))
+    if report.exact:
+        assert error(model, batches) < 1e-4
+    else:
+        assert report.notes
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_each_wave_is_normalised_with_all_that_has_been_measured(seed, each_mode):
+    (model, batches), (expected, _) = generated(seed, PLAIN), generated(seed, PLAIN)
+    report = nt.recalibrate(model, as_loader(batches, seed), memory=1)
+    assert (report.exact, report.waves) == (False, len(batches))
+    uses(expected, batches, update=True)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def two_norms(function):
+    return Net(function, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)).eval()
+
+
+def clips_outliers(self, x):
+    return self.b(self.a(x) / x.abs().max().clamp_min(20))
+
+
+def remembers_a_flag(self, x):
+    self.loud = bool(x.max() > 20)
+    x = self.a(x)
+    return self.b(x * 2 if self.loud else x)
+
+
+def counts_its_calls(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return self.b(self.a(x) * 3 if self.calls == 23 else self.a(x))
+
+
+@pytest.mark.parametrize("function", [clips_outliers, remembers_a_flag, counts_its_calls])
+def test_one_unusual_batch_among_many(function):
+    model, batches = two_norms(function), list(pictures(160, 8).split(4))
+    batches[22][0] += 50
+    assert nt.recalibrate(model, batches, method="exact").exact
+    assert error(model, batches) < 1e-4
+
+
+def test_state_on_self_that_only_a_rare_shape_uses():
+    def forward(self, x):
+        if x.shape[-1] != 5:
+            return self.b(self.a(x))
+        self.kept = x
+        return self.b(self.a(x) * self.kept)
+
+    model, batches = two_norms(forward), [pictures(4, 5 if i in (21, 27) else 6 + i % 25) for i in range(40)]
+    assert nt.recalibrate(model, batches).exact
+    assert error(model, batches) < 1e-4
+
+
+def test_later_batches_that_call_a_layer_more_often():
+    model = two_norms(lambda self, clip: sum(self.b(self.a(frame).relu()) for frame in clip.unbind(1)))
+    batches = [torch.randn(4, frames, 3, 5, 5) + torch.arange(frames).view(-1, 1, 1, 1) for frames in (1, 1, 3, 2)]
+    assert not nt.recalibrate(model, batches).exact
+    assert nt.recalibrate(model, batches, method="exact").exact
+    assert error(model, batches) < 1e-4
+
+
+def test_shared_layers_whose_first_calls_are_not_in_the_order_of_their_dependence():
+    model, batches = two_norms(lambda self, x: self.b(x) + self.b(self.a(x) * 3) + self.a(x + 1)), pictures().split(8)
+    assert nt.recalibrate(model, batches, method="exact").exact
+    assert error(model, batches) < 1e-4
+
+
+def test_only_the_shared_part_of_a_model_takes_passes_of_its_own():
+    def forward(self, x):
+        x = self.body(x)
+        return self.head(x), self.head(x * 2 + 1)
+
+    model = Net(forward, body=cnn(), head=nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(), nn.BatchNorm1d(4))).eval()
+    report = nt.recalibrate(model, batches := pictures().split(8), method="exact")
+    assert (report.exact, report.passes) == (True, 3)
+    assert error(model, batches) < 1e-4
+
+
+def test_a_cycle_says_how_far_it_is_from_exact():
+    model, batches = two_norms(lambda self, x: self.a(self.b(self.a(x).relu() * 3))), pictures().split(8)
+    report = nt.recalibrate(model, batches, method="exact")
+    assert not report.exact
+    assert report.remaining_error == pytest.approx(error(model, batches), rel=0.02)
+    assert "cycle" in str(report)
+
+
+def test_noise_in_eval_mode_is_not_exact():
+    model = two_norms(lambda self, x: self.b(self.a(x) + torch.randn_like(x)))
+    assert not nt.recalibrate(model, pictures().split(8), method="exact").exact
+
+
+def test_the_self_check_runs_whole_batches_from_across_the_data_on_the_plain_model():
+    model, calls = cnn(), []
+
+    def note(module, args):
+        calls.append((args[0][:1, 0, 0, 0].clone(), len(args[0]), module[3].weight.is_contiguous()))
+
+    model.register_forward_pre_hook(note)
+    batches = [pictures(4, 10 if number == 21 else 12) for number in range(40)]
+    for number, batch in enumerate(batches):
+        batch[:, 0, 0, 0] = number
+    assert nt.recalibrate(model, batches).exact
+    calls = [(int(number), size, plain) for number, size, plain in calls]  # In the hook, this would be a branch.
+    fast = [(number, size) for number, size, plain in calls if not plain]
+    assert {number for number, size in fast if size < 4} == set(range(40)) - {21}  # Channels-last and split.
+    first_fast = [plain for *_, plain in calls].index(False)
+    assert calls[first_fast + len(fast) :] == [(number, 4, True) for number in (*range(8), 16, 21, 32, 39)]

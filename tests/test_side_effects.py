@@ -1,0 +1,224 @@
+"""Nothing else changes: not the user's batches, the rest of the model, or the process."""
+
+import copy
+import sys
+import threading
+from collections import UserDict, deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.data import DataLoader, TensorDataset
+
+import normtools as nt
+from normtools.layers import state
+from support import Net, assert_exact, cnn, pictures, unchanged
+
+OPERATIONS = {
+    "recalibrate": lambda model, batches: nt.recalibrate(model, batches, keep=1),
+    "drift": nt.drift,
+    "inspect": lambda model, batches: nt.inspect(model, example=batches[0]),
+    "swap": lambda model, batches: nt.swap(model, data=batches, layers="*4"),
+    "fold": lambda model, batches: nt.fold(model, batches[0], layers="*4"),
+}
+every_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+
+
+@every_operation
+def test_batches_that_the_model_changes(operation):
+    def forward(self, batch):
+        batch["x"] = batch["x"].mul_(2)
+        return self.body(batch["x"])
+
+    model = Net(lambda self, x: forward(self, x.batch), body=cnn())
+    holder = type("Holder", (), {})
+    batches = [holder() for _ in range(5)]
+    for batch, x in zip(batches, (original := pictures()).clone().split(8), strict=True):
+        batch.batch = UserDict(x=x)
+    operation(model, batches)
+    assert torch.equal(torch.cat([batch.batch["x"] for batch in batches]), original)
+
+
+@every_operation
+@pytest.mark.parametrize("huge", [0, 2**30])
+def test_a_large_weight_that_the_forward_clips(operation, huge, monkeypatch):
+    def forward(self, x):
+        self.table.data.clamp_(-0.1, 0.1)
+        return self.body(x)
+
+    monkeypatch.setattr(state, "_HUGE_MODEL", huge)
+    model = Net(forward, body=cnn(), table=nn.Parameter(torch.randn(100_000)))
+    before, address = model.table.detach().clone(), model.table.data_ptr()
+    operation(model, pictures().split(8))
+    assert torch.equal(model.table, before) and model.table.data_ptr() == address
+
+
+@every_operation
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_scripted_submodule(operation):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+            self.drop = nn.Dropout()
+
+        def forward(self, x):
+            self.calls += 1
+            return self.drop(x)
+
+    model = nn.Sequential(torch.jit.script(Counting()), cnn()).train()
+    operation(model, pictures().split(8))
+    assert model[0].training and model[0].drop.training and model[0].calls == 0
+
+
+@every_operation
+def test_nested_containers_and_helpers(operation):
+    class Meter:
+        def __init__(self):
+            self.count, self.history = 0, []
+
+    def forward(self, x):
+        self.log["sizes"].append(len(x))
+        self.log["recent"][0].append(1)
+        self.log["sums"][0].add_(1)
+        self.meter.count += 1
+        self.meter.history.append(1)
+        return self.body(x)
+
+    log = {"sizes": [], "recent": (deque([0], 2),), "sums": [torch.zeros(())]}
+    model = Net(forward, body=cnn(), log=copy.deepcopy(log), meter=Meter())
+    operation(model, pictures().split(8))
+    assert (model.log, vars(model.meter)) == (log, {"count": 0, "history": []})
+
+
+def test_a_flag_that_train_sets_is_off_during_the_work():
+    class Noisy(nn.Sequential):
+        def train(self, mode=True):
+            self.noisy = mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return super().forward(F.dropout(x, 0.5, self.noisy))
+
+    model, x = Noisy(cnn()).train(), pictures()
+    assert nt.recalibrate(model, x).exact
+    assert model.noisy and model.training
+    assert_exact(model, [x])
+
+
+def settings():
+    cuda = torch.backends.cuda
+    return torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, cuda.flash_sdp_enabled(), torch.empty(0).device
+
+
+LOCK, SEMAPHORE = threading.Lock(), threading.Semaphore()
+
+
+@contextmanager
+def locked(lock):
+    assert lock.acquire(timeout=5)  # Fails rather than hangs.
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        lambda: torch.backends.cudnn.flags(enabled=False),
+        lambda: sdpa_kernel(SDPBackend.MATH),
+        lambda: torch.device("meta"),
+        lambda: locked(LOCK),
+        lambda: locked(SEMAPHORE),
+    ],
+)
+def test_a_context_around_a_norm_neither_leaks_nor_blocks(context):
+    entered = []
+
+    def forward(self, x):
+        entered.append(None)
+        with context():
+            entered.pop()
+            return self.body(x)
+
+    model, batches, before = Net(forward, body=cnn()), pictures().split(8), settings()
+    assert nt.recalibrate(model, batches).exact
+    assert (settings(), entered) == (before, [])
+    assert_exact(model, batches)
+
+
+def test_a_lock_that_is_not_held_across_a_norm_costs_nothing():
+    def forward(self, x):
+        with LOCK:
+            x = x + 1
+        return self.body(x)
+
+    assert nt.recalibrate(Net(forward, body=cnn()), pictures().split(8)).passes == 1
+
+
+def test_two_calls_that_overlap_in_threads():
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    first_in, second_in, first_out = threading.Event(), threading.Event(), threading.Event()
+
+    def waiting(arrived, proceed):
+        def forward(self, x):
+            torch.rand(3)
+            arrived.set()
+            assert proceed.wait(20)
+            return self.body(x)
+
+        return Net(forward, body=cnn())
+
+    a, b, x = waiting(first_in, second_in), waiting(second_in, first_out), pictures(8)
+    with unchanged(a), unchanged(b), ThreadPoolExecutor(2) as pool:
+        first = pool.submit(nt.drift, a, [x])
+        first_in.wait(20)
+        with pytest.raises(nt.ModelError, match="another thread"):
+            nt.freeze(a)
+        second = pool.submit(nt.drift, b, [x])
+        first.result()
+        first_out.set()
+        second.result()
+    assert compiled(torch.zeros(())) == 1
+
+
+def test_a_loader_that_refills_one_buffer():
+    model, x, buffer = cnn(), pictures(), torch.empty(8, 3, 12, 12)
+    assert nt.recalibrate(model, DataLoader(x, 8, collate_fn=lambda items: torch.stack(items, out=buffer))).exact
+    assert_exact(model, [x])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts /proc/self/fd")
+def test_held_batches_hold_no_file_descriptors():
+    model, counts = nn.Sequential(nn.BatchNorm1d(3)), []
+    model.register_forward_pre_hook(lambda *_: counts.append(len(list(Path("/proc/self/fd").iterdir()))))
+    nt.recalibrate(model, DataLoader(TensorDataset(torch.randn(400, 3)), 4, num_workers=1))
+    assert max(counts) < len(list(Path("/proc/self/fd").iterdir())) + 30
+
+
+@pytest.mark.parametrize("operation", [nt.recalibrate, nt.drift, lambda *args: nt.swap(args[0], data=args[1])])
+def test_dense_outputs_are_not_kept(operation):
+    model = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4), nn.Conv2d(4, 9, 1), nn.Upsample(scale_factor=4))
+    storages, alive = [], []
+
+    def track(module, args, output):
+        storages.append(torch.multiprocessing.reductions.StorageWeakRef(output.untyped_storage()))
+        alive.append(sum(not storage.expired() for storage in storages))
+
+    model.register_forward_hook(track)
+    operation(model, pictures(80).split(2))
+    assert max(alive) <= 2
+
+
+def test_dense_outputs_count_against_the_budget():
+    def waves(scale):
+        model = nn.Sequential(nn.BatchNorm2d(3), nn.Upsample(scale_factor=scale))
+        return nt.recalibrate(model, pictures(64).split(8), memory=2**21).waves
+
+    assert waves(1) == 1 < waves(12)

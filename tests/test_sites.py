@@ -1,0 +1,308 @@
+"""Every way in which a model uses BatchNorm statistics."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+import normtools as nt
+from normtools.engine.sites import ObserverHooks, Watch
+from normtools.layers.walk import norms
+from oracle import error
+from support import Net, Whitener, assert_exact, assert_statistics, cnn, pictures, randomised, unchanged
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Please use quant"
+)
+
+
+class Slimmable(nn.BatchNorm2d):
+    def forward(self, x):
+        held = (self.running_mean, self.running_var, self.weight, self.bias)
+        return F.batch_norm(x, *(t[: x.shape[1]] for t in held), self.training)
+
+
+def supernet():
+    return randomised(
+        nn.Sequential(nn.Conv2d(3, 5, 3), Slimmable(8), nn.ReLU(), nn.Conv2d(5, 2, 1), Slimmable(8))
+    ).eval()
+
+
+@pytest.mark.parametrize("method", ["auto", "pooled", "ema"])
+def test_only_the_slice_in_use_changes(method):
+    model, batches = supernet(), pictures().split(8)
+    model[1].running_var[7] = float("nan")
+    before = copy.deepcopy(model)
+    report = nt.recalibrate(model, batches, method=method)
+    for index, width in ((1, 5), (4, 2)):
+        old, new = before[index].running_var, model[index].running_var
+        torch.testing.assert_close(new[width:], old[width:], rtol=0, atol=0, equal_nan=True)
+        assert (new[:width] != old[:width]).all()
+    assert report.exact == (method == "auto") == (error(model, batches) < 1e-4)
+    assert all(0 < layer.distance < 10 for layer in report.layers)
+
+
+def test_drift_of_a_slice_names_the_layers_own_channels():
+    def forward(self, x):
+        return F.batch_norm(x, self.wide.running_mean[4:7], self.wide.running_var[4:7])
+
+    model, x = Net(forward, wide=nn.BatchNorm2d(8)).eval(), pictures(200)
+    nt.recalibrate(model, x)
+    model.wide.running_mean[[0, 5]] += 9
+    (layer,) = nt.drift(model, x).layers
+    assert (layer.drifted, layer.worst_channels[0].channel) == (True, 5)
+    assert layer.worst_channels[1].distance < 1e-4
+
+
+def test_slices_of_one_buffer_that_follow_each_other():
+    def forward(self, x):
+        for part in (slice(0, 6, 2), slice(1, 6, 2)):
+            x = F.batch_norm(x, self.bank.running_mean[part], self.bank.running_var[part]).relu() * 3
+        return x
+
+    model, batches = Net(forward, bank=nn.BatchNorm2d(6)).eval(), pictures().split(8)
+    assert nt.recalibrate(model, batches).exact
+    assert error(model, batches) < 1e-4
+
+
+def test_widths_that_overlap_are_pooled_and_not_exact():
+    model = Net(lambda self, x: (self.norm(x), self.norm(x[:, :2] + 4)), norm=Slimmable(3)).eval()
+    report = nt.recalibrate(model, [x := pictures()], method="exact")
+    assert not report.exact
+    assert "one subnet at a time" in str(report)
+    torch.testing.assert_close(model.norm.running_mean, x.mean((0, 2, 3)) + torch.tensor([2, 2, 0]))
+
+
+def test_a_layer_for_each_width():
+    model = Net(lambda self, x: self.by_width[1](x), by_width=nn.ModuleList(map(nn.BatchNorm2d, (2, 3)))).eval()
+    report = nt.recalibrate(model, batches := pictures().split(8))
+    assert (report.exact, [s.name for s in report.skipped]) == (True, ["by_width.0"])
+    assert error(model, batches) < 1e-4
+
+
+def test_a_tracking_flag_that_is_off_while_eval_still_uses_the_buffers():
+    model, batches = cnn().eval(), pictures().split(8)
+    model[4].track_running_stats = False
+    assert len(nt.drift(model, batches).layers) == 3
+    assert nt.recalibrate(model, batches).exact
+    assert not model[4].track_running_stats
+    assert_exact(model, batches)
+
+
+def test_layers_that_share_their_statistics():
+    model = Net(lambda self, x: (self.a(x), self.b(x + 2)), a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)).eval()
+    model.b.running_mean, model.b.running_var = model.a.running_mean, model.a.running_var
+    report = nt.recalibrate(model, batches := pictures().split(8), method="exact")
+    assert report.exact and "shares the statistics of a" in report.skipped[0].reason
+    assert error(model, batches) < 1e-4
+
+
+class Graph:
+    def __init__(self, graphs):
+        self.edge_index, self.x, self.num_graphs = torch.zeros(2, 5).long(), torch.randn(7 * graphs, 3) + 2, graphs
+
+
+class GraphNorm(nn.BatchNorm1d):
+    def forward(self, graph):
+        graph.x = super().forward(graph.x).relu()
+        return graph
+
+
+class GraphWhitener(Whitener):
+    def forward(self, graph):
+        graph.x = super().forward(graph.x)
+        return graph
+
+
+def test_layers_over_objects_which_they_change():
+    model, batches = randomised(nn.Sequential(GraphNorm(3), GraphWhitener(3), GraphNorm(3))), [Graph(4), Graph(2)]
+    features = torch.cat([graph.x for graph in batches])
+    report = nt.recalibrate(model, batches)
+    assert (report.exact, report.samples, len(report.layers)) == (True, 6, 3)
+    assert torch.equal(torch.cat([graph.x for graph in batches]), features)
+    assert not nt.drift(model, batches).drifted
+    whole = Graph(1)
+    whole.x = features
+    for layer in model.eval():
+        assert_statistics(layer, whole.x)
+        whole = layer(whole)
+
+
+@pytest.mark.parametrize(
+    ("form", "forward"),
+    [
+        (lambda images: images, None),
+        (lambda images: (tuple(images), [{"labels": torch.ones(2)}] * len(images)), None),
+        (lambda images: {"images": images}, None),
+        (lambda images: [{"image": image} for image in images], lambda m, batch: m([r["image"] for r in batch])),
+    ],
+)
+def test_lists_of_images_are_counted(form, forward):
+    def detect(self, images):
+        self.norm(self.conv(torch.stack([image[:, :8, :8] for image in images])))
+        return [{"boxes": torch.zeros(0, 4)} for _ in images]  # It finds nothing.
+
+    model = Net(detect, conv=nn.Conv2d(3, 4, 1), norm=nn.BatchNorm2d(4))
+    batches = [form([torch.rand(3, 8 + i, 9) for i in range(size)]) for size in (5, 2)]
+    report = nt.recalibrate(model, batches, forward=forward)
+    assert (report.samples, report.layers[0].values_per_channel) == (7, 7 * 64)
+    assert nt.drift(model, batches, forward=forward).samples == 7
+
+
+def test_buffers_that_are_read_in_another_way_are_reported_as_such():
+    def forward(self, x):
+        return self.b((x - self.a.running_mean.view(3, 1, 1)) / self.a.running_var.view(3, 1, 1).sqrt())
+
+    model, x = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3), idle=nn.BatchNorm2d(3)), pictures()
+    for report in (nt.recalibrate(model, x), nt.drift(model, x)):
+        read, idle = report.skipped
+        assert "read by other code" in read.reason and "not reached" in idle.reason
+    assert [f.layer for f in nt.inspect(model, example=x).findings if f.code == "not-reached"] == ["idle"]
+
+
+def test_statistics_under_other_names_are_reported():
+    class Domain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("day_mean", torch.zeros(3))
+            self.register_buffer("day_var", torch.ones(3))
+
+        def forward(self, x):
+            return F.batch_norm(x, self.day_mean, self.day_var)
+
+    report = nt.recalibrate(nn.Sequential(Domain(), nn.BatchNorm2d(3)), pictures())
+    assert [(s.name, "running_mean" in s.reason) for s in report.skipped] == [("0.day_mean", True)]
+
+
+def test_a_layer_that_uses_batch_statistics_in_eval_mode_is_left_alone():
+    def forward(self, x):
+        return self.b(F.batch_norm(x, self.a.running_mean, self.a.running_var, training=True))
+
+    model, batches = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)), pictures().split(8)
+    before = model.a.running_mean.clone()
+    assert "each batch's own" in nt.recalibrate(model, batches).skipped[0].reason
+    assert torch.equal(model.a.running_mean, before)
+
+
+def test_a_transformer_encoder_keeps_its_fast_path():
+    def forward(self, x):
+        padding = (torch.arange(6) >= 4).expand(len(x), 6)
+        return self.norm(self.encoder(x, src_key_padding_mask=padding).mean(1))
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    model, batches = Net(forward, encoder=encoder, norm=nn.BatchNorm1d(8)), torch.randn(24, 6, 8).split(8)
+    with pytest.warns(UserWarning, match="nested"):
+        assert nt.recalibrate(model, batches).exact
+        assert_exact(model, batches)
+
+
+def exported(model, x):
+    return torch.export.export(model, (x,))
+
+
+@pytest.mark.parametrize(
+    ("convert", "passes"),
+    [
+        (lambda model, x: torch.fx.symbolic_trace(model), 1),
+        (lambda model, x: exported(model, x).module(), 1),
+        (lambda model, x: exported(model, x).run_decompositions().module(), 1),
+        (lambda model, x: torch.export.unflatten(exported(model, x)), 3),  # It calls aten, where nothing can pause.
+    ],
+)
+def test_graph_modules(convert, passes):
+    batches, eager = pictures().split(8), cnn().eval()
+    model = convert(copy.deepcopy(eager), batches[0])
+    with unchanged(model):
+        found, drifted = nt.inspect(model, example=batches[0]), nt.drift(model, batches)
+    for field in ("name", "kind", "eps", "axes", "momentum", "mode", "calls", "input_shape"):
+        expected = nt.inspect(eager, example=batches[0]).layers
+        assert [getattr(layer, field) for layer in found.layers] == [getattr(layer, field) for layer in expected]
+    assert [x.distance for x in drifted.layers] == pytest.approx(
+        [x.distance for x in nt.drift(eager, batches).layers], 1e-4
+    )
+    report = nt.recalibrate(model, batches)
+    assert (report.exact, report.passes) == (True, passes)
+    assert error(model, batches) < 1e-4
+
+
+def test_an_exported_graph_refuses_surgery():
+    with pytest.raises(nt.ModelError, match="before export"):
+        nt.freeze(exported(cnn().eval(), pictures()).module())
+
+
+def float_model():
+    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Dropout()).train()
+
+
+def eager_qat(x):
+    from torch.ao import quantization
+
+    model = nn.Sequential(quantization.QuantStub(), *float_model())
+    model.qconfig = quantization.get_default_qat_qconfig()
+    return quantization.prepare_qat(
+        quantization.fuse_modules_qat(model, [["1", "2", "3"], ["4", "5", "6"]])
+    ), nn.Module.eval
+
+
+def fx_qat(x):
+    from torch.ao.quantization import get_default_qat_qconfig_mapping, quantize_fx
+
+    return quantize_fx.prepare_qat_fx(float_model(), get_default_qat_qconfig_mapping(), (x,)), nn.Module.eval
+
+
+def pt2e_qat(x):
+    from torchao.quantization.pt2e import move_exported_model_to_eval
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+    quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(is_qat=True))
+    return prepare_qat_pt2e(exported(float_model(), x).module(), quantizer), move_exported_model_to_eval
+
+
+@pytest.mark.parametrize("prepare", [eager_qat, fx_qat, pt2e_qat])
+def test_after_qat_the_ranges_stay_and_what_remains_is_measured(prepare):
+    model, to_eval = prepare(pictures(8))
+    with torch.no_grad():
+        for _ in range(300):  # The quantisers' ranges settle slowly.
+            model(torch.randn(8, 3, 12, 12))
+    before, batches = copy.deepcopy(model.state_dict()), (torch.randn(64, 3, 12, 12) * 1.1 + 0.2).split(8)
+    with unchanged(model):
+        assert len(nt.drift(model, batches).layers) == 2
+    report = nt.recalibrate(model, batches)
+    moved = [key for key, value in model.state_dict().items() if not torch.equal(value, before[key])]
+    assert len(moved) == 4 and all("running_" in key for key in moved)
+    for module in to_eval(model).modules():
+        getattr(module, "disable_observer", lambda: None)()
+    remaining = error(model, batches)
+    assert remaining < (1e-4 if report.exact else 0.03)
+    assert report.exact or report.remaining_error == pytest.approx(remaining, abs=1e-3)
+
+
+def test_hooks_work_in_the_users_own_loop():
+    model, seen = nn.Sequential(nn.BatchNorm1d(3), Whitener(3)).eval(), []
+    hooks = ObserverHooks(norms(model))
+    with hooks.attached(model):
+        for x in DataLoader(torch.randn(6, 3), 4):
+            with Watch(hooks, lambda watch, site, given: seen.append((site.layer, len(given)))):
+                model(x).sum().backward()
+    assert seen == [(0, 4), (1, 4), (0, 2), (1, 2)]
+    assert model[0].weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("hold", [list, lambda axes: {"axes": axes}, torch.tensor])
+def test_the_probe_tells_apart_layers_that_differ_in_a_private_attribute(hold):
+    class Norm(nn.Module):
+        def __init__(self, axes):
+            super().__init__()
+            self._held = hold(axes)
+
+        def forward(self, x):
+            axes = list(map(int, self._held["axes"] if isinstance(self._held, dict) else self._held))
+            return (x - x.mean(axes, keepdim=True)) / (x.var(axes, keepdim=True) + 1e-5).sqrt()
+
+    report = nt.inspect(nn.Sequential(Norm([1, 2]), Norm([2, 3])), example=torch.randn(4, 6, 5, 5))
+    assert [layer.axes for layer in report.layers] == [(1, 2), (2, 3)]
