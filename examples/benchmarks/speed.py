@@ -81,6 +81,7 @@ def main():
     parser.add_argument(
         "--models", nargs="+", default=["resnet50.a1_in1k", "mobilenetv3_large_100", "resnet18.a1_in1k"]
     )
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--images", type=int, default=512)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
@@ -95,7 +96,7 @@ def main():
         file = Path(folder, "images.pt")
         images = load_images(args.photos, timm.create_model("resnet18"), args.images)[0]
         torch.save(images, file)
-        for _, name, label in itertools.product(range(args.repeats), args.models, CONTENDERS):
+        for _, name, label in itertools.product(range(args.repeats), args.models, args.contenders):
             method, environment = CONTENDERS[label]
             command = [sys.executable, __file__, file, "--worker", method, "--models", name, "--device", args.device]
             done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
@@ -104,13 +105,15 @@ def main():
     speed = {key: statistics.median(values) for key, values in runs.items()}
 
     print_header(f"Images per second, {len(images)} images, median of {args.repeats}", *args.models)
-    for label in CONTENDERS:
+    for label in args.contenders:
         print_row(label, *(speed[name, label] for name in args.models))
     ratios = {
         "the faster of update_bn and fvcore": ["update_bn", "fvcore"],
         **{label: [label] for label in list(CONTENDERS)[4:]},
     }
     for title, rivals in ratios.items():
+        if not {"normtools", *rivals} <= set(args.contenders):
+            continue
         cells = [speed[name, "normtools"] / max(speed[name, rival] for rival in rivals) for name in args.models]
         print_row(f"normtools against {title}", *(f"{cell:.2f}×" for cell in cells))
 
