@@ -1,11 +1,13 @@
 """Drift, and telling it from noise."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
 import normtools as nt
-from support import DEVICES, cnn, outputs, pictures, unchanged
+from support import DEVICES, Net, cnn, outputs, pictures, unchanged
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -58,3 +60,16 @@ def test_invalid_statistics_count_as_drift():
     report = nt.drift(model, pictures())
     assert (report.layers[0].name, report.to_dict()["layers"][0]["distance"]) == ("4", None)
     assert "invalid" in report.to_html()
+
+
+def test_a_shared_encoder_that_is_exact_shows_no_drift():
+    model, batches = Net(lambda self, x: self.body(x) + self.body(x / 3 - 2), body=cnn()), pictures(64).split(16)
+    nt.recalibrate(model, batches, method="exact")
+    assert max(layer.distance for layer in nt.drift(model, batches).layers) < 1e-4
+
+
+def test_graphs_of_uneven_size_do_not_hide_drift():
+    batches = [SimpleNamespace(x=torch.randn(4001, 3) + 0.5, num_graphs=4) for _ in range(4)]
+    model = Net(lambda self, graphs: self.norm(graphs.x))
+    model.norm = nn.BatchNorm1d(3)
+    assert nt.drift(model, batches).drifted

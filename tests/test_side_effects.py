@@ -3,17 +3,19 @@
 import copy
 import sys
 import threading
-from collections import UserDict, deque
+from collections import UserDict, deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision.models.feature_extraction import create_feature_extractor
 
 import normtools as nt
 from normtools.layers import state
@@ -222,3 +224,76 @@ def test_dense_outputs_count_against_the_budget():
         return nt.recalibrate(model, pictures(64).split(8), memory=2**21).waves
 
     assert waves(1) == 1 < waves(12)
+
+
+def test_a_lock_that_only_later_batches_take():
+    lock = threading.Lock()
+
+    def forward(self, x):
+        with locked(lock) if x.shape[-1] > 12 else nullcontext():
+            return self.body(x)
+
+    assert nt.recalibrate(Net(forward, body=cnn()), [pictures(), pictures(8, 14), pictures(8, 14)]).exact
+
+
+@every_operation
+def test_a_weight_that_a_closure_clips(operation):
+    model = cnn()
+    weight = model[0].weight
+    before, pointer = weight.clone(), weight.data_ptr()
+    model.register_forward_pre_hook(lambda *_: weight.data.clamp_(-0.05, 0.05) is None or None)
+    operation(model, pictures().split(8))
+    assert torch.equal(weight, before)
+    assert weight.data_ptr() == pointer
+
+
+def test_parameters_keep_their_class_and_attributes_and_serve_as_keys():
+    class Scaled(nn.Parameter):
+        def effective(self):
+            return self * self.scale
+
+    def forward(self, x):
+        return self.body(x * self.gain.effective() + self.offsets[self.gain])
+
+    model, batches = Net(forward, body=cnn()), pictures().split(8)
+    model.gain = Scaled(torch.ones(1))
+    model.gain.scale, model.offsets = 3.0, {model.gain: 2.0}
+    assert nt.recalibrate(model, batches).exact
+    assert_exact(model, batches)
+
+
+def test_state_in_nested_tuples_arrays_and_callable_helpers():
+    class Meter:
+        calls = 0
+
+        def __call__(self):
+            self.calls += 1
+
+    def forward(self, x):
+        self.named.count.add_(1)
+        self.nested[0][0].add_(1)
+        self.array += 1
+        self.meter()
+        return self.body(x)
+
+    named = namedtuple("State", "count")(torch.zeros(1))
+    model = Net(forward, body=cnn(), named=named, nested=((torch.zeros(1),),), array=np.zeros(1), meter=Meter())
+    nt.recalibrate(model, pictures())
+    assert (model.named.count, model.nested[0][0], model.array[0], model.meter.calls) == (0, 0, 0, 0)
+
+
+def test_a_batch_with_slots_is_copied():
+    class Holder:
+        __slots__ = ("x",)
+
+    batch, x = Holder(), pictures()
+    batch.x = x.clone()
+    nt.drift(Net(lambda self, batch: self.body(batch.x.mul_(2)), body=cnn()), [batch])
+    assert torch.equal(batch.x, x)
+
+
+def test_a_feature_extractor_keeps_its_training_graph():
+    network = Net(lambda self, x: F.dropout(self.body(x), 0.5, self.training), body=cnn())
+    model, x = create_feature_extractor(network, ["dropout"]).train(), pictures()
+    nt.drift(model, x)
+    assert (model(x)["dropout"] == 0).any()

@@ -1,12 +1,13 @@
 """Every way in which a model uses BatchNorm statistics."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import normtools as nt
 from normtools.engine.sites import ObserverHooks, Watch
@@ -306,3 +307,79 @@ def test_the_probe_tells_apart_layers_that_differ_in_a_private_attribute(hold):
 
     report = nt.inspect(nn.Sequential(Norm([1, 2]), Norm([2, 3])), example=torch.randn(4, 6, 5, 5))
     assert [layer.axes for layer in report.layers] == [(1, 2), (2, 3)]
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_last_batch_of_one_spectrogram_is_no_list_of_images(labelled):
+    model = Net(lambda self, x: self.norm(self.conv(x.unsqueeze(1))), conv=nn.Conv2d(1, 4, 1), norm=nn.BatchNorm2d(4))
+    x = torch.randn(9, 8, 8)
+    assert nt.recalibrate(model, DataLoader(TensorDataset(*[x] * (1 + labelled)), 4)).samples == 9
+    assert_exact(model, [x])
+
+
+def test_a_domain_that_the_forward_function_sets_on_the_model():
+    def forward(model, batch):
+        model.domain = batch[1]
+        return model(batch[0])
+
+    def branch(self, x):
+        x = self.stem(x)
+        return getattr(self, self.domain)(x)
+
+    model = Net(branch, stem=nn.BatchNorm2d(3), day=nn.BatchNorm2d(3), night=nn.BatchNorm2d(3))
+    batches = [(pictures(32, 4) - 3, "night") if i == 3 else (pictures(32, 4), "day") for i in range(8)]
+    assert nt.recalibrate(model, batches, forward=forward).exact
+    assert_exact(model, batches, call=forward)
+
+
+def test_a_call_in_another_thread_is_reported():
+    with ThreadPoolExecutor(1) as pool:
+
+        def forward(self, x):
+            return self.both(x) + pool.submit(lambda: self.both(self.other(x))).result()
+
+        report = nt.recalibrate(Net(forward, both=nn.BatchNorm2d(3), other=nn.BatchNorm2d(3)), pictures())
+    assert not report.exact
+    assert [(s.name, "another thread" in s.reason) for s in report.skipped] == [("other", True)]
+
+
+def test_statistics_that_eval_recomputes_are_left_alone():
+    class Ghost(nn.BatchNorm2d):
+        def train(self, mode=True):
+            if self.training and not mode:
+                self.running_mean = self.running_mean.view(2, -1).mean(0).repeat(2)
+            return super().train(mode)
+
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), Ghost(4), nn.BatchNorm2d(4))
+    report = nt.recalibrate(model, pictures())
+    assert ([m.name for m in report.layers], [s.name for s in report.skipped]) == (["2"], ["1"])
+
+
+def test_dropout_that_eval_leaves_on_is_not_called_exact():
+    class MonteCarlo(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[0].train()
+            return self
+
+    report = nt.recalibrate(MonteCarlo(nn.Dropout(), nn.BatchNorm2d(3)), pictures())
+    assert not report.exact
+    assert "leaves these in training mode" in report.notes[0]
+
+
+def test_a_view_of_the_statistics_follows_them():
+    model = Net(lambda self, x: self.b(self.a(x) + self.view), a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3))
+    model.view, batches = model.a.running_mean.view(3, 1, 1), (pictures() + 2).split(8)
+    assert nt.recalibrate(model, batches).exact
+    assert_exact(model, batches)
+
+
+def test_other_norms_in_an_exported_graph_are_listed():
+    layers = nn.GroupNorm(3, 3, eps=0.1), nn.LayerNorm(12), nn.InstanceNorm2d(3, track_running_stats=True)
+    graph = torch.export.export(nn.Sequential(*layers).eval(), (pictures(),)).module()
+    found = {layer.name: (layer.kind, layer.groups, layer.eps) for layer in nt.inspect(graph).layers}
+    assert found == {"0": ("group", 3, 0.1), "1": ("layer", None, 1e-5), "2": ("instance", None, 1e-5)}
+
+
+def test_vmap_in_a_forward():
+    model = Net(lambda self, x: self.body(torch.vmap(torch.sin)(x)), body=cnn())
+    assert nt.recalibrate(model, pictures().split(8)).passes == 1

@@ -65,7 +65,8 @@ class Calibrator:
         observers = Observers(self._hooks, lambda s: RunningStatsObserver(self._layers[s.layer], s.channels, keep))
         if self._method in ("auto", "exact"):
             title = "Recalibrating" if scorer is None else f"Trying keep {keep:g}"
-            sweep = engine.sweep(observers, exact=self._method == "exact", prove=True, before=not scorer, title=title)
+            exact = self._method == "exact"
+            sweep = engine.sweep(observers, exact=exact, one_wave=exact, prove=True, before=not scorer, title=title)
             found = Candidate(keep, sweep, caveats=self._caveats(sweep, observers))
             totals = {site: observer.total for site, observer in observers.made.items() if observer.total}
             results = {site: [t.mean, t.unbiased_var] if t.size > 1 else None for site, t in totals.items()}
@@ -96,7 +97,9 @@ class Calibrator:
             caveats.append(
                 f"The finished model gives these layers other statistics than they store, by up to "
                 f"{max(sweep.gaps.values()):.2g} (in deviations, or relative variance): {observers.names(sweep.gaps)}. "
-                "Their input depends on their own statistics, as in a cycle or after QAT, or is random."
+                "Their input depends on their own statistics, as in a cycle or after QAT, or is random. "
+                "After QAT, a much smaller variance also scales weights beyond their quantiser's range; "
+                "let the observers see a few batches again."
             )
         return caveats
 
@@ -114,8 +117,8 @@ class Calibrator:
         if mixed:
             found.sweep.after.clear()
             found.caveats.append(
-                f"One set of statistics cannot fit all the widths or ways in which these are used: {some(mixed)}. "
-                "Recalibrate one subnet at a time."
+                f"These are used at several widths, or also in a way that cannot be measured: {some(mixed)}. "
+                "For a supernet, recalibrate one subnet at a time."
             )
 
     def _accept_layer(

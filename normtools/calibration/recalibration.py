@@ -11,11 +11,15 @@ from normtools.calibration.validation import KEEP_GRID, Validate, scorer_for
 from normtools.data.batches import Forward, Mask
 from normtools.engine.communicator import Communicator
 from normtools.engine.plan import engine_for
-from normtools.errors import ArgumentError, warn
+from normtools.errors import ArgumentError, some, warn
 from normtools.layers.devices import Device, resolve_device
-from normtools.layers.graphs import graph_norms
+from normtools.layers.graphs import exported_graph, graph_norms
+from normtools.layers.modes import watch_mode_switch
 from normtools.layers.walk import Patterns, nothing_to_do, require_module, with_statistics
+from normtools.reports.base import Skipped, label
 from normtools.reports.calibration import CalibrationReport, LayerMove
+
+_READ_BY_EVAL = "the model's train() or eval() computes with its statistics, which would undo or miss new ones"
 
 
 def recalibrate(
@@ -72,7 +76,9 @@ def recalibrate(
         norms, skipped = with_statistics(model, layers, frozen, "recalibrate")
         options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
         with engine_for(model, data, memory=memory, progress=progress, communicator=communicator, **options) as engine:
-            calibrator = Calibrator(engine, norms, method)
+            switch = watch_mode_switch(model, norms)
+            skipped += [Skipped(norm.name, _READ_BY_EVAL) for norm in switch.reads]
+            calibrator = Calibrator(engine, [norm for norm in norms if norm not in switch.reads], method)
             if validate is None and keep != "auto":
                 best, validation = calibrator.measure(float(keep or 0)), None
             else:
@@ -84,6 +90,11 @@ def recalibrate(
             samples, batches = engine.totals()
             masks = sorted(communicator.union(engine.source.masks))
             repeatable = all(communicator.exchange(engine.source.repeatable))
+        if switch.still_training:
+            pinned = some([label(name) for name in switch.still_training])
+            best.caveats.append(
+                f"The model's eval() leaves these in training mode, but they ran in eval mode: {pinned}."
+            )
         if not best.values:
             warn(str(nothing_to_do("recalibrate", [*skipped, *best.skipped])))
         new = best.values if best.keep < 1 else {}
@@ -130,9 +141,10 @@ def _caveats(best: Candidate, model: nn.Module, repeatable: bool) -> list[str]:
         )
     if not repeatable:
         notes.append("The data differed from one pass to the next; a seeded loader or a list avoids that.")
-    if any(node.training for node in graph_norms(model)):
+    measured = {norm.module for norm in best.values} if any(map(exported_graph, model.modules())) else set()
+    if any(node.training for node in graph_norms(model) if node.module in measured):
         notes.append(
-            "The graph was exported in training mode. It was measured as in eval mode, "
-            "which torchao's move_exported_model_to_eval gives it."
+            "The graph was exported in training mode. Its BatchNorm and dropout operators ran as torchao's "
+            "move_exported_model_to_eval makes them, and everything else as it was exported."
         )
     return [*notes, *best.caveats]

@@ -48,6 +48,11 @@ class Batch:
     def shapes(self) -> tuple[torch.Size, ...]:
         return tuple(t.shape for t in tensors(self.payload))
 
+    @property
+    def other_values(self) -> tuple[str, ...]:
+        """What it holds besides tensors, such as the name of a domain."""
+        return tuple(repr(leaf) for leaf in leaves(self.payload) if not isinstance(leaf, Tensor))
+
     def slice(self, start: int, stop: int) -> "Batch":
         payload, masks, labels = map_tensors(lambda t: t[start:stop], (self.payload, self.masks, self.labels))
         return replace(self, payload=payload, masks=masks, labels=labels, samples=min(stop, self.samples) - start)
@@ -70,6 +75,9 @@ class ModelRunner:
         self._required = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._dtype = next((t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), None)
+        main = next(iter(parameters), None)
+        hints = f"{main.name} {main.annotation}".lower() if main else ""
+        self._takes_list = any(word in hints for word in ("images", "list", "sequence", "batched_inputs"))
         first = first_layer(model)
         self._image_channels = first.in_channels if isinstance(first, nn.Conv2d) else None
 
@@ -133,10 +141,16 @@ class ModelRunner:
         images = [image for item in node if isinstance(item, (Tensor, Mapping)) for image in tensors(item)[:1]]
         if len(images) != len(node) or any(image.ndim != 3 for image in images):
             return False
-        return not strict or all(len(x) == self._image_channels and x.dtype == images[0].dtype for x in images)
+        alike = all(len(x) == self._image_channels and x.dtype == images[0].dtype for x in images)
+        if not strict:
+            return alike or self._takes_list
+        # One or two items may as well be (x,) or (x, y), for a model that adds the channel axis itself.
+        self._takes_list |= alike and len(node) > 2
+        return alike and self._takes_list
 
     def _arguments(self, raw: Any, head: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if self._required > 1 and _graphs(head) and not isinstance(head, Mapping):  # As forward(x, edge_index).
+        named_attributes = self._required > 1 and all(hasattr(head, name) for name in self._names[: self._required])
+        if named_attributes and _graphs(head) and not isinstance(head, Mapping):  # As forward(x, edge_index).
             return (), {name: value for name in self._names if (value := getattr(head, name, None)) is not None}
         if isinstance(raw, (list, tuple)) and self._required > 1 and not isinstance(head, Mapping):
             nested = isinstance(head, (list, tuple)) and len(head) == self._required

@@ -180,7 +180,7 @@ def _iterable(data: Any) -> Iterable[Any]:
         return DataLoader(data, data.batch_size, sampler=data.shuffled(len(data)), collate_fn=data.collate)
     if isinstance(data, (Tensor, np.ndarray)) and data.ndim:  # Iterating would strip the batch axis.
         return [data[start : start + BATCH_SIZE] for start in range(0, len(data), BATCH_SIZE)]
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) or (not isinstance(data, Dataset) and hasattr(data, "edge_index")):
         return [data]
     if isinstance(data, Dataset) or (hasattr(data, "__getitem__") and not isinstance(data, Iterable)):
         return DataLoader(data, BATCH_SIZE)

@@ -75,6 +75,7 @@ class Engine:
         batches: Iterable[Batch] | None = None,
         *,
         exact: bool = False,
+        one_wave: bool = False,
         prove: bool = False,
         before: bool = False,
         title: str = "Measuring",
@@ -82,7 +83,8 @@ class Engine:
         """Finalize each site on all the data, with everything upstream of it finalized first.
 
         Args:
-            exact: Take several passes rather than waves, and rather than pool the calls of a shared layer.
+            exact: Take several passes rather than pool the calls of a shared layer.
+            one_wave: Take several passes rather than waves.
             prove: Establish whether the result is exact, even if that takes a further pass.
             before: Note the preview's predictions beforehand.
         """
@@ -94,7 +96,7 @@ class Engine:
             while more:
                 while self._setup is None:
                     self._attempt(lambda: self._prepare(observers, result, before), 0)
-                more = self._next_wave(self._setup, queue, result, exact, prove, bar)
+                more = self._next_wave(self._setup, queue, result, exact, one_wave, prove, bar)
         return result
 
     def each_batch(
@@ -161,14 +163,16 @@ class Engine:
         preview = {batch.index for batch in result.preview if before}
         self._setup = Setup(model, observers, self.communicator, self._mode, found, preview)
 
-    def _next_wave(self, setup: Setup, queue: BatchQueue, result: Sweep, exact: bool, prove: bool, bar: Any) -> bool:
+    def _next_wave(
+        self, setup: Setup, queue: BatchQueue, result: Sweep, exact: bool, one_wave: bool, prove: bool, bar: Any
+    ) -> bool:
         """Returns whether data is left."""
         everything = None if setup.mode > ExecutionMode.SEQUENTIAL else list[Site]()
         taken = queue.take(lambda size, number: self._fits(setup, size, number, everything))
         more = any(self.communicator.exchange(bool(queue)))
         batches: Iterable[Batch] = taken
         size, number = sum(batch.nbytes for batch in taken), len(taken)
-        if exact and (more or queue.drained):
+        if one_wave and (more or queue.drained):
             (size, number), batches, more, taken = queue.drain(taken), self.source, False, []
         setup.sampler.shapes = queue.shapes
 

@@ -48,7 +48,8 @@ class Sampler:
 
     def choose(self, batches: Sequence[Batch], runs: Mapping[int, list[Run]], wanted: set[int]) -> list[Batch]:
         """`runs` has the forwards of each batch, by its number. The `wanted` numbers are chosen in any case."""
-        if any(run.watch.branches for own in runs.values() for run in own):
+        branches = any(run.watch.branches for own in runs.values() for run in own)
+        if branches or len({batch.other_values for batch in batches}) > 1:
             return list(batches)  # Any batch may be the one that the model treats differently.
         chosen: list[Batch] = []
         for batch in reversed(batches):

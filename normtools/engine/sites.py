@@ -5,6 +5,7 @@ batch_norm operator without a plain call of a BatchNorm module. So the operator 
 mean tells the layer and the slice. Hand-written layers never reach it, and are watched by module hooks.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -61,6 +62,8 @@ class ObserverHooks:
         }
         with ExitStack() as stack:
             for layer, norm in enumerate(self.norms):
+                notice = partial(self._notice_thread, layer, threading.get_ident())
+                stack.enter_context(norm.module.register_forward_pre_hook(notice))
                 if self._by_module or not norm.is_plain_batch_norm:
                     module = norm.module
                     stack.enter_context(module.register_forward_pre_hook(partial(_enter, layer), with_kwargs=True))
@@ -73,6 +76,10 @@ class ObserverHooks:
                     vars(module)["forward"] = _as_operator(module.forward)
                     stack.callback(vars(module).pop, "forward")
             yield
+
+    def _notice_thread(self, layer: int, thread: int, module: nn.Module, args: Any) -> None:
+        if threading.get_ident() != thread:
+            self.unmeasured[layer] = "the model calls it in another thread, where it cannot be watched"
 
     def owner(self, layer: int) -> int:
         return layer if self._by_module else self.owners[storage_of(self.statistics[layer][0])]

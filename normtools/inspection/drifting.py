@@ -57,7 +57,7 @@ def drift(
         hooks, stored = ObserverHooks(norms), [StoredStatistics(norm) for norm in norms]
         gauges = Observers(hooks, lambda site: _DriftObserver(stored[site.layer], site.channels))
         first: list[Batch] = []
-        sweep = engine.sweep(gauges, _noting_first(engine.source, first))
+        sweep = engine.sweep(gauges, _noting_first(engine.source, first), exact=True)
         samples, batches = engine.totals()
         if samples < 2:
             raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")
@@ -74,6 +74,8 @@ def drift(
     ranked = sorted((layer for layer, _ in results), key=lambda layer: (not layer.drifted, -layer.distance))
     notes = [*engine.source.notes, *engine.notes]
     notes += [f"The data went in {sweep.waves} waves, so the figures are approximate."] if sweep.waves > 1 else []
+    if sweep.pooled:
+        notes.append(f"Called in a varying order, so the figures are approximate: {gauges.names(sweep.pooled)}.")
     notes += [f"Only real positions counted, as given by {name}." for name in sorted(engine.source.masks)]
     frozen = any(norm.entry.kind == "frozen_batch" for norm in norms)
     command = "normtools inspect MODEL --deep"
@@ -121,7 +123,10 @@ class _DriftObserver(RunningStatsObserver):
         self._spread: Moments | None = None
 
     def observe(self, given: Input) -> Moments:
-        mean, var = per_sample(*given)
+        x, mask, samples = given
+        # The nodes of a batch of graphs do not divide evenly; equal runs of them stand in for the graphs.
+        rows = len(x) // samples * samples or len(x)
+        mean, var = per_sample(x[:rows], None if mask is None else mask[:rows], samples)
         if self._centre is None:
             stored = self.stored[0]
             self._centre = stored.where(stored.isfinite(), mean.mean(0))

@@ -9,20 +9,25 @@ from normtools.data.batches import Forward
 from normtools.inspection.behaviour import observe
 from normtools.inspection.findings import StoredNorm, check_buffers, stored_norm
 from normtools.layers.devices import Device
-from normtools.layers.graphs import GraphNorm, graph_norms
+from normtools.layers.graphs import GraphNorm, graph_norms, is_holder
 from normtools.layers.records import own_tensors, record
 from normtools.layers.walk import Norm, norms, unwrap
 from normtools.reports.inspection import InspectionReport
 
 
 def describe(norm: Norm, node: GraphNorm | None = None) -> StoredNorm:
-    """For a layer of an exported graph, `node` has the settings."""
-    settings, training = record(norm), norm.module.training
+    """For a layer of a graph, `node` has the settings."""
+    settings, training = record(norm), None if is_holder(norm.module) else norm.module.training
     if node:
-        settings, training = replace(settings, class_name="aten.batch_norm", momentum=node.momentum), node.training
+        settings = replace(settings, class_name=node.operator, momentum=node.momentum, groups=node.groups)
+        training = node.training
     info, tensors = stored_norm(settings, own_tensors(norm.module))
     flags = [parameter.requires_grad for parameter in norm.module.parameters(recurse=False)]
-    info = replace(info, mode="train" if training else "eval", requires_grad=any(flags) if flags else None)
+    info = replace(
+        info,
+        mode=None if training is None else "train" if training else "eval",
+        requires_grad=any(flags) if flags else None,
+    )
     return StoredNorm(info, tensors)
 
 

@@ -38,7 +38,7 @@ class Entry:
     untouchable: str | None = None
 
 
-_USUAL: dict[Kind, Entry] = {
+USUAL: dict[Kind, Entry] = {
     "batch": Entry("batch", "all but C", True),
     "frozen_batch": Entry("frozen_batch", "none", True),
     "layer": Entry("layer", "last", True),
@@ -47,7 +47,7 @@ _USUAL: dict[Kind, Entry] = {
     "instance": Entry("instance", "spatial", True),
     "other": Entry("other"),
 }
-_BATCH, _FROZEN, _LAYER, _RMS, _GROUP, _INSTANCE, _OTHER = _USUAL.values()
+_BATCH, _FROZEN, _LAYER, _RMS, _GROUP, _INSTANCE, _OTHER = USUAL.values()
 _LAYER_2D, _RMS_2D = replace(_LAYER, reduces="C", rank=4), replace(_RMS, reduces="C", rank=4)
 _QUANTISED = replace(_FROZEN, untouchable="it is quantised; run this before quantising")
 
@@ -144,11 +144,11 @@ def register(
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise ArgumentError(f"register takes a subclass of torch.nn.Module, not {cls!r}; pass the class itself")
-    if kind not in _USUAL:
-        raise ArgumentError(f"kind is {kind!r}; choose from {', '.join(_USUAL)}")
+    if kind not in USUAL:
+        raise ArgumentError(f"kind is {kind!r}; choose from {', '.join(USUAL)}")
     if reduces not in (None, *get_args(Reduces)):
         raise ArgumentError(f"reduces is {reduces!r}; choose from {', '.join(get_args(Reduces))}")
-    usual = _USUAL[kind]
+    usual = USUAL[kind]
     centered = usual.centered if centered is None else centered
     _registered[cls] = Entry(kind, reduces or usual.reduces, centered, rank, eps, groups or usual.groups, fused)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from normtools.layers.operators import METADATA, operator_name
+from normtools.layers.operators import METADATA, operator_name, storage_of
 from normtools.layers.trees import map_tensors, tensors
 
 _FIRST_ARGUMENT_ONLY = {"reshape_as", "view_as", "expand_as", "type_as", "to"}
@@ -170,7 +170,7 @@ def _hookable(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _dense(tree: object) -> list[Tensor]:
-    return [t for t in tensors(tree) if t.layout == torch.strided and not (t.is_nested or t.is_meta)]
+    return [t for t in tensors(tree) if storage_of(t) is not None and not (t.is_nested or t.is_meta)]
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:

@@ -1,23 +1,40 @@
-"""Graphs from torch.export, whose layers are only buffers and calls of aten operators."""
+"""Graphs from torch.export and torch.fx, whose layers may be only tensors and calls of operators."""
 
 import inspect
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 
+from normtools.layers import catalog
 from normtools.layers.operators import BATCH_NORMS, INFERENCE_ONLY, is_aten, operator_name
+from normtools.reports.inspection import Kind
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(BATCH_NORMS, "batch"),
+    **dict.fromkeys(("group_norm", "native_group_norm"), "group"),
+    **dict.fromkeys(("layer_norm", "native_layer_norm"), "layer"),
+    "instance_norm": "instance",
+    "rms_norm": "rms",
+}
 
 
 class GraphNorm(NamedTuple):
-    """One batch_norm node. `module` holds its statistics."""
+    """One call of a norm operator in a graph. `module` holds its statistics or weight."""
 
     module: nn.Module
-    rank: int | None
-    training: bool
-    momentum: float
-    eps: float
+    operator: str
+    entry: catalog.Entry
+    training: bool | None
+    momentum: float | None
+    groups: int | None
+
+
+def is_holder(module: nn.Module) -> bool:
+    """Tracing leaves bare modules that only hold tensors. Their mode means nothing."""
+    return type(module).forward is nn.Module.forward
 
 
 def exported_graph(module: nn.Module) -> fx.Graph | None:
@@ -26,17 +43,28 @@ def exported_graph(module: nn.Module) -> fx.Graph | None:
 
 
 def graph_norms(model: nn.Module) -> Iterator[GraphNorm]:
+    """In exported and traced graphs. A norm without statistics or a weight has no name, and is left out."""
     for module in model.modules():
-        graph = exported_graph(module)
+        graph = module.graph if isinstance(module, fx.GraphModule) else exported_graph(module)
         for node in graph.nodes if graph else ():
             name = operator_name(node.target)
-            if name not in BATCH_NORMS or not is_aten(node.target):
+            normalized = name in _KINDS and node.normalized_arguments(module, normalize_to_only_use_kwargs=True)
+            given: dict[str, Any] = normalized.kwargs if normalized else {}
+            tensor = given.get("running_mean") or given.get("weight")
+            if tensor is None or tensor.op != "get_attr":
                 continue
-            x, _, _, mean, _, *settings = node.args
-            training, momentum, eps = (False, *settings) if name == INFERENCE_ONLY else settings[:3]
-            if getattr(mean, "op", None) == "get_attr":
-                owner = module.get_submodule(mean.target.rpartition(".")[0])
-                yield GraphNorm(owner, getattr(x.meta.get("val"), "ndim", None), training, momentum, eps)
+            rank = getattr(given["input"].meta.get("val"), "ndim", None)
+            entry = replace(catalog.USUAL[_KINDS[name]], rank=rank, eps=given.get("eps"), trusted=False)
+            if isinstance(shape := given.get("normalized_shape", [0]), fx.Node) or len(shape) > 1:
+                entry = replace(entry, reduces=None)
+            yield GraphNorm(
+                module.get_submodule(tensor.target.rpartition(".")[0]),
+                f"{'aten' if is_aten(node.target) else 'F'}.{entry.kind}_norm",
+                entry,
+                False if name == INFERENCE_ONLY else given.get("training"),
+                given.get("momentum"),
+                given.get("num_groups") or given.get("group"),
+            )
 
 
 def run_as_in_eval(module: nn.Module) -> None:

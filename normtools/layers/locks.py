@@ -1,10 +1,11 @@
 """Find the locks that a model's forward takes. A pass that paused inside one would block the next for ever."""
 
+import inspect
 import multiprocessing.synchronize
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -16,10 +17,16 @@ _RELEASES = ("release", "__exit__")
 
 @contextmanager
 def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
-    """Add the locks that modules or their classes hold, and any other that the block releases."""
+    """Add the locks that modules, their classes or their functions can see, and any other that the block releases."""
     classes = {cls for module in model.modules() for cls in type(module).__mro__}
-    for holder in (*model.modules(), *classes):
-        found.update(value for value in vars(holder).values() if isinstance(value, _LOCKS))
+    scopes: list[Mapping[str, Any]] = [vars(holder) for holder in (*model.modules(), *classes)]
+    functions = [value for scope in scopes for value in scope.values() if inspect.isfunction(value)]
+    scopes += {id(function.__globals__): function.__globals__ for function in functions}.values()
+    values = [value for scope in scopes for value in list(scope.values())]
+    for cell in (cell for function in functions for cell in function.__closure__ or ()):
+        with suppress(ValueError):  # It has no value yet.
+            values.append(cell.cell_contents)
+    found.update(value for value in values if issubclass(type(value), _LOCKS))
 
     def note(frame: FrameType, event: str, function: Any) -> None:
         owner = None

@@ -25,6 +25,9 @@ class Snapshot:
         self._contents = [(store, _flat(store)) for store in stores(model)]
         scripted = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
         self._modes = [(module, module.training) for module in scripted if hasattr(module, "training")]
+        # Each fx module has a class of its own, whose forward an overridden train() may recompile.
+        classes = (type(module) for module in model.modules() if isinstance(module, torch.fx.GraphModule))
+        self._forwards = [(cls, cls.forward) for cls in classes]
 
     def restore(self) -> None:
         for store, contents in self._contents:
@@ -39,6 +42,8 @@ class Snapshot:
                 (store.update if isinstance(store, set) else store.extend)(contents)
         for module, training in self._modes:
             module.training = training
+        for cls, forward in self._forwards:
+            cls.forward = forward
 
 
 def stores(model: nn.Module) -> list[Any]:
@@ -78,7 +83,7 @@ def _is_helper(value: object) -> bool:
     """An object of the user's that may keep state, such as a meter. Queues, loggers and datasets are not."""
     if isinstance(value, (SimpleNamespace, argparse.Namespace)):
         return True
-    if callable(value) or not hasattr(value, "__dict__"):
+    if not hasattr(value, "__dict__"):
         return False
     return not any(package == "torch" or package in sys.stdlib_module_names for package in _packages(type(value)))
 

@@ -1,9 +1,11 @@
 """The two guards that keep a model safe: a sandbox for running it, and a transaction for changing it."""
 
+import operator
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +16,7 @@ from normtools.layers.snapshot import Snapshot, entries, stores
 from normtools.layers.walk import unwrap, wrapped_child
 
 _HUGE_MODEL = 2**30  # Bytes of weights.
+_LARGEST_ARRAY = 2**24  # A larger numpy array is data rather than state.
 
 
 @contextmanager
@@ -24,11 +27,14 @@ def sandbox(model: nn.Module, device: Device = None) -> Iterator[None]:
     reaches the real ones.
     """
     target = None if device is None else resolve_device(device)
-    with exclusive(model), _restored(model), running_eagerly(), torch.inference_mode(False), torch.no_grad():
-        huge = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters()) > _HUGE_MODEL
-        # Module.to() would not move a tensor in a list either.
-        movable = {id(value) for m in model.modules() for value in (*vars(m).values(), *_registered(m))}
-        substitute(model, lambda tensor: _scratch(tensor, target if id(tensor) in movable else None, huge))
+    with (
+        exclusive(model),
+        _restored(model),
+        running_eagerly(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _scratch_copies(model, target),
+    ):
         for module in model.modules():
             if wrapped_child(module):  # Replicas and buffer broadcasts would get in the way.
                 vars(module)["forward"] = unwrap(module).__call__
@@ -38,6 +44,50 @@ def sandbox(model: nn.Module, device: Device = None) -> Iterator[None]:
                 module.get_buffer("observer_enabled").zero_()
         set_mode(model, training=False)
         yield
+
+
+@contextmanager
+def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[None]:
+    huge = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters()) > _HUGE_MODEL
+    # Module.to() would not move a tensor in a list either.
+    movable = {id(value) for m in model.modules() for value in (*vars(m).values(), *_registered(m))}
+    by_memory: dict[object, Tensor] = {}
+    redirected: list[tuple[Tensor, Tensor]] = []
+
+    def convert(tensor: Tensor) -> Tensor:
+        target = device if id(tensor) in movable else None
+        if not _is_plain(tensor):
+            return _scratch(tensor, target, huge)
+        # Tensors over the very same memory, such as a reshaped view of a buffer, keep sharing it.
+        key = (tensor.data_ptr(), tensor.numel(), tensor.dtype, target) if tensor.is_contiguous() else id(tensor)
+        if key in by_memory:
+            scratch = by_memory[key].view(tensor.shape)
+        else:
+            scratch = by_memory[key] = _scratch(tensor, target, huge)
+        if isinstance(tensor, nn.Parameter) and scratch.device == tensor.device:
+            # A hook's closure may still hold the real parameter, and clip it.
+            redirected.append((tensor, tensor.data))
+            tensor.data = scratch
+        return scratch
+
+    def undo() -> None:
+        for tensor, data in redirected:
+            tensor.data = data
+
+    try:
+        substitute(model, convert)
+        for store in stores(model):
+            for key, value in entries(store):
+                if type(value) is np.ndarray and value.nbytes <= _LARGEST_ARRAY:
+                    store[key] = value.copy()
+        yield
+    finally:
+        _to_the_end(undo)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    special = nn.parameter.is_lazy(tensor) or tensor.is_inference() or tensor.is_quantized or tensor.is_meta
+    return not special and type(tensor.detach()) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _registered(module: nn.Module) -> list[Tensor | None]:
@@ -64,21 +114,36 @@ def substitute(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     done: dict[Tensor, Tensor] = {}
 
     def converted(value: Any) -> Any:
-        if type(value) is tuple and any(isinstance(item, Tensor) for item in value):
-            return tuple(map(converted, value))
+        if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_make")):
+            items = list(map(converted, value))
+            return value if all(map(operator.is_, items, value)) else getattr(value, "_make", tuple)(items)
         if not isinstance(value, Tensor):
             return value
         if value not in done:
             new = convert(value)
-            wrap = isinstance(value, nn.Parameter) and not isinstance(new, nn.Parameter)
-            done[value] = nn.Parameter(new, requires_grad=False) if wrap else new
+            done[value] = value if new is value else _like(value, new)
         return done[value]
 
     for store in stores(model):
         for key, value in entries(store):
-            if (new := converted(value)) is not value:
+            new_key, new = converted(key), converted(value)
+            if new is not value or new_key is not key:
                 with suppress(TypeError, NotImplementedError):  # A read-only container, as torch.fx has.
-                    store[key] = new
+                    store[new_key] = new
+                    if new_key is not key:
+                        del store[key]
+
+
+def _like(original: Tensor, new: Tensor) -> Tensor:
+    """With the class and attributes of the original, where pruning and quantisation tools keep masks and scales."""
+    plain = type(new) is Tensor
+    if isinstance(original, nn.Parameter) and not isinstance(new, nn.Parameter):
+        new = nn.Parameter(new, requires_grad=False)
+        if plain:
+            new.__class__ = type(original)
+    if plain:
+        vars(new).update(vars(original))
+    return new
 
 
 @contextmanager

@@ -71,5 +71,11 @@ def _fields(node: object, depth: int) -> list[str]:
         return []
     if dataclasses.is_dataclass(node):
         return [field.name for field in dataclasses.fields(node)]
-    held = getattr(node, "__dict__", None) if depth else None
+    held = _attributes(node) if depth else None
     return list(held) if held and any(isinstance(leaf, Tensor) for leaf in leaves(held, depth - 1)) else []
+
+
+def _attributes(node: object) -> dict[str, Any]:
+    members = (item for cls in type(node).__mro__ if "__slots__" in vars(cls) for item in vars(cls).items())
+    slots = (name for name, member in members if isinstance(member, types.MemberDescriptorType))
+    return {name: getattr(node, name) for name in slots if hasattr(node, name)} | dict(getattr(node, "__dict__", {}))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from normtools.errors import ArgumentError, ModelError, some
 from normtools.formats.keys import join
 from normtools.layers import catalog
-from normtools.layers.graphs import exported_graph, graph_norms
+from normtools.layers.graphs import exported_graph, graph_norms, is_holder
 from normtools.reports.base import Skipped, grouped
 
 Patterns = str | Sequence[str] | None
@@ -103,8 +103,8 @@ def norms(model: nn.Module) -> list[Norm]:
     found = []
     for module, names in paths(model).items():
         entry = catalog.lookup(module)
-        if entry and (node := in_graphs.get(module)):
-            entry = catalog.Entry("batch", "all but C", True, node.rank, node.eps, trusted=False)
+        if (node := in_graphs.get(module)) and (entry or is_holder(module)):
+            entry = node.entry
         if entry:
             found.append(Norm(tuple(names), module, entry))
     return found

@@ -1,0 +1,38 @@
+"""What a model's own train() and eval() do besides setting flags."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from normtools.layers.operators import METADATA, operands, operator_name, storage_of
+from normtools.layers.state import isolated
+from normtools.layers.walk import Norm, walk
+
+
+class ModeSwitch(NamedTuple):
+    """The norms whose statistics a switch to eval reads, and the modules that it leaves in training mode."""
+
+    reads: list[Norm]
+    still_training: list[str]
+
+
+def watch_mode_switch(model: nn.Module, norms: Sequence[Norm]) -> ModeSwitch:
+    """Inside a sandbox. Ghost BatchNorm, for one, averages its statistics on every switch to eval."""
+    read: set[object] = set()
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if operator_name(func) not in METADATA:
+                read.update(map(storage_of, operands(args, kwargs or {})))
+            return func(*args, **(kwargs or {}))
+
+    with isolated(model):
+        storages = {norm: set(map(storage_of, norm.statistics)) for norm in norms}
+        with Recorder():
+            model.train(True)
+            model.train(False)
+        return ModeSwitch(
+            [norm for norm in norms if storages[norm] & read], [path for path, module in walk(model) if module.training]
+        )
