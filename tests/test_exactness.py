@@ -151,4 +151,4 @@ def test_the_self_check_runs_whole_batches_from_across_the_data_on_the_plain_mod
     fast = [(number, size) for number, size, plain in calls if not plain]
     assert {number for number, size in fast if size < 4} == set(range(40)) - {21}  # Channels-last and split.
     first_fast = [plain for *_, plain in calls].index(False)
-    assert calls[first_fast + len(fast) :] == [(number, 4, True) for number in (*range(8), 16, 21, 32, 39)]
+    assert [call for call in calls[first_fast:] if call[2]] == [(number, 4, True) for number in (*range(8), 16, 21, 32, 39)]

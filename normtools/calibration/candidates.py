@@ -66,7 +66,7 @@ class Calibrator:
         if self._method in ("auto", "exact"):
             title = "Recalibrating" if scorer is None else f"Trying keep {keep:g}"
             exact = self._method == "exact"
-            sweep = engine.sweep(observers, exact=exact, one_wave=exact, prove=True, before=not scorer, title=title)
+            sweep = engine.sweep(observers, exact=exact, one_wave=exact, prove=True, title=title)
             found = Candidate(keep, sweep, caveats=self._caveats(sweep, observers))
             totals = {site: observer.total for site, observer in observers.made.items() if observer.total}
             results = {site: [t.mean, t.unbiased_var] if t.size > 1 else None for site, t in totals.items()}
@@ -152,10 +152,11 @@ class Calibrator:
 
     def _compare(self, found: Candidate) -> None:
         sweep, changed, compared = found.sweep, 0, 0
-        if all(classes is not None for classes in sweep.before.values()):
-            self._engine.predict(sweep.preview, sweep.after)
-        for batch in sweep.preview:
-            before, after = sweep.before[batch.index], sweep.after.get(batch.index)
+        afters = [sweep.after[b.index] if b.index in sweep.after else self._engine.predict(b) for b in sweep.preview]
+        for layer in self._layers:
+            layer.restore()
+        for batch, after in zip(sweep.preview, afters, strict=True):
+            before = None if after is None else self._engine.predict(batch)
             if before is not None and after is not None and len(before) == len(after) == batch.samples:
                 changed, compared = changed + int((before != after).sum()), compared + batch.samples
         counts = self._engine.communicator.exchange((changed, compared))

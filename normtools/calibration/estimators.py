@@ -52,7 +52,7 @@ class Estimate:
 def estimate(
     engine: Engine, observers: Observers[RunningStatsObserver], method: str, sweep: Sweep
 ) -> dict[Site, Estimate]:
-    """Run all the data once, noting in `sweep` what the first batches gave beforehand."""
+    """Run all the data once, noting the first batches in `sweep`."""
     estimates: dict[Site, Estimate] = {}
 
     def at(site: Site) -> Estimate:
@@ -62,7 +62,6 @@ def estimate(
 
     rest = iter(engine.source)
     sweep.preview = leading(rest)
-    engine.predict(sweep.preview, sweep.before)
     batches = itertools.chain(sweep.preview, rest)
     engine.each_batch(observers, batches, lambda site, moments: at(site).add(moments), "Recalibrating")
     engine.require_data(bool(sweep.preview))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from greenlet import getcurrent, greenlet
-from torch import Tensor, nn
+from torch import Tensor
 
 from normtools.data.batches import Batch, ModelRunner
 from normtools.engine.communicator import ShortcutFailed
@@ -21,7 +21,7 @@ from normtools.engine.sites import ObserverHooks, Site, Watch
 from normtools.layers.devices import DEVICE_TYPES
 from normtools.layers.locks import is_held
 from normtools.layers.process import backend_settings
-from normtools.layers.state import isolated, substitute
+from normtools.layers.state import isolated, use_channels_last
 from normtools.reports.base import label
 
 
@@ -49,9 +49,7 @@ class ObservedModel:
         with ExitStack() as stack:
             stack.enter_context(isolated(model, [tensor for pair in self.hooks.statistics for tensor in pair]))
             if channels_last:
-                convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d))
-                kernels = {weight for module in convolutions for weight in module.parameters() if weight.ndim == 4}
-                substitute(model, lambda t: t.to(memory_format=torch.channels_last) if t in kernels else t)
+                use_channels_last(model)
             stack.enter_context(self.hooks.attached(model))
             stack.enter_context(carrying_masks(model))
             yield

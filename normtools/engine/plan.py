@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,10 +24,11 @@ from normtools.engine.sites import Site
 from normtools.engine.wave import ExecutionMode, Setup, Wave
 from normtools.errors import DataError
 from normtools.layers.devices import CPU, Device, resolve_device
-from normtools.layers.state import isolated, sandbox
+from normtools.layers.state import isolated, sandbox, use_channels_last
 
 _ALWAYS_CACHED = 16 * 2**20
 _PREVIEW_SAMPLES = 32
+_PROFILED_BYTES = 2 * 2**20
 _FASTEST = ExecutionMode.MICRO_BATCHES
 
 
@@ -38,7 +39,7 @@ class Sweep:
     Attributes:
         pooled: Sites that were called again after they had been finalized, if no check has cleared them.
         gaps: Sites that a check of all the data found to be off, and by how much.
-        preview: The first few batches. `before` and `after` hold their predictions by number, where known.
+        preview: The first few batches. `after` holds their predictions by number, where known.
     """
 
     waves: int = 0
@@ -46,7 +47,6 @@ class Sweep:
     pooled: set[Site] = field(default_factory=set)
     gaps: dict[Site, float] = field(default_factory=dict)
     preview: list[Batch] = field(default_factory=list)
-    before: dict[int, Tensor | None] = field(default_factory=dict)
     after: dict[int, Tensor | None] = field(default_factory=dict)
 
     @property
@@ -77,7 +77,6 @@ class Engine:
         exact: bool = False,
         one_wave: bool = False,
         prove: bool = False,
-        before: bool = False,
         title: str = "Measuring",
     ) -> Sweep:
         """Finalize each site on all the data, with everything upstream of it finalized first.
@@ -86,7 +85,6 @@ class Engine:
             exact: Take several passes rather than pool the calls of a shared layer.
             one_wave: Take several passes rather than waves.
             prove: Establish whether the result is exact, even if that takes a further pass.
-            before: Note the preview's predictions beforehand.
         """
         queue = BatchQueue(self.source if batches is None else batches)
         result, self._setup = Sweep(preview=leading(queue.peek())), None
@@ -95,7 +93,7 @@ class Engine:
             more = True
             while more:
                 while self._setup is None:
-                    self._attempt(lambda: self._prepare(observers, result, before), 0)
+                    self._attempt(lambda: self._prepare(observers, result), 0)
                 more = self._next_wave(self._setup, queue, result, exact, one_wave, prove, bar)
         return result
 
@@ -127,11 +125,18 @@ class Engine:
         with progress_bar(self._progress, title, self.source.expected) as bar:
             run_sequentially(ObservedModel(self.runner, observers.hooks), batches, measure, finish)
 
-    def predict(self, batches: Iterable[Batch], known: dict[int, Tensor | None]) -> None:
-        """Add the predicted classes of those batches that are not `known` yet."""
-        if missing := [batch for batch in batches if batch.index not in known]:
-            with isolated(self.runner.model):
-                known.update({batch.index: predictions(self.runner(batch)) for batch in missing})
+    def run(self, batches: Iterable[Batch], done: Callable[[Batch, Any], None]) -> None:
+        """Unobserved forwards, with the shortcuts that the last sweep has shown to be safe. `done` gets each piece."""
+        with isolated(self.runner.model):
+            if self._setup and self._mode == ExecutionMode.MICRO_BATCHES:
+                use_channels_last(self.runner.model)
+            for piece in (piece for batch in batches for piece in self.pieces(batch)):
+                done(piece, self.runner(piece))
+
+    def predict(self, batch: Batch) -> Tensor | None:
+        parts: list[Tensor | None] = []
+        self.run([batch], lambda piece, output: parts.append(predictions(output)))
+        return None if any(part is None for part in parts) else torch.cat([p for p in parts if p is not None])
 
     def pieces(self, batch: Batch) -> list[Batch]:
         """Micro-batches, if the last sweep has shown them to be safe."""
@@ -152,15 +157,15 @@ class Engine:
                 "the data is empty; check the loader's path and drop_last, and that a generator is not used up"
             )
 
-    def _prepare(self, observers: Observers[Observer], result: Sweep, before: bool) -> None:
+    def _prepare(self, observers: Observers[Observer], result: Sweep) -> None:
         model, found = ObservedModel(self.runner, observers.hooks), ModelProfile()
         if result.preview:
-            found, first = profile(model, result.preview[0])
-            result.before.setdefault(result.preview[0].index, first)
-            self.predict(result.preview if before else (), result.before)
+            first = result.preview[0]
+            part = max(2, first.samples * _PROFILED_BYTES // first.nbytes)
+            found = profile(model, first.split(part if self._mode == ExecutionMode.MICRO_BATCHES else None)[0])
         if any(self.communicator.exchange(found.reads_ahead)):  # The self-check could not clear the shortcuts.
             self._mode = min(self._mode, ExecutionMode.LOCKSTEP)
-        preview = {batch.index for batch in result.preview if before}
+        preview = {batch.index for batch in result.preview}
         self._setup = Setup(model, observers, self.communicator, self._mode, found, preview)
 
     def _next_wave(
@@ -235,9 +240,7 @@ class Engine:
         return True
 
     def _step_down(self) -> None:
-        self._mode, self._suspect = ExecutionMode(self._mode - 1), None
-        if self._setup:
-            self._setup = replace(self._setup, mode=self._mode, sampler=self_check.Sampler())
+        self._mode, self._suspect, self._setup = ExecutionMode(self._mode - 1), None, None
         if self._mode == ExecutionMode.SEQUENTIAL:
             self._note("The model failed the lockstep self-check, so it was run once for each layer, which is slower.")
 

@@ -4,12 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from normtools.data.batches import Batch
 from normtools.engine.executors import ObservedModel, Run
 from normtools.engine.observers import Input
-from normtools.engine.outputs import predictions
 from normtools.engine.sites import Site
 from normtools.layers.flow import Flow, Value
 from normtools.layers.locks import recording_locks
@@ -52,9 +49,8 @@ class ModelProfile:
         return size * (1 + held * _HEAP_SLACK) + running + batches * (_FORWARD_BYTES + self.calls.total() * _CALL_BYTES)
 
 
-def profile(model: ObservedModel, batch: Batch) -> tuple[ModelProfile, Tensor | None]:
-    """Also gives the classes that the model predicted."""
-    flow, found, predicted = Flow(), ModelProfile(), list[Tensor | None]()
+def profile(model: ObservedModel, batch: Batch) -> ModelProfile:
+    flow, found = Flow(), ModelProfile()
 
     def visit(run: Run, site: Site, given: Input) -> None:
         found.calls[site] += 1
@@ -62,9 +58,9 @@ def profile(model: ObservedModel, batch: Batch) -> tuple[ModelProfile, Tensor | 
         found.divisible, found.reads_ahead = not run.watch.branches, run.watch.reads_ahead
 
     with model.one_pass(), recording_locks(model.runner.model, found.locks), flow:
-        model.run(batch, visit, lambda run, output: predicted.append(predictions(output)))
+        model.run(batch, visit, None)
     found.largest, found.peak = flow.largest / batch.nbytes, flow.peak / batch.nbytes
-    return found, predicted[0]
+    return found
 
 
 def dependencies(model: ObservedModel, batch: Batch) -> set[tuple[Site, int]]:

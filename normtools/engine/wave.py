@@ -71,6 +71,7 @@ class Wave:
         self._setup, self._batches, self._fits, self._advance = setup, batches, fits, advance
         self._model, self._observers, self._communicator = setup.model, setup.observers, setup.communicator
         self._order = self._communicator.union(setup.profile.calls)
+        self._calls = max(setup.profile.calls.total(), 1)
         self._final: set[Site] = set()
         self._moments: dict[Site, Moments] = {}
         self._examples: dict[int, Batch] = {}  # A batch for each path through the model.
@@ -234,7 +235,7 @@ class Wave:
         return [site for _, own in messages for site in own]
 
     def _observe(self, site: Site, given: Input) -> Moments:
-        self._advance(given.samples / max(self._setup.profile.calls.total(), 1))
+        self._advance(given.samples / self._calls)
         return self._observers[site].observe(given)
 
     def _merged(self, site: Site, gathered: MomentAccumulator) -> Moments | None:

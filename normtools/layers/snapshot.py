@@ -2,9 +2,10 @@
 
 import argparse
 import itertools
+import operator
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 _MOST_ITEMS = 10_000  # A longer container is data, such as a vocabulary. It is restored, but not looked into.
+_ATOMS = {type(None), bool, int, float, str, torch.Tensor, nn.Parameter}
 
 
 class Snapshot:
@@ -31,7 +33,8 @@ class Snapshot:
 
     def restore(self) -> None:
         for store, contents in self._contents:
-            if list(map(id, _flat(store))) == list(map(id, contents)):  # Some are read-only.
+            now = _flat(store)
+            if len(now) == len(contents) and all(map(operator.is_, now, contents)):  # Some are read-only.
                 continue
             if hasattr(store, "clear"):
                 store.clear()
@@ -64,7 +67,11 @@ def stores(model: nn.Module) -> list[Any]:
                 found[id(value)] = value
             if 0 < len(value) <= _MOST_ITEMS:
                 for item in list(value.values() if isinstance(value, dict) else value):
-                    visit(item, in_helper)
+                    kind = type(item)  # Most of a module's attributes are numbers, or empty dicts of hooks.
+                    if kind is OrderedDict and not item:
+                        found[id(item)] = item
+                    elif kind not in _ATOMS:
+                        visit(item, in_helper)
         elif not in_helper and _is_helper(value):  # One level only: a trainer would lead to the whole program.
             visit(vars(value), True)
 
@@ -72,11 +79,15 @@ def stores(model: nn.Module) -> list[Any]:
     return list(found.values())
 
 
-def entries(store: Any) -> Iterable[tuple[Any, Any]]:
-    """The keys or positions of a store that can be assigned to, with their values."""
-    if isinstance(store, set) or len(store) > _MOST_ITEMS:
-        return ()
-    return list(store.items() if hasattr(store, "items") else enumerate(store))
+def slots(model: nn.Module, kinds: tuple[type, ...]) -> list[tuple[Any, Any, Any]]:
+    """Each (store, key or position, value) that can be assigned to, and whose key or value is of these kinds."""
+    return [
+        (store, key, value)
+        for store in stores(model)
+        if 0 < len(store) <= _MOST_ITEMS and not isinstance(store, set)
+        for key, value in (store.items() if hasattr(store, "items") else enumerate(store))
+        if issubclass(type(value), kinds) or issubclass(type(key), kinds)
+    ]
 
 
 def _is_helper(value: object) -> bool:
@@ -94,4 +105,6 @@ def _packages(cls: type) -> Iterator[str]:
 
 
 def _flat(store: Any) -> tuple[Any, ...]:
+    if type(store) is OrderedDict and not store:
+        return ()
     return tuple(itertools.chain.from_iterable(store.items()) if hasattr(store, "items") else store)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, run_as_in_eval
 from normtools.layers.process import exclusive, running_eagerly
-from normtools.layers.snapshot import Snapshot, entries, stores
+from normtools.layers.snapshot import Snapshot, slots
 from normtools.layers.walk import unwrap, wrapped_child
 
 _HUGE_MODEL = 2**30  # Bytes of weights.
@@ -76,10 +76,9 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
 
     try:
         substitute(model, convert)
-        for store in stores(model):
-            for key, value in entries(store):
-                if type(value) is np.ndarray and value.nbytes <= _LARGEST_ARRAY:
-                    store[key] = value.copy()
+        for store, key, array in slots(model, (np.ndarray,)):
+            if array.nbytes <= _LARGEST_ARRAY:
+                store[key] = array.copy()
         yield
     finally:
         _to_the_end(undo)
@@ -124,14 +123,20 @@ def substitute(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
             done[value] = value if new is value else _like(value, new)
         return done[value]
 
-    for store in stores(model):
-        for key, value in entries(store):
-            new_key, new = converted(key), converted(value)
-            if new is not value or new_key is not key:
-                with suppress(TypeError, NotImplementedError):  # A read-only container, as torch.fx has.
-                    store[new_key] = new
-                    if new_key is not key:
-                        del store[key]
+    for store, key, value in slots(model, (Tensor, tuple)):
+        new_key, new = converted(key), converted(value)
+        if new is not value or new_key is not key:
+            with suppress(TypeError, NotImplementedError):  # A read-only container, as torch.fx has.
+                store[new_key] = new
+                if new_key is not key:
+                    del store[key]
+
+
+def use_channels_last(model: nn.Module) -> None:
+    """Inside a sandbox. The layout of its kernels decides that of a convolution's output."""
+    convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d))
+    kernels = {weight for module in convolutions for weight in module.parameters() if weight.ndim == 4}
+    substitute(model, lambda t: t.to(memory_format=torch.channels_last) if t in kernels else t)
 
 
 def _like(original: Tensor, new: Tensor) -> Tensor:
