@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from normtools.data.batches import Batch
 from normtools.engine.executors import ObservedModel, Run
 from normtools.engine.observers import Input
@@ -47,6 +49,11 @@ class ModelProfile:
         held = most if sites is None else max((self.held.get(site, most) for site in sites), default=0.0)
         running = max(self.peak - held * _HEAP_SLACK, 0) * size / max(batches, 1)
         return size * (1 + held * _HEAP_SLACK) + running + batches * (_FORWARD_BYTES + self.calls.total() * _CALL_BYTES)
+
+
+def warm_heap() -> None:
+    """glibc gives large blocks back to the system when they are freed, until it has seen one of that size freed."""
+    torch.empty(_PIECE_BYTES, dtype=torch.uint8, device="cpu")
 
 
 def profile(model: ObservedModel, batch: Batch) -> ModelProfile:
