@@ -1,46 +1,51 @@
-"""Fine-tuning after a fitted swap against after a plain one, at equal steps on the same batches.
+"""Fine-tune pretrained resnet18 at batch size 4: with BatchNorm kept, frozen, or swapped in three ways.
 
-python examples/finetune_after_swap.py
+    python examples/finetune_after_swap.py
+
+All start from the same weights, and see the same batches of Fashion-MNIST for equal steps.
 """
 
 import argparse
-import copy
 import warnings
 
+import timm
 import torch
+from torch.nn import functional as F
 
 import fashion
 import normtools as nt
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--folder", default=fashion.FOLDER)
-parser.add_argument("--pretraining", type=int, default=1200, help="steps at batch size 64")
-parser.add_argument("--steps", type=int, nargs="+", default=[100, 1000], help="steps at batch size 4")
+parser.add_argument("--model", default="resnet18.a1_in1k")
+parser.add_argument("--steps", type=int, default=400)
+parser.add_argument("--size", type=int, default=64, help="pixels")
+parser.add_argument("--groups", type=int, default=32)
 args = parser.parse_args()
 warnings.simplefilter("ignore", nt.NormToolsWarning)
-torch.set_num_threads(1)
-train, test = fashion.read(args.folder, "train"), fashion.read(args.folder, "t10k")
+
+
+def enlarged(split, count):
+    images, labels = fashion.read(args.folder, split)
+    return F.interpolate(images[:count], args.size, mode="bilinear").expand(-1, 3, -1, -1), labels[:count]
+
+
+train, test = enlarged("train", 10_000), enlarged("t10k", 2_000)
 sample = train[0][:160]
-SWAPS = {
-    "BatchNorm kept": None,
-    "plain swap": {},
-    "fitted": {"data": sample},
-    "fitted and rebalanced": {"data": sample, "rebalance": True},
+EDITS = {
+    "BatchNorm kept": lambda model: None,
+    "Frozen": nt.freeze,
+    "Copied": lambda model: nt.swap(model, groups=args.groups, example=sample[:2]),
+    "Fitted": lambda model: nt.swap(model, groups=args.groups, data=sample),
+    "Fitted and rebalanced": lambda model: nt.swap(model, groups=args.groups, data=sample, rebalance=True),
 }
 
-rows = {name: [] for name in SWAPS}
+rows = {name: [] for name in EDITS}
 for seed in range(3):
-    torch.manual_seed(seed)
-    pretrained = fashion.network()
-    fashion.train(pretrained, *train, steps=args.pretraining, batch_size=64, rate=1e-2, seed=seed)
-    for name, options in SWAPS.items():
-        swapped = copy.deepcopy(pretrained)
-        if options is not None:
-            nt.swap(swapped, "group", groups=8, **options)
-        scores = [fashion.evaluate(swapped, *test)[1]]
-        for steps in args.steps:
-            model = copy.deepcopy(swapped)
-            fashion.train(model, *train, steps=steps, batch_size=4, rate=1e-3, seed=seed + 100)
-            scores.append(fashion.evaluate(model, *test)[1])
-        rows[name].append(scores)
-fashion.print_table([f"Test accuracy after {steps} steps" for steps in (0, *args.steps)], rows)
+    for name, edit in EDITS.items():
+        torch.manual_seed(seed)
+        model = timm.create_model(args.model, pretrained=True, num_classes=10)
+        edit(model)
+        fashion.train(model, *train, steps=args.steps, batch_size=4, rate=2e-4, seed=seed)
+        rows[name].append([fashion.evaluate(model, *test)[1]])
+fashion.print_table([f"Test accuracy after {args.steps} steps"], rows)

@@ -55,7 +55,7 @@ BAD = {
     "wrong size": (container({"a": entry(0, 8, (10**12,))}, bytes(8)), "offsets"),
     "huge header": (struct.pack("<Q", 2**40) + b"{", "limit"),
     "deep header": (container(b'{"a":' + b"[" * 100_000), "nested"),
-    "newer manifest": (with_manifest('{"version": 2}'), "upgrade"),
+    "newer manifest": (with_manifest('{"version": 3}'), "upgrade"),
     "manifest not json": (with_manifest("{"), "not valid JSON"),
     "manifest malformed": (with_manifest('{"version": 1, "edits": [{"op": "exec"}]}'), "edits[0].op"),
     "deep manifest": (with_manifest('{"a":' * 40 + "1" + "}" * 40), "nested"),

@@ -225,7 +225,7 @@ def test_gpt2_is_pre_norm_and_bert_is_post_norm():
     assert [layer.placement for layer in nt.inspect(bert, example=example).layers] == [None] + ["post"] * 4
 
 
-def test_shapes_calls_and_feeders():
+def test_shapes_calls_and_producers():
     model = Net(
         lambda s, x: s.norm(s.norm(s.conv(x))), conv=nn.Conv2d(3, 4, 3), norm=nn.BatchNorm2d(4), idle=nn.BatchNorm2d(4)
     )

@@ -16,6 +16,8 @@ from support import Net, Whitener, cnn, outputs, pictures, precision, randomised
 
 ACCELERATORS = ["cuda", "mps"]
 
+pytestmark = pytest.mark.filterwarnings("ignore:The outputs do not look like logits")  # They come from a norm.
+
 
 def masked(model, x, device):
     return nt.recalibrate(model, x.split(8), mask=lambda batch: batch[:, 0] > -1, device=device)

@@ -105,7 +105,7 @@ def test_shortcuts_are_taken_and_stay_exact(name, shortcuts):
     model.register_forward_pre_hook(lambda module, args: whole.append(len(args[0]) == 8))
     assert nt.recalibrate(model, x.split(8)).exact
     assert min(sizes) < 8
-    assert sum(whole) == 1 + 5  # The profile and the self-check, and no fallback.
+    assert sum(whole) == 1 + 2  # The profile and the self-check, and no fallback.
     assert_exact(model, [x])
 
 

@@ -149,6 +149,10 @@ def test_the_self_check_runs_whole_batches_from_across_the_data_on_the_plain_mod
     assert nt.recalibrate(model, batches).exact
     calls = [(int(number), size, plain) for number, size, plain in calls]  # In the hook, this would be a branch.
     fast = [(number, size) for number, size, plain in calls if not plain]
-    assert {number for number, size in fast if size < 4} == set(range(40)) - {21}  # Channels-last and split.
+    assert {number for number, size in fast if size == 1} >= set(range(40)) - {21}  # Channels-last and split.
+    assert (21, 4) in fast
+    # The last plain call looks whether the outputs are logits.
     first_fast = [plain for *_, plain in calls].index(False)
-    assert [call for call in calls[first_fast:] if call[2]] == [(number, 4, True) for number in (*range(8), 16, 21, 32, 39)]
+    assert [call for call in calls[first_fast:] if call[2]][:-1] == [
+        (number, 4, True) for number in (0, 16, 21, 32, 39)
+    ]

@@ -22,7 +22,8 @@ def test_a_shifted_domain_gets_the_best_keep():
     scores = {trial.keep: trial.score for trial in report.validation.trials}
     x, y = labelled[0]
     assert report.keep == 0
-    assert scores[0] == (outputs(model, x).argmax(1) == y).double().mean() > 0.95 > 0.6 > scores[1]
+    assert scores[0] > 0.95
+    assert report.evidence.after == (outputs(model, x).argmax(1) == y).double().mean() > 0.95 > 0.6 > scores[1]
     assert "400 samples" in str(report)
 
 
@@ -65,9 +66,11 @@ def test_overlapping_files_get_a_warning(saved):
 def test_auto_needs_no_labels_and_is_not_fooled_by_a_confident_collapse():
     model, [(x, y)] = sign_task(10)
     assert outputs(model, x).softmax(1).amax(1).mean() > 0.999
-    report = nt.recalibrate(model, iter(x.split(50)), keep="auto")
+    x, y = x[:200], y[:200]
+    with pytest.warns(nt.NormToolsWarning, match="few classes"):
+        report = nt.recalibrate(model, iter(x.split(50)), keep="auto")
     p = outputs(model, x).double().softmax(1)
     information = (p * (p / p.mean(0)).log()).sum(1).mean().item()
-    assert (report.keep, report.validation.samples) == (0, 400)
+    assert (report.keep, report.validation.samples) == (0, 200)
     assert report.validation.trials[-1].score == pytest.approx(information)
     assert (p.argmax(1) == y).double().mean() > 0.9

@@ -51,6 +51,13 @@ class Keep(click.ParamType):  # type: ignore[type-arg]
         return value if value == "auto" else click.FloatRange(0, 1).convert(value, param, ctx)
 
 
+class Groups(click.ParamType):  # type: ignore[type-arg]
+    name = "N|auto"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if value == "auto" else click.IntRange(min=1).convert(value, param, ctx)
+
+
 def _group(name: str, record: Any, *options: Decorator) -> Decorator:
     def decorate(function: Command) -> Command:
         @functools.wraps(function)
@@ -111,6 +118,7 @@ layers_option = click.option(
     callback=lambda _, __, value: value or None,
     help="Only these layers, as in 'layer4.*'. Repeatable.",
 )
+check_option = click.option("--check", is_flag=True, help="If the outcome is worse, write nothing and exit with 3.")
 input_shape_option = click.option(
     "--input-shape", type=Numbers(int), help="Shape of one sample, as in 3,224,224, if the model does not declare it."
 )

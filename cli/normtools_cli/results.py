@@ -2,14 +2,24 @@
 
 import json
 import os
+import shlex
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
 from normtools.errors import CheckpointError
 from normtools.formats.atomic import check_writable, write_text
 from normtools.reports.base import Report
+from normtools.reports.calibration import CalibrationReport
+from normtools.reports.surgery import SurgeryReport
 from normtools_cli.options import OutputOptions
+
+Judged = TypeVar("Judged", CalibrationReport, SurgeryReport)
+_WORSE = 3
+_TYPED = click.core.ParameterSource.COMMANDLINE
+_COLOURS = {"BETTER": "green", "SAME": None, "WORSE": "red", "UNKNOWN": "yellow"}
 
 
 def check_outputs(out: OutputOptions, *inputs: str) -> None:
@@ -22,10 +32,58 @@ def check_outputs(out: OutputOptions, *inputs: str) -> None:
         check_writable(path)
 
 
+def with_command(report: Judged) -> Judged:
+    """Spell the report's suggestion out as the running command with those options changed."""
+    if not report.suggestion:
+        return report
+    context = click.get_current_context()
+    values = {name: value for name, value in context.params.items() if context.get_parameter_source(name) == _TYPED}
+    values |= {"force": True} if context.params["output"] and not _refuses(report) else {}
+    values |= report.suggestion
+    if "validate" in report.suggestion and values.get("keep") != "auto":
+        values.pop("keep", None)  # It would hold the search to that one value.
+    words = ["normtools", context.command.name or ""]
+    for parameter in context.command.params:
+        if parameter.name in values:
+            words += _words(parameter, values[parameter.name])
+    return replace(report, command=shlex.join(words))
+
+
+def _words(parameter: click.Parameter, value: Any) -> list[str]:
+    if not isinstance(parameter, click.Option):
+        return [str(value)]
+    if parameter.is_flag:
+        return parameter.opts[:1] if value else parameter.secondary_opts[:1]
+    values = value if parameter.multiple and isinstance(value, tuple) else [value]
+    texts = (",".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in values)
+    return [word for text in texts for word in (parameter.opts[0], text)]
+
+
+def _refuses(report: CalibrationReport | SurgeryReport) -> bool:
+    return report.outcome == "worse" and bool(click.get_current_context().params["check"])
+
+
+def stop_if_worse(report: CalibrationReport | SurgeryReport, out: OutputOptions, shown: bool = True) -> None:
+    """Under --check."""
+    if _refuses(report):
+        if shown:
+            deliver(report, replace(out, output=None, html=None))
+            click.echo("Wrote nothing, because the outcome is worse.", err=True)
+        raise click.exceptions.Exit(_WORSE)
+
+
 def deliver(report: Report, out: OutputOptions) -> None:
     if out.html:
         write_text(out.html.expanduser(), report.to_html())
-    click.echo(json.dumps(report.to_dict(), indent=2) if out.as_json else str(report))
+    click.echo(json.dumps(report.to_dict(), indent=2) if out.as_json else _coloured(str(report)))
     for path in (out.output, out.html):
         if path is not None:
             click.echo(f"Wrote {click.format_filename(path)}", err=True)
+
+
+def _coloured(text: str) -> str:
+    """click takes the colour out again unless it writes to a terminal."""
+    word, colon, rest = text.partition(":")
+    if word not in _COLOURS or os.environ.get("NO_COLOR"):
+        return text
+    return click.style(word, fg=_COLOURS[word], bold=True) + colon + rest

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from normtools.calibration.commit import require_representable
 from normtools.calibration.estimators import estimate
-from normtools.calibration.validation import Scorer
+from normtools.data.batches import Batch
 from normtools.engine.observers import Observers, RunningStatsObserver, StoredStatistics
 from normtools.engine.plan import Engine, Sweep
 from normtools.engine.sites import ObserverHooks, Site
+from normtools.engine.wave import Outputs
 from normtools.errors import DataError, some
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped, label
-from normtools.reports.calibration import Trial, Validation
 
 Method = Literal["auto", "exact", "pooled", "average", "ema"]
 _Results = Mapping[Site, list[Tensor] | None]  # Mean and variance, or None if there were too few values.
@@ -34,61 +34,63 @@ class Candidate:
     steps: dict[Norm, int] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
-    score: float = 0.0
-    changed: int | None = None
-    compared: int | None = None
+    partial: bool = False  # Measured on a sample only.
+
+    @property
+    def exact(self) -> bool:
+        return bool(self.values) and self.sweep.exact and not self.caveats and not self.partial
 
 
 class Calibrator:
-    """Measures candidates in the engine's sandbox, and leaves the stored statistics in place after each."""
+    """Measures candidates in the engine's sandbox."""
 
     def __init__(self, engine: Engine, norms: Sequence[Norm], method: Method) -> None:
-        self._engine, self._method = engine, method
+        self._engine, self.method = engine, method
         self._layers, self._hooks = [StoredStatistics(norm) for norm in norms], ObserverHooks(norms)
-        self.notes: list[str] = []
         if method == "exact":
             engine.allow_rereading()
 
-    def search(self, scorer: Scorer, shares: Sequence[float]) -> tuple[Candidate, Validation]:
-        self.notes += scorer.notes
-        stored = scorer()
-        candidates = [self.measure(share, scorer) for share in shares]
-        trials = (Trial(1.0, stored), *(Trial(c.keep, c.score) for c in candidates))
-        best = max(candidates, key=lambda candidate: candidate.score)  # Ties go to the smaller change.
-        if best.score <= stored:
-            best.keep = 1.0
-        return best, Validation(scorer.metric, scorer.samples, trials)
-
-    def measure(self, keep: float, scorer: Scorer | None = None) -> Candidate:
-        """With a scorer the candidate is scored; without, its predictions are compared with the old ones."""
+    def measure(
+        self, keep: float, outputs: Outputs, batches: list[Batch] | None = None, trusted: bool = False
+    ) -> Candidate:
+        """On all the data, unless `batches` are given. The model holds the result until `restore`."""
         engine = self._engine
+        self.restore()
         observers = Observers(self._hooks, lambda s: RunningStatsObserver(self._layers[s.layer], s.channels, keep))
-        if self._method in ("auto", "exact"):
-            title = "Recalibrating" if scorer is None else f"Trying keep {keep:g}"
-            exact = self._method == "exact"
-            sweep = engine.sweep(observers, exact=exact, one_wave=exact, prove=True, title=title)
+        if self.method in ("auto", "exact"):
+            exact = self.method == "exact"
+            sweep = engine.sweep(
+                observers,
+                batches,
+                exact=exact,
+                one_wave=exact and batches is None,
+                prove=batches is None,
+                trusted=trusted,
+                outputs=outputs,
+                title=f"Recalibrating, keep {keep:g}",
+            )
             found = Candidate(keep, sweep, caveats=self._caveats(sweep, observers))
             totals = {site: observer.total for site, observer in observers.made.items() if observer.total}
             results = {site: [t.mean, t.unbiased_var] if t.size > 1 else None for site, t in totals.items()}
         else:
             found = Candidate(keep, Sweep(passes=1))
-            estimates = estimate(engine, observers, self._method, found.sweep)
+            estimates = estimate(engine, observers, self.method, engine.source if batches is None else batches)
             results = {site: each.result(engine.communicator) for site, each in estimates.items()}
-            if self._method == "ema":
+            if self.method == "ema":
                 found.steps = {self._layers[site.layer].norm: int(each.steps) for site, each in estimates.items()}
         self._accept(found, observers, results)
-        if scorer is None:
-            self._compare(found)
-        else:
-            found.score = scorer()
+        if found.caveats:  # The values may then differ from those that the last pass ran with.
+            outputs.clear()
+        return found
+
+    def restore(self) -> None:
         for layer in self._layers:
             layer.restore()
-        return found
 
     def _caveats(self, sweep: Sweep, observers: Observers[RunningStatsObserver]) -> list[str]:
         caveats = []
         if sweep.pooled:
-            remedy = "" if self._method == "exact" else " Method exact settles them, unless they form a cycle."
+            remedy = "" if self.method == "exact" else " Method exact settles them, unless they form a cycle."
             names = observers.names(sweep.pooled)
             caveats.append(
                 f"Called twice in a pass or in a varying order, and so pooled over their calls: {names}.{remedy}"
@@ -115,7 +117,6 @@ class Calibrator:
                 layer.restore()
         found.skipped = self._hooks.skipped(i for i, layer in enumerate(self._layers) if layer.norm not in found.values)
         if mixed:
-            found.sweep.after.clear()
             found.caveats.append(
                 f"These are used at several widths, or also in a way that cannot be measured: {some(mixed)}. "
                 "For a supernet, recalibrate one subnet at a time."
@@ -146,19 +147,6 @@ class Calibrator:
         return bool(((sizes > 0).sum(0) > 1).any())
 
     def _too_few_values(self, norm: Norm) -> DataError:
-        scope = "in each batch" if self._method in ("average", "ema") else "in all the data"
-        remedy = "use larger batches or method auto" if self._method in ("average", "ema") else "give more samples"
+        scope = "in each batch" if self.method in ("average", "ema") else "in all the data"
+        remedy = "use larger batches or method auto" if self.method in ("average", "ema") else "give more samples"
         return DataError(f"{label(norm.name)} got one value per channel {scope}, too few for a variance; {remedy}")
-
-    def _compare(self, found: Candidate) -> None:
-        sweep, changed, compared = found.sweep, 0, 0
-        afters = [sweep.after[b.index] if b.index in sweep.after else self._engine.predict(b) for b in sweep.preview]
-        for layer in self._layers:
-            layer.restore()
-        for batch, after in zip(sweep.preview, afters, strict=True):
-            before = None if after is None else self._engine.predict(batch)
-            if before is not None and after is not None and len(before) == len(after) == batch.samples:
-                changed, compared = changed + int((before != after).sum()), compared + batch.samples
-        counts = self._engine.communicator.exchange((changed, compared))
-        if compared := sum(size for _, size in counts):
-            found.changed, found.compared = sum(changed for changed, _ in counts), compared

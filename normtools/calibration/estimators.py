@@ -1,14 +1,16 @@
 """The batch-by-batch estimators, which reproduce what training, `update_bn` and PreciseBN compute."""
 
 import itertools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from normtools.data.batches import Batch
 from normtools.engine.communicator import Communicator
 from normtools.engine.moments import Moments, merge
 from normtools.engine.observers import Observers, RunningStatsObserver
-from normtools.engine.plan import Engine, Sweep, leading
+from normtools.engine.plan import Engine
 from normtools.engine.sites import Site
 from normtools.formats.keys import COUNTER
 from normtools.layers.catalog import own_tensor
@@ -50,9 +52,8 @@ class Estimate:
 
 
 def estimate(
-    engine: Engine, observers: Observers[RunningStatsObserver], method: str, sweep: Sweep
+    engine: Engine, observers: Observers[RunningStatsObserver], method: str, batches: Iterable[Batch]
 ) -> dict[Site, Estimate]:
-    """Run all the data once, noting the first batches in `sweep`."""
     estimates: dict[Site, Estimate] = {}
 
     def at(site: Site) -> Estimate:
@@ -60,9 +61,9 @@ def estimate(
             estimates[site] = Estimate(observers[site], method)
         return estimates[site]
 
-    rest = iter(engine.source)
-    sweep.preview = leading(rest)
-    batches = itertools.chain(sweep.preview, rest)
+    rest = iter(batches)
+    first = list(itertools.islice(rest, 1))  # Reading it may run the model, which a pass must not be watching.
+    batches = itertools.chain(first, rest)
     engine.each_batch(observers, batches, lambda site, moments: at(site).add(moments), "Recalibrating")
-    engine.require_data(bool(sweep.preview))
+    engine.require_data(bool(first))
     return {site: at(site) for site in engine.communicator.union(estimates)}

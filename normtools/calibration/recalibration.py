@@ -6,8 +6,8 @@ from typing import Any, Literal, get_args
 from torch import nn
 
 from normtools.calibration.candidates import Calibrator, Candidate, Method
+from normtools.calibration.choosing import KEEP_GRID, Choice, with_fixed_keep, with_validation, without_labels
 from normtools.calibration.commit import commit, shifts
-from normtools.calibration.validation import KEEP_GRID, Validate, scorer_for
 from normtools.data.batches import Forward, Mask
 from normtools.engine.communicator import Communicator
 from normtools.engine.plan import engine_for
@@ -18,6 +18,7 @@ from normtools.layers.modes import watch_mode_switch
 from normtools.layers.walk import Patterns, nothing_to_do, require_module, with_statistics
 from normtools.reports.base import Skipped, label
 from normtools.reports.calibration import CalibrationReport, LayerMove
+from normtools.scoring.validation import Validate, validator_for
 
 _READ_BY_EVAL = "the model's train() or eval() computes with its statistics, which would undo or miss new ones"
 
@@ -42,6 +43,7 @@ def recalibrate(
     """Set each BatchNorm's running statistics to those of what it receives from `data` in eval mode.
 
     Only running means and variances change (and, with `ema`, batch counters). After any error, nothing has.
+    The report's `outcome` says whether it helped, and `worse` is also a warning.
 
     Args:
         data: An iterable of tensors, `(x, y)` pairs or mappings, or a Dataset.
@@ -49,7 +51,7 @@ def recalibrate(
             more passes instead, and for shared layers too. `pooled`, `average` and `ema` go batch by batch,
             as training does.
         keep: The share of the stored statistics that stays. Default 0, or the best one with `validate`.
-            `auto` picks one without labels, for a classifier that returns logits.
+            `auto`, which we recommend, picks one without labels from a model's logits or detections.
         validate: Labelled data, or a function from the model to a score (higher is better). The model
             changes only if that improves the score.
         forward: `forward(model, batch)` replaces the usual call.
@@ -63,7 +65,7 @@ def recalibrate(
         distributed: Merge the statistics of all ranks. Every rank must make this call.
 
     Example:
-        >>> report = nt.recalibrate(model, loader)
+        >>> report = nt.recalibrate(model, loader, keep="auto")
         >>> report.exact
         True
     """
@@ -79,14 +81,17 @@ def recalibrate(
             switch = watch_mode_switch(model, norms)
             skipped += [Skipped(norm.name, _READ_BY_EVAL) for norm in switch.reads]
             calibrator = Calibrator(engine, [norm for norm in norms if norm not in switch.reads], method)
-            if validate is None and keep != "auto":
-                best, validation = calibrator.measure(float(keep or 0)), None
-            else:
+            notes: list[str] = []
+            if validate is not None:
                 engine.allow_rereading()
-                shares = KEEP_GRID if keep is None or keep == "auto" else (float(keep),)
-                best, validation = calibrator.search(
-                    scorer_for(engine, validate, data, None if device is None else home), shares
-                )
+                validator = validator_for(engine, validate, data, None if device is None else home)
+                keeps = KEEP_GRID if keep is None or keep == "auto" else (float(keep),)
+                choice, notes = with_validation(engine, calibrator, validator, keeps), validator.notes
+            elif keep == "auto":
+                choice = without_labels(engine, calibrator)
+            else:
+                choice = with_fixed_keep(engine, calibrator, float(keep or 0))
+            best, (outcome, evidence) = choice.candidate, choice.verdict
             samples, batches = engine.totals()
             masks = sorted(communicator.union(engine.source.masks))
             repeatable = all(communicator.exchange(engine.source.repeatable))
@@ -102,7 +107,7 @@ def recalibrate(
     lockstep = method in ("auto", "exact")
     report = CalibrationReport(
         method=method if not lockstep else "exact" if best.sweep.waves == 1 else "waves",
-        exact=bool(best.values) and best.sweep.exact and not best.caveats and (repeatable or best.sweep.passes == 1),
+        exact=best.exact and (repeatable or best.sweep.passes == 1),
         changed=bool(new),
         keep=best.keep,
         samples=samples,
@@ -113,15 +118,31 @@ def recalibrate(
         skipped=(*skipped, *best.skipped),
         mask=" and ".join(masks) or None,
         ranks=communicator.size,
-        validation=validation,
-        predictions_changed=best.changed,
-        predictions_compared=best.compared,
-        notes=(*engine.source.notes, *engine.notes, *calibrator.notes, *_caveats(best, model, repeatable)),
+        validation=choice.validation,
+        predictions_changed=choice.changed and choice.changed[0],
+        predictions_compared=choice.changed and choice.changed[1],
+        notes=(*engine.source.notes, *engine.notes, *notes, *_caveats(best, model, repeatable), *choice.warnings),
         remaining_error=max(best.sweep.gaps.values(), default=None),
+        outcome=outcome,
+        evidence=evidence,
+        suggestion=_suggestion(choice, keep, validate),
         _shifts=tuple(moves),
     )
+    # Before the commit, so that the model stays as it was if warnings are errors.
+    for warning in choice.warnings:
+        warn(warning)
+    if outcome == "worse":
+        warn(f'recalibrating made the model worse. {evidence.reason} On the original, try --keep auto (keep="auto").')
     commit(model, new, fresh=method != "ema" and best.keep == 0, steps=best.steps)
     return report
+
+
+def _suggestion(choice: Choice, keep: object, validate: object) -> dict[str, str]:
+    if validate is not None or choice.candidate.keep == 1 or not choice.candidate.values:
+        return {}
+    if keep != "auto" and choice.scorable:
+        return {} if choice.verdict.outcome == "same" else {"keep": "auto"}
+    return {"validate": "LABELLED_DATA"} if choice.verdict.outcome in ("worse", "unknown") else {}
 
 
 def _check(method: str, keep: object, communicator: Communicator) -> None:

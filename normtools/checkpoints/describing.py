@@ -13,7 +13,7 @@ from normtools.checkpoints.weights import State, plain_keys
 from normtools.data.traits import class_names, image_processor, is_transformers, preprocessing_of, timm_config
 from normtools.errors import NormToolsError
 from normtools.formats.config import Description
-from normtools.formats.manifest import VERSION, Architecture, Manifest, Preprocessing
+from normtools.formats.manifest import Architecture, Manifest, Preprocessing, version_for
 from normtools.layers.history import all_edits, description_of
 from normtools.layers.records import record
 from normtools.layers.state import transaction
@@ -35,11 +35,11 @@ def manifest_of(model: nn.Module, state: State) -> Manifest:
         else own
     )
     manifest = Manifest(
-        VERSION,
+        version_for(edits := all_edits(model)),
         preprocessing=settings,
         labels=None if is_transformers(model) else class_names(model),
         norms=tuple(map(record, norms(model))),
-        edits=all_edits(model),
+        edits=edits,
     )
     for guess in _guesses(unwrap(model)):
         try:

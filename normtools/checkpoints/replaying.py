@@ -9,9 +9,9 @@ from normtools.formats.manifest import Edit, Manifest
 from normtools.layers import catalog, history
 from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm, norms, unwrap, walk
-from normtools.surgery.feeders import LINEAR_LAYERS
 from normtools.surgery.inplace import switch_off
 from normtools.surgery.replace import add_bias, apply_edit
+from normtools.surgery.wiring import LINEAR_LAYERS
 
 _REMEDY = "pass the architecture that it was saved from, without edits of its own"
 
@@ -61,10 +61,11 @@ def _step(changes: Transaction, model: nn.Module, name: str, module: nn.Module, 
         switch_off(module)
         return module
     entry = catalog.lookup(module)
-    editable = entry and entry.kind in catalog.BATCH_KINDS and entry.trusted and module is not unwrap(model)
+    kinds = catalog.PER_SAMPLE_KINDS if edit.to == "batch" else catalog.BATCH_KINDS
+    editable = entry and entry.kind in kinds and entry.trusted and module is not unwrap(model)
     if entry is None or not editable or edit.op in ("add_bias", "out_of_place"):
         raise CheckpointError(
             f"the checkpoint's {edit.op} cannot be replayed on {name}, a {type(module).__name__}; "
             f"{_REMEDY}, and call nt.register first for your own norm classes"
         )
-    return apply_edit(changes, model, Norm((name,), module, entry), edit)
+    return apply_edit(changes, Norm((name,), module, entry), edit)

@@ -12,7 +12,7 @@ from normtools.errors import CheckpointError, ModelError, some, warn
 from normtools.formats.checkpoint import open_checkpoint
 from normtools.formats.keys import STATISTICS, join
 from normtools.formats.locate import Source, locate
-from normtools.formats.manifest import VERSION, Manifest
+from normtools.formats.manifest import Manifest, version_for
 from normtools.layers.catalog import running_statistics
 from normtools.layers.records import record
 from normtools.layers.walk import Norm, norms, require_values
@@ -66,7 +66,7 @@ def apply(model: nn.Module, source: Source) -> ApplyReport:
 
 def statistics_file(model: nn.Module, state: State) -> tuple[Manifest, State]:
     layers = _layers(model)
-    manifest = Manifest(VERSION, "statistics", norms=tuple(map(record, layers)), weights_digest=_digest(model))
+    manifest = Manifest(version_for(), "statistics", norms=tuple(map(record, layers)), weights_digest=_digest(model))
     pairs = [(join(norm.name, leaf), t) for norm in layers for leaf, t in zip(STATISTICS, norm.statistics, strict=True)]
     return manifest, {key: state[key] if key in state else tensor.detach().cpu().clone() for key, tensor in pairs}
 

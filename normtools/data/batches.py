@@ -31,6 +31,7 @@ class Batch:
         payload: What the user's `forward` takes, or else the model's (args, kwargs).
         masks: Real positions, by where the mask came from.
         sliceable: Every tensor has one entry per sample on axis 0.
+        start: The position of its first sample in the data.
     """
 
     index: int
@@ -39,6 +40,11 @@ class Batch:
     masks: dict[str, Tensor]
     labels: Tensor | None
     sliceable: bool
+    start: int = 0
+
+    @property
+    def contents(self) -> tuple[Any, ...]:
+        return self.payload, self.masks, self.labels
 
     @property
     def nbytes(self) -> int:
@@ -54,8 +60,15 @@ class Batch:
         return tuple(repr(leaf) for leaf in leaves(self.payload) if not isinstance(leaf, Tensor))
 
     def slice(self, start: int, stop: int) -> "Batch":
-        payload, masks, labels = map_tensors(lambda t: t[start:stop], (self.payload, self.masks, self.labels))
-        return replace(self, payload=payload, masks=masks, labels=labels, samples=min(stop, self.samples) - start)
+        part = self.map(lambda t: t[start:stop])
+        return replace(part, samples=min(stop, self.samples) - start, start=self.start + start)
+
+    def copied(self) -> "Batch":
+        return self.map(lambda t: t.detach().clone())
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        payload, masks, labels = map_tensors(function, self.contents)
+        return replace(self, payload=payload, masks=masks, labels=labels)
 
     def split(self, size: int | None) -> list["Batch"]:
         if size is None or not self.sliceable or self.samples <= size:

@@ -13,10 +13,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from normtools.data.batches import Batch, ModelRunner
 from normtools.data.samples import BATCH_SIZE, Samples, require_positive
+from normtools.data.sampling import Sample
 from normtools.errors import DataError
 from normtools.layers.devices import float64
 from normtools.layers.process import RandomState, same_random_state
-from normtools.layers.trees import map_tensors, tensors
+from normtools.layers.trees import tensors
 
 _END = object()
 
@@ -30,6 +31,7 @@ class BatchSource:
         expected: The number of samples, if it is known beforehand.
         masks: The names of the masks seen.
         repeatable: No reading has differed from the first.
+        sample: Is offered each batch once.
     """
 
     def __init__(self, data: Any, runner: ModelRunner, max_samples: int | None = None) -> None:
@@ -39,7 +41,8 @@ class BatchSource:
         self._random: RandomState | None = None
         self._checksum: float | None = None
         self.own = _own_dataset(data)
-        self.cache_limit = self.samples = self.batches = 0
+        self.sample: Sample | None = None
+        self.cache_limit = self.samples = self.batches = self._sampled = 0
         self.masks: set[str] = set()
         self.repeatable = True
         sized = data.dataset if isinstance(data, DataLoader) else data
@@ -87,9 +90,10 @@ class BatchSource:
             if not batch.samples:
                 continue
             # A loader may refill one buffer, and a batch from its workers holds a file descriptor until it is freed.
-            if not isinstance(self._source, (list, tuple)):
-                payload, masks, labels = map_tensors(_copied, (batch.payload, batch.masks, batch.labels))
-                batch = replace(batch, payload=payload, masks=masks, labels=labels)
+            batch = replace(batch if isinstance(self._source, (list, tuple)) else batch.copied(), start=self.samples)
+            if self.sample and self.samples >= self._sampled:
+                self.sample.add(batch)
+                self._sampled = self.samples + batch.samples
             self.samples, self.batches = self.samples + batch.samples, self.batches + 1
             self.masks.update(batch.masks)
             yield batch
@@ -156,10 +160,6 @@ def _with_own_random_state(source: Iterable[Any], state: RandomState) -> Iterato
         if item is _END:
             return
         yield item
-
-
-def _copied(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
 
 
 def _checksum(batch: Batch) -> float:

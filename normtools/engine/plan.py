@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from normtools.data.batches import Batch, Forward, Mask, ModelRunner
 from normtools.data.progress import progress_bar
+from normtools.data.sampling import Sample
 from normtools.data.source import BatchQueue, BatchSource
 from normtools.engine import self_check
 from normtools.engine.communicator import Communicator, ShortcutFailed
@@ -18,10 +19,9 @@ from normtools.engine.executors import Done, ObservedModel, Run, run_sequentiall
 from normtools.engine.memory import budget
 from normtools.engine.moments import Moments
 from normtools.engine.observers import Input, NonFinite, Observer, Observers
-from normtools.engine.outputs import predictions
-from normtools.engine.profile import ModelProfile, profile
+from normtools.engine.profile import ModelProfile, profile, samples_are_independent
 from normtools.engine.sites import Site
-from normtools.engine.wave import ExecutionMode, Setup, Wave
+from normtools.engine.wave import ExecutionMode, Outputs, Setup, Wave
 from normtools.errors import DataError
 from normtools.layers.devices import CPU, Device, resolve_device
 from normtools.layers.state import isolated, sandbox, use_channels_last
@@ -39,7 +39,7 @@ class Sweep:
     Attributes:
         pooled: Sites that were called again after they had been finalized, if no check has cleared them.
         gaps: Sites that a check of all the data found to be off, and by how much.
-        preview: The first few batches. `after` holds their predictions by number, where known.
+        preview: The first few batches.
     """
 
     waves: int = 0
@@ -47,7 +47,6 @@ class Sweep:
     pooled: set[Site] = field(default_factory=set)
     gaps: dict[Site, float] = field(default_factory=dict)
     preview: list[Batch] = field(default_factory=list)
-    after: dict[int, Tensor | None] = field(default_factory=dict)
 
     @property
     def exact(self) -> bool:
@@ -68,6 +67,7 @@ class Engine:
         self._mode = _FASTEST if runner.device == CPU else min(_FASTEST, ExecutionMode.LOCKSTEP)
         self._setup: Setup | None = None
         self._suspect: BaseException | None = None
+        self._independent: bool | None = None
 
     def sweep(
         self,
@@ -77,6 +77,8 @@ class Engine:
         exact: bool = False,
         one_wave: bool = False,
         prove: bool = False,
+        trusted: bool = False,
+        outputs: Outputs | None = None,
         title: str = "Measuring",
     ) -> Sweep:
         """Finalize each site on all the data, with everything upstream of it finalized first.
@@ -85,6 +87,8 @@ class Engine:
             exact: Take several passes rather than pool the calls of a shared layer.
             one_wave: Take several passes rather than waves.
             prove: Establish whether the result is exact, even if that takes a further pass.
+            trusted: Spare the self-check, for a trial on batches that have passed it before.
+            outputs: Gets those outputs of the finished model that the sweep comes by anyway.
         """
         queue = BatchQueue(self.source if batches is None else batches)
         result, self._setup = Sweep(preview=leading(queue.peek())), None
@@ -93,7 +97,7 @@ class Engine:
             more = True
             while more:
                 while self._setup is None:
-                    self._attempt(lambda: self._prepare(observers, result), 0)
+                    self._attempt(lambda: self._prepare(observers, result, outputs, trusted), 0)
                 more = self._next_wave(self._setup, queue, result, exact, one_wave, prove, bar)
         return result
 
@@ -133,18 +137,37 @@ class Engine:
             for piece in (piece for batch in batches for piece in self.pieces(batch)):
                 done(piece, self.runner(piece))
 
-    def predict(self, batch: Batch) -> Tensor | None:
-        parts: list[Tensor | None] = []
-        self.run([batch], lambda piece, output: parts.append(predictions(output)))
-        return None if any(part is None for part in parts) else torch.cat([p for p in parts if p is not None])
+    def independent(self, batch: Batch) -> bool:
+        """Whether the model treats each sample by itself. The first batch that is asked about decides."""
+        if self._independent is None:
+            self._independent = samples_are_independent(self.runner, batch)
+        return self._independent
+
+    def draw_sample(self, source: BatchSource, size: int) -> Sample:
+        """It fills as the source is read. `size` is over all ranks."""
+        source.sample = Sample(-(-size // self.communicator.size), self._room(), self.independent)
+        return source.sample
+
+    def read_through(self) -> int:
+        """Read the data without running the model. Returns the number of samples."""
+        with progress_bar(self._progress, "Sampling", self.source.expected) as bar:
+            for batch in self.source:
+                bar.update(batch.samples)
+        return self.source.samples
+
+    def smallest(self, batch: Batch) -> Batch:
+        return batch.split(2 if self._independent else None)[0]
 
     def pieces(self, batch: Batch) -> list[Batch]:
         """Micro-batches, if the last sweep has shown them to be safe."""
-        return self._setup.split(batch) if self._setup else [batch]
+        return self._setup.split(batch) if self._setup and self._independent else [batch]
 
     def allow_rereading(self) -> None:
         """Keep the batches for further passes, if they fit in a quarter of the memory."""
-        self.source.cache_limit = max(self._host_memory // 4, _ALWAYS_CACHED)
+        self.source.cache_limit = self._room()
+
+    def _room(self) -> int:
+        return max(self._host_memory // 4, _ALWAYS_CACHED)
 
     def totals(self) -> tuple[int, int]:
         """The samples and batches read, over all ranks."""
@@ -157,7 +180,7 @@ class Engine:
                 "the data is empty; check the loader's path and drop_last, and that a generator is not used up"
             )
 
-    def _prepare(self, observers: Observers[Observer], result: Sweep) -> None:
+    def _prepare(self, observers: Observers[Observer], result: Sweep, outputs: Outputs | None, trusted: bool) -> None:
         model, found = ObservedModel(self.runner, observers.hooks), ModelProfile()
         if result.preview:
             first = result.preview[0]
@@ -165,8 +188,13 @@ class Engine:
             found = profile(model, first.split(part if self._mode == ExecutionMode.MICRO_BATCHES else None)[0])
         if any(self.communicator.exchange(found.reads_ahead)):  # The self-check could not clear the shortcuts.
             self._mode = min(self._mode, ExecutionMode.LOCKSTEP)
-        preview = {batch.index for batch in result.preview}
-        self._setup = Setup(model, observers, self.communicator, self._mode, found, preview)
+        if outputs:
+            outputs.clear()
+        # The self-check covers the layers up to the last site, and those behind it may mix samples.
+        usable = self._mode < ExecutionMode.MICRO_BATCHES or self._independent
+        self._setup = Setup(
+            model, observers, self.communicator, self._mode, found, outputs if usable else None, trusted
+        )
 
     def _next_wave(
         self, setup: Setup, queue: BatchQueue, result: Sweep, exact: bool, one_wave: bool, prove: bool, bar: Any
@@ -190,7 +218,6 @@ class Engine:
             self.communicator.exchange(None)  # No rank may count this wave unless all can.
             wave.commit()
             result.waves, result.passes = result.waves + 1, max(result.passes, wave.passes)
-            result.after = wave.predictions
             result.pooled |= wave.late if wave.gaps is None else set()
             limit = self_check.tolerance(setup.model)
             result.gaps = {site: gap for site, gap in (wave.gaps or {}).items() if gap > limit}
@@ -250,7 +277,7 @@ class Engine:
 
 
 def leading(batches: Iterable[Batch]) -> list[Batch]:
-    """The first few batches, whose predictions are compared."""
+    """The first few batches."""
     found, samples = [], 0
     for batch in batches:
         found.append(batch)

@@ -1,17 +1,20 @@
 """What one traced batch tells about a model. It guides the plan, and no result rests on it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from normtools.data.batches import Batch
+from normtools.data.batches import Batch, ModelRunner
 from normtools.engine.executors import ObservedModel, Run
 from normtools.engine.observers import Input
 from normtools.engine.sites import Site
+from normtools.layers.devices import float64
 from normtools.layers.flow import Flow, Value
 from normtools.layers.locks import recording_locks
+from normtools.layers.state import isolated
+from normtools.layers.trees import tensors
 
 _PIECE_BYTES = 26 * 2**20  # The largest activation of a micro-batch: small enough for malloc to reuse.
 _HEAP_SLACK = 1.4  # Paused forwards fragment the heap.
@@ -68,6 +71,30 @@ def profile(model: ObservedModel, batch: Batch) -> ModelProfile:
         model.run(batch, visit, None)
     found.largest, found.peak = flow.largest / batch.nbytes, flow.peak / batch.nbytes
     return found
+
+
+def samples_are_independent(runner: ModelRunner, batch: Batch) -> bool:
+    """Whether axis 0 really holds samples: part of a batch gives that part of the output."""
+    if not batch.sliceable:
+        return False
+    try:
+        return _parts_agree(runner, batch.slice(0, 3))
+    except Exception:
+        try:
+            _parts_agree(runner, batch.slice(0, 3))
+        except Exception:  # The model rejects such slices. If it rejects whole batches too, they will say why.
+            return False
+        raise  # It did not repeat, so it has another cause.
+
+
+def _parts_agree(runner: ModelRunner, few: Batch) -> bool:
+    mixed = few.map(lambda t: torch.cat([t.flip(0), t[:1]]))  # Another order and another size.
+    with isolated(runner.model):
+        whole = tensors(runner(replace(mixed, samples=few.samples + 1)))[0]
+        part = tensors(runner(few.slice(0, 2)))[0]
+    expected, actual = float64(whole[: few.samples].flip(0)[:2]).nan_to_num(0), float64(part).nan_to_num(0)
+    alike = expected.shape == actual.shape and len(whole) == few.samples + 1
+    return alike and bool((expected - actual).norm() <= 1e-2 * expected.norm())
 
 
 def dependencies(model: ObservedModel, batch: Batch) -> set[tuple[Site, int]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normtools.data.batches import Batch
-from normtools.engine.executors import Done, ObservedModel, Run, run_sequentially
+from normtools.engine.executors import ObservedModel, Run, run_sequentially
 from normtools.engine.moments import Moments, merge
 from normtools.engine.observers import Input, Observer, Observers
 from normtools.engine.sites import Site
@@ -46,8 +46,8 @@ class Sampler:
         """Each shape that is split must be replayed, which only pays for a common one."""
         return self.shapes[batch.shapes] >= _SHAPES_ONE_IN
 
-    def choose(self, batches: Sequence[Batch], runs: Mapping[int, list[Run]], wanted: set[int]) -> list[Batch]:
-        """`runs` has the forwards of each batch, by its number. The `wanted` numbers are chosen in any case."""
+    def choose(self, batches: Sequence[Batch], runs: Mapping[int, list[Run]]) -> list[Batch]:
+        """`runs` has the forwards of each batch, by its number."""
         branches = any(run.watch.branches for own in runs.values() for run in own)
         if branches or len({batch.other_values for batch in batches}) > 1:
             return list(batches)  # Any batch may be the one that the model treats differently.
@@ -59,7 +59,7 @@ class Sampler:
             # Two forwards of each path, since the last to overwrite some shared state still reads its own.
             new_path = any(self._replayed_paths[path] < 2 for path in paths)
             new_shape = shape not in self._replayed_shapes and (split or affordable)
-            if new_path or new_shape or batch.index in wanted or batch.index % _ONE_IN == 0:
+            if new_path or new_shape or batch.index % _ONE_IN == 0:
                 chosen.append(batch)
                 self._replayed_shapes.add(shape)
                 self._replayed_paths.update(paths)
@@ -73,7 +73,6 @@ def agrees(
     runs: Mapping[int, list[Run]],
     measured: Mapping[int, Mapping[Site, list[Moments]]],
     totals: Mapping[Site, Moments],
-    done: Done,
 ) -> bool:
     """Replay the batches. Each must call every site as often as its `runs` did, and give it what was `measured`."""
     replayed: dict[Site, list[Moments]] = defaultdict(list)
@@ -89,7 +88,6 @@ def agrees(
         for site, parts in replayed.items():
             gaps.append(gap(merge(measured[run.batch.index][site]), merge(parts), totals[site].var))
         replayed.clear()
-        done(run, output)
 
     run_sequentially(model, batches, visit, compare)
     return max(gaps) <= tolerance(model)

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
-
-from torch import Tensor
+from typing import Protocol
 
 from normtools.data.batches import Batch
 from normtools.engine import self_check
@@ -16,7 +15,6 @@ from normtools.engine.communicator import Communicator, ShortcutFailed
 from normtools.engine.executors import ObservedModel, Run, run_in_lockstep, run_sequentially
 from normtools.engine.moments import Moments, merge
 from normtools.engine.observers import Input, MomentAccumulator, Observer, Observers
-from normtools.engine.outputs import predictions
 from normtools.engine.profile import ModelProfile, dependencies, warm_heap
 from normtools.engine.sites import Site
 
@@ -31,6 +29,14 @@ class ExecutionMode(IntEnum):
     MICRO_BATCHES = 2  # Lockstep, with channels-last weights and split batches.
 
 
+class Outputs(Protocol):
+    """Gets the outputs of lockstep passes, and is cleared whenever a change of statistics outdates them."""
+
+    def add(self, batch: Batch, output: object) -> None: ...
+
+    def clear(self) -> None: ...
+
+
 @dataclass
 class Setup:
     """What all the waves of a sweep share, as long as the mode holds."""
@@ -40,7 +46,8 @@ class Setup:
     communicator: Communicator
     mode: ExecutionMode
     profile: ModelProfile
-    preview: set[int]  # The numbers of the batches whose predictions are wanted.
+    outputs: Outputs | None
+    trusted: bool  # The self-check has passed on these very batches.
     sampler: self_check.Sampler = field(default_factory=self_check.Sampler)
 
     def split(self, batch: Batch) -> list[Batch]:
@@ -58,7 +65,6 @@ class Wave:
     Attributes:
         late: Sites that a lockstep pass called again after it had finalized them.
         gaps: If a plain pass has checked all batches, how far each site was from what it then received.
-        predictions: For the preview batches, if a check has seen them since the last change.
     """
 
     def __init__(
@@ -78,7 +84,6 @@ class Wave:
         self._needs_proof = self._reads_ahead = False
         self.late: set[Site] = set()
         self.gaps: dict[Site, float] | None = None
-        self.predictions: dict[int, Tensor | None] = {}
         self.passes = 0
 
     def solve(self, *, exact: bool, prove: bool) -> None:
@@ -174,6 +179,8 @@ class Wave:
 
         def done(run: Run, output: object) -> None:
             runs[run.batch.index].append(run)
+            if setup.outputs:
+                setup.outputs.add(run.batch, output)
 
         fastest = setup.mode == ExecutionMode.MICRO_BATCHES
         pieces = [piece for batch in batches for piece in setup.split(batch)]
@@ -184,12 +191,11 @@ class Wave:
         self._reads_ahead |= any(
             self._communicator.exchange(any(r.watch.reads_ahead for own in runs.values() for r in own))
         )
-        if fastest or not self._reads_ahead:  # Otherwise a replay must differ, and `_check_all` says by how much.
+        # If statistics are read ahead, a replay must differ, and `_check_all` says by how much.
+        if not setup.trusted and (fastest or not self._reads_ahead):
             totals = {site: self._total(site) for site in self._moments}
-            chosen = setup.sampler.choose(batches, runs, setup.preview)
-            if not self_check.agrees(
-                self._model, self._observers, chosen, runs, measured, totals, self._keep_predictions
-            ):
+            chosen = setup.sampler.choose(batches, runs)
+            if not self_check.agrees(self._model, self._observers, chosen, runs, measured, totals):
                 raise ShortcutFailed("a plain replay gave other activations")
         for site in self._communicator.union(late):
             self.late.add(site)
@@ -204,7 +210,6 @@ class Wave:
 
         def done(run: Run, output: object) -> None:
             self._reads_ahead |= run.watch.reads_ahead
-            self._keep_predictions(run, output)
             if len(self._examples) < _MOST_TRACED:
                 self._examples.setdefault(run.watch.path, run.batch)
 
@@ -251,7 +256,8 @@ class Wave:
     def _act(self, site: Site, moments: Moments) -> None:
         self._moments[site] = moments
         self._observers[site].finalize(self._total(site))
-        self.predictions.clear()
+        if self._setup.outputs:
+            self._setup.outputs.clear()
 
     def _total(self, site: Site) -> Moments:
         """With the earlier waves."""
@@ -262,10 +268,6 @@ class Wave:
             self._final.discard(site)
             self._moments.pop(site, None)
             self._observers[site].reset()
-
-    def _keep_predictions(self, run: Run, output: object) -> None:
-        if run.batch.index in self._setup.preview:
-            self.predictions[run.batch.index] = predictions(output)
 
 
 def _worst(gaps: dict[Site, float]) -> float:

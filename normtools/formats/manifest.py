@@ -4,7 +4,7 @@ import json
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeVar
 
@@ -14,11 +14,11 @@ from normtools.reports.base import plain
 from normtools.reports.inspection import Kind
 
 KEY = "normtools"
-VERSION = 1
+VERSION = 2  # The newest that can be read. It adds swaps to batch.
 MAX_MANIFEST_BYTES = 16_000_000
 MAX_INPUT_SIDE = 16_384
 
-Target = Literal["group", "layer", "instance", "rms"]
+Target = Literal["group", "layer", "instance", "rms", "batch"]
 Record = TypeVar("Record")
 
 
@@ -98,6 +98,11 @@ class Manifest:
         if len(text) > MAX_MANIFEST_BYTES:
             raise CheckpointError(f"the manifest would exceed {MAX_MANIFEST_BYTES:,} bytes; shorten the label names")
         return text
+
+
+def version_for(edits: Iterable[Edit] = ()) -> int:
+    """The oldest version that can hold a manifest, so that older releases open whatever they can."""
+    return 2 if any(edit.to == "batch" for edit in edits) else 1
 
 
 def read_manifest(metadata: Mapping[str, str], source: object) -> Manifest | None:

@@ -16,7 +16,7 @@ from normtools.engine.plan import Engine, engine_for
 from normtools.engine.sites import ObserverHooks, Site
 from normtools.errors import DataError, count
 from normtools.layers.devices import Device
-from normtools.layers.walk import Patterns, nothing_to_do, with_statistics
+from normtools.layers.walk import FROZEN_HINT, Patterns, nothing_to_do, with_statistics
 from normtools.reports.base import label
 from normtools.reports.diagnosis import ChannelDrift, DriftReport, LayerDrift
 from normtools.reports.statistics import DEFAULT_EPS, Shift, rms
@@ -78,9 +78,10 @@ def drift(
         notes.append(f"Called in a varying order, so the figures are approximate: {gauges.names(sweep.pooled)}.")
     notes += [f"Only real positions counted, as given by {name}." for name in sorted(engine.source.masks)]
     frozen = any(norm.entry.kind == "frozen_batch" for norm in norms)
+    notes += [FROZEN_HINT] if frozen and ranked[0].drifted else []
     command = "normtools inspect MODEL --deep"
     if ranked[0].drifted:
-        command = "normtools recalibrate MODEL --data DATA --validate LABELLED_DATA -o recalibrated.safetensors"
+        command = "normtools recalibrate MODEL --data DATA --keep auto -o recalibrated.safetensors"
         command += " --frozen" if frozen else ""
     return DriftReport(
         ranked[0].drifted,
@@ -109,7 +110,7 @@ def _verdict(ranked: Sequence[LayerDrift]) -> str:
     return (
         f"{sum(layer.drifted for layer in ranked)} of {count(len(ranked), 'layer')} drifted beyond sampling noise, "
         f"{label(worst.name)} most ({size}). That does not prove that recalibrating helps: it can cost a "
-        "healthy model accuracy. This tries it, and keeps the result only if it scores better:"
+        "healthy model accuracy. This tries blends of the old and new statistics, and takes the one that scores best:"
     )
 
 

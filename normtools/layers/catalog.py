@@ -11,6 +11,7 @@ from normtools.reports.inspection import Kind
 
 Reduces = Literal["all but C", "C", "last", "spatial", "group", "none"]
 BATCH_KINDS: tuple[Kind, ...] = ("batch", "frozen_batch")
+PER_SAMPLE_KINDS: tuple[Kind, ...] = ("instance", "group", "batch")  # The last, if it tracks no statistics.
 FUSED = ("drop", "act")
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
 

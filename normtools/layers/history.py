@@ -1,11 +1,14 @@
-"""What normtools remembers on modules, so that it follows them through copies and into larger models."""
+"""What normtools remembers on modules, so that it follows them through copies and into larger models.
 
-from dataclasses import replace
+It is stored as plain data, so that a pickled model opens without normtools. Older pickles hold the records themselves.
+"""
+
+from dataclasses import asdict, replace
 
 from torch import nn
 
 from normtools.formats.config import Description
-from normtools.formats.manifest import Edit
+from normtools.formats.manifest import Architecture, Edit, Preprocessing
 from normtools.layers.walk import paths, unwrap
 
 _EDITS, _RECALIBRATED, _DESCRIPTION = "_normtools_edits", "_normtools_recalibrated", "_normtools_description"
@@ -13,14 +16,13 @@ _EDITS, _RECALIBRATED, _DESCRIPTION = "_normtools_edits", "_normtools_recalibrat
 
 def edits_of(module: nn.Module) -> tuple[Edit, ...]:
     """The steps that led from the architecture's own layer to this one."""
-    edits: tuple[Edit, ...] = vars(module).get(_EDITS, ())
-    return edits
+    return tuple(edit if isinstance(edit, Edit) else Edit(**edit) for edit in vars(module).get(_EDITS, ()))
 
 
 def set_edits(module: nn.Module, edits: tuple[Edit, ...]) -> None:
     vars(module).pop(_EDITS, None)
     if edits:
-        vars(module)[_EDITS] = edits
+        vars(module)[_EDITS] = tuple(map(asdict, edits))
 
 
 def all_edits(model: nn.Module) -> tuple[Edit, ...]:
@@ -38,9 +40,16 @@ def mark_recalibrated(module: nn.Module) -> None:
 
 def description_of(model: nn.Module) -> Description:
     """What the checkpoint that the model came from said about it."""
-    description: Description = vars(unwrap(model)).get(_DESCRIPTION, Description())
-    return description
+    stored = vars(unwrap(model)).get(_DESCRIPTION, Description())
+    if isinstance(stored, Description):
+        return stored
+    architecture, preprocessing, labels = stored
+    return Description(
+        architecture and Architecture(**architecture), preprocessing and Preprocessing(**preprocessing), labels
+    )
 
 
 def set_description(model: nn.Module, description: Description) -> None:
-    vars(unwrap(model))[_DESCRIPTION] = description
+    architecture, preprocessing, labels = description
+    records = (None if record is None else asdict(record) for record in (architecture, preprocessing))
+    vars(unwrap(model))[_DESCRIPTION] = (*records, labels)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from normtools.layers.catalog import running_statistics
 from normtools.layers.operators import METADATA, operands, operator_name, storage_of
-from normtools.layers.state import isolated
+from normtools.layers.state import isolated, set_mode
 from normtools.layers.walk import Norm, walk
 
 
@@ -36,3 +37,11 @@ def watch_mode_switch(model: nn.Module, norms: Sequence[Norm]) -> ModeSwitch:
         return ModeSwitch(
             [norm for norm in norms if storages[norm] & read], [path for path, module in walk(model) if module.training]
         )
+
+
+def train_but_for_statistics(model: nn.Module) -> None:
+    """Inside a sandbox. Batch statistics of a few samples would amplify rounding beyond any comparison."""
+    set_mode(model, training=True)
+    for module in model.modules():
+        if running_statistics(module):
+            module.training = False

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from normtools.layers.fusion import teach_fuse_modules
+
 
 class _Fused(nn.Module):
     """Mixed in before a norm class."""
@@ -66,6 +68,9 @@ def _channels_first(x: Tensor, like: Tensor) -> Tensor:
     return x.contiguous() if like.is_contiguous() else x
 
 
+torch.fx.wrap("_channels_first")  # A trace cannot branch on the layout.
+
+
 class FrozenBatchNorm(_Fused):
     """A BatchNorm of any rank that uses its stored statistics in both modes.
 
@@ -100,9 +105,24 @@ class AnyRankBatchNorm(_Fused, nn.BatchNorm2d):
         pass
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._finish(super().forward(input))
+        # Written out, since TorchScript has no super().
+        mean, var, counter, momentum = self.running_mean, self.running_var, self.num_batches_tracked, self.momentum
+        rate = 0.0 if momentum is None else momentum
+        if self.training and self.track_running_stats and counter is not None:
+            counter.add_(1)
+            if momentum is None:
+                rate = 1 / float(counter)
+        stored = not self.training or self.track_running_stats
+        by_batch = self.training or mean is None
+        x = F.batch_norm(
+            input, mean if stored else None, var if stored else None, self.weight, self.bias, by_batch, rate, self.eps
+        )
+        return self._finish(x)
 
 
 class SyncBatchNormAct(_Fused, nn.SyncBatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         return self._finish(super().forward(input))
+
+
+teach_fuse_modules(FrozenBatchNorm, AnyRankBatchNorm)

@@ -14,6 +14,7 @@ METADATA = {
 }
 INFERENCE_ONLY = "_native_batch_norm_legit_no_training"
 BATCH_NORMS = {"batch_norm", "native_batch_norm", "_native_batch_norm_legit_functional", INFERENCE_ONLY}
+LINEAR_OPERATORS = {"linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
 _FUNCTIONAL_ORDER = ("input", "running_mean", "running_var", "weight", "bias", "training")
 _ATEN_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training")
 

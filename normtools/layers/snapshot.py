@@ -5,7 +5,9 @@ import itertools
 import operator
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,7 +67,7 @@ def stores(model: nn.Module) -> list[Any]:
                 return
             if not isinstance(value, tuple):
                 found[id(value)] = value
-            if 0 < len(value) <= _MOST_ITEMS:
+            if value and (len(value) <= _MOST_ITEMS or _holds_modules(value)):
                 for item in list(value.values() if isinstance(value, dict) else value):
                     kind = type(item)  # Most of a module's attributes are numbers, or empty dicts of hooks.
                     if kind is OrderedDict and not item:
@@ -79,15 +81,57 @@ def stores(model: nn.Module) -> list[Any]:
     return list(found.values())
 
 
-def slots(model: nn.Module, kinds: tuple[type, ...]) -> list[tuple[Any, Any, Any]]:
-    """Each (store, key or position, value) that can be assigned to, and whose key or value is of these kinds."""
+@dataclass
+class Slot:
+    """A place in a store that can be assigned to."""
+
+    store: Any
+    key: Any
+
+    def held(self, kind: type) -> list[Any]:
+        return [item for item in _flattened((self.key, self.store[self.key])) if isinstance(item, kind)]
+
+    def convert(self, kind: type, function: Callable[[Any], Any]) -> None:
+        """Replace what is of this kind in the key and the value, within tuples too."""
+        value = self.store[self.key]
+        new_key, new = _converted((self.key, value), kind, function)
+        if new is not value or new_key is not self.key:
+            with suppress(TypeError, NotImplementedError):  # A read-only container, as torch.fx has.
+                self.store[new_key] = new
+                if new_key is not self.key:
+                    del self.store[self.key]
+                    self.key = new_key
+
+
+def _converted(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    if _is_tuple(value):
+        items = [_converted(item, kind, function) for item in value]
+        return value if all(map(operator.is_, items, value)) else getattr(value, "_make", tuple)(items)
+    return function(value) if isinstance(value, kind) else value
+
+
+def _flattened(value: Any) -> list[Any]:
+    return [inner for item in value for inner in _flattened(item)] if _is_tuple(value) else [value]
+
+
+def _is_tuple(value: object) -> bool:
+    """A plain or named one, which can be built again."""
+    return type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make"))
+
+
+def slots(model: nn.Module, kinds: tuple[type, ...]) -> list[Slot]:
+    """Those whose key or value is of these kinds."""
     return [
-        (store, key, value)
+        Slot(store, key)
         for store in stores(model)
-        if 0 < len(store) <= _MOST_ITEMS and not isinstance(store, set)
+        if len(store) and not isinstance(store, set) and (len(store) <= _MOST_ITEMS or _holds_modules(store))
         for key, value in (store.items() if hasattr(store, "items") else enumerate(store))
         if issubclass(type(value), kinds) or issubclass(type(key), kinds)
     ]
+
+
+def _holds_modules(store: Any) -> bool:
+    return isinstance(store, dict) and isinstance(next(iter(store.values())), nn.Module)
 
 
 def _is_helper(value: object) -> bool:

@@ -1,9 +1,7 @@
 """The two guards that keep a model safe: a sandbox for running it, and a transaction for changing it."""
 
-import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +10,7 @@ from torch import Tensor, nn
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, run_as_in_eval
 from normtools.layers.process import exclusive, running_eagerly
-from normtools.layers.snapshot import Snapshot, slots
+from normtools.layers.snapshot import Slot, Snapshot, slots, stores
 from normtools.layers.walk import unwrap, wrapped_child
 
 _HUGE_MODEL = 2**30  # Bytes of weights.
@@ -76,9 +74,8 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
 
     try:
         substitute(model, convert)
-        for store, key, array in slots(model, (np.ndarray,)):
-            if array.nbytes <= _LARGEST_ARRAY:
-                store[key] = array.copy()
+        for slot in slots(model, (np.ndarray,)):
+            slot.convert(np.ndarray, lambda array: array.copy() if array.nbytes <= _LARGEST_ARRAY else array)
         yield
     finally:
         _to_the_end(undo)
@@ -112,24 +109,14 @@ def substitute(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Inside a sandbox, give the model converted tensors wherever it holds one. Tied tensors stay tied."""
     done: dict[Tensor, Tensor] = {}
 
-    def converted(value: Any) -> Any:
-        if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_make")):
-            items = list(map(converted, value))
-            return value if all(map(operator.is_, items, value)) else getattr(value, "_make", tuple)(items)
-        if not isinstance(value, Tensor):
-            return value
+    def converted(value: Tensor) -> Tensor:
         if value not in done:
             new = convert(value)
             done[value] = value if new is value else _like(value, new)
         return done[value]
 
-    for store, key, value in slots(model, (Tensor, tuple)):
-        new_key, new = converted(key), converted(value)
-        if new is not value or new_key is not key:
-            with suppress(TypeError, NotImplementedError):  # A read-only container, as torch.fx has.
-                store[new_key] = new
-                if new_key is not key:
-                    del store[key]
+    for slot in slots(model, (Tensor, tuple)):
+        slot.convert(Tensor, converted)
 
 
 def use_channels_last(model: nn.Module) -> None:
@@ -186,7 +173,8 @@ class Transaction:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._snapshot = Snapshot(model)
+        self.model, self._snapshot = model, Snapshot(model)
+        self._holders: dict[nn.Module, list[Slot]] | None = None
         self._values: list[tuple[Tensor, Tensor]] = []
         self._flags: list[tuple[Tensor, bool]] = []
 
@@ -198,6 +186,25 @@ class Transaction:
     def remember(self, tensor: Tensor) -> None:
         """For a tensor that other code is about to overwrite."""
         self._values.append((tensor, tensor.detach().to("cpu", copy=True)))
+
+    def replace(self, old: nn.Module, new: nn.Module) -> None:
+        """Wherever the model holds it: as a child, or in a list, tuple, dict or helper object."""
+        if self._holders is None:  # Found once, so that many edits take linear time.
+            self._holders = {}
+            for slot in slots(self.model, (nn.Module, tuple)):
+                for module in slot.held(nn.Module):
+                    self._holders.setdefault(module, []).append(slot)
+        self._holders[new] = self._holders.pop(old, [])
+        for slot in self._holders[new]:
+            slot.convert(nn.Module, lambda module: new if module is old else module)
+
+    def replace_shared(self, copies: Mapping[nn.Module, nn.Module]) -> None:
+        """For modules that another model holds too, and whose own contents must stay as they are."""
+        theirs = {id(store) for module in copies for store in stores(module)}
+        for slot in slots(self.model, (nn.Module, tuple)) if copies else ():
+            if id(slot.store) not in theirs:
+                slot.convert(nn.Module, lambda module: copies.get(module, module))
+        self._holders = None
 
     def set_requires_grad(self, tensor: Tensor, flag: bool) -> None:
         self._flags.append((tensor, tensor.requires_grad))
@@ -221,6 +228,14 @@ def transaction(model: nn.Module) -> Iterator[Transaction]:
         except BaseException:
             _to_the_end(changes._undo)
             raise
+
+
+@contextmanager
+def rehearsal(model: nn.Module) -> Iterator[Transaction]:
+    """Inside a sandbox, a transaction that is always undone."""
+    with transaction(model) as changes:
+        yield changes
+        changes._undo()
 
 
 def _copy(tensor: Tensor, value: Tensor) -> None:

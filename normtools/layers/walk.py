@@ -14,6 +14,10 @@ from normtools.layers.graphs import exported_graph, graph_norms, is_holder
 from normtools.reports.base import Skipped, grouped
 
 Patterns = str | Sequence[str] | None
+FROZEN_HINT = "A model that was fine-tuned behind frozen statistics usually needs them kept."
+_FROZEN = (
+    f'frozen. {FROZEN_HINT} To include such layers, give --frozen with --keep auto (frozen=True, keep="auto" in Python)'
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,6 +209,18 @@ def batch_norms(model: nn.Module, patterns: Patterns, verb: str) -> tuple[list[N
     return usable, skipped
 
 
+def without_fixed_statistics(model: nn.Module, patterns: Patterns) -> tuple[list[Norm], list[Skipped]]:
+    """The selected instance, group and batch norms that normalise with their input's own statistics in eval mode."""
+    found = [norm for norm in norms(model) if norm.entry.kind in catalog.PER_SAMPLE_KINDS]
+    if not (found := [norm for norm in found if catalog.running_statistics(norm.module) is None]):
+        raise ModelError(
+            "the model has no instance, group or untracked BatchNorm layers to give statistics to; "
+            "'normtools inspect' or nt.inspect lists its norms"
+        )
+    require_values(model)
+    return select(found, patterns), []
+
+
 def with_statistics(model: nn.Module, layers: Patterns, frozen: bool, verb: str) -> tuple[list[Norm], list[Skipped]]:
     """The selected layers whose statistics can be written, and the others with their reasons."""
     found, skipped = batch_norms(model, layers, verb)
@@ -213,7 +229,7 @@ def with_statistics(model: nn.Module, layers: Patterns, frozen: bool, verb: str)
         if catalog.running_statistics(norm.module) is None:
             skipped.append(Skipped(norm.name, "it tracks no statistics (track_running_stats=False)"))
         elif norm.entry.kind == "frozen_batch" and not frozen and layers is None:
-            skipped.append(Skipped(norm.name, "frozen; --frozen (frozen=True in Python) includes such layers"))
+            skipped.append(Skipped(norm.name, _FROZEN))
         else:
             usable.append(norm)
     return usable, skipped

@@ -1,9 +1,10 @@
 """The result of `recalibrate` and `apply`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from normtools.errors import count
 from normtools.reports.base import Report, Skipped, label, skipped_notes
+from normtools.reports.outcome import Evidence, Outcome, banner
 from normtools.reports.statistics import Shift, scatters
 from normtools.reports.view import Bars, View, table
 
@@ -53,6 +54,10 @@ class CalibrationReport(Report):
     predictions_compared: int | None = None
     notes: tuple[str, ...] = ()
     remaining_error: float | None = None
+    outcome: Outcome = "unknown"
+    evidence: Evidence | None = None
+    suggestion: dict[str, str] = field(default_factory=dict, hash=False)
+    command: str | None = None
     _shifts: tuple[Shift, ...] = ()
 
     def _view(self) -> View:
@@ -75,12 +80,9 @@ class CalibrationReport(Report):
             scores = [f"{t.keep:g}{' (stored)' if t.keep == 1 else ''}: {t.score:.4g}" for t in self.validation.trials]
             notes.append(f"{self.validation.metric.capitalize()}{size}, by keep: {'; '.join(scores)}.")
         elif self.changed:
-            if self.predictions_compared:
-                verdict += (
-                    f" {self.predictions_changed:,} of {self.predictions_compared:,} sampled predictions changed."
-                )
-            verdict += " Recalibrating can also do harm: --validate (validate= in Python) checks that it helps."
-        return _moves("Recalibration", verdict, self.layers, notes, self._shifts)
+            verdict += " With labels, --validate (validate= in Python) measures whether it helps."
+        view = _moves("Recalibration", verdict, self.layers, notes, self._shifts)
+        return view._replace(banner=banner(self.outcome, self.evidence, "recalibrate", self.suggestion, self.command))
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from normtools.errors import printable
-from normtools.reports.view import Bars, Scatter, View
+from normtools.reports.view import Banner, Bars, Scatter, View
 
 # Every rule is scoped and colours are inherited, so that a notebook's own theme is left alone.
 _STYLE = """
@@ -13,6 +13,12 @@ _STYLE = """
 .normtools h1{font-size:15px;font-weight:600;opacity:.7;margin:0 0 6px}
 .normtools .verdict{font-size:18px;margin:0 0 12px;padding:10px 14px;border-left:4px solid #2f7fd1;
 background:#2f7fd11a}
+.normtools .outcome{font-size:18px;margin:0 0 12px;padding:10px 14px;border:2px solid #888;background:#8881}
+.normtools .outcome p{margin:0}
+.normtools .better{border-color:#2e9e4f;background:#2e9e4f22}
+.normtools .worse{border-color:#d1342f;background:#d1342f22}
+.normtools .unknown{border-color:#d9a00d;background:#d9a00d22}
+.normtools .outcome pre{font-size:14px;margin:8px 0 0}
 .normtools pre{padding:8px 14px;background:#8882;white-space:pre-wrap}
 .normtools .plots{display:flex;flex-wrap:wrap;gap:12px 20px;margin:16px 0}
 .normtools figure{margin:0;flex:1 1 340px;max-width:450px}
@@ -44,10 +50,20 @@ def fragment(view: View) -> str:
     plots = "".join(_bars(p) if isinstance(p, Bars) else _scatter(p) for p in view.plots)
     rows = "".join(f"<tr>{_each('td', row)}</tr>" for row in view.table.rows)
     return (
-        f'<div class="normtools"><style>{_STYLE}</style><h1>{_escape(view.title)}</h1>'
+        f'<div class="normtools"><style>{_STYLE}</style>{_banner(view.banner)}<h1>{_escape(view.title)}</h1>'
         f'<p class="verdict">{_escape(view.verdict)}</p>{_each("pre", [view.command] if view.command else [])}'
         f'<ul>{_each("li", view.notes)}</ul><div class="plots">{plots}</div>'
         f'<div class="rows"><table><tr>{_each("th", view.table.columns)}</tr>{rows}</table></div></div>'
+    )
+
+
+def _banner(banner: Banner | None) -> str:
+    if banner is None:
+        return ""
+    advice = f"<p>Try next:</p>{_each('pre', [banner.command])}" if banner.command else ""
+    outcome = _escape(banner.outcome)
+    return (
+        f'<div class="outcome {outcome}"><p><b>{outcome.capitalize()}.</b> {_escape(banner.reason)}</p>{advice}</div>'
     )
 
 

@@ -1,9 +1,10 @@
 """The result of `swap`, `freeze`, `unfreeze`, `sync`, `unsync` and `fold`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from normtools.errors import count
 from normtools.reports.base import Report, Skipped, grouped, skipped_notes
+from normtools.reports.outcome import Evidence, Outcome, banner
 from normtools.reports.statistics import Shift, scatters
 from normtools.reports.view import Bars, View, table
 
@@ -46,6 +47,21 @@ class Agreement:
         return " and ".join(parts) or "the outputs cannot be compared"
 
 
+@dataclass(frozen=True)
+class SwapTrial:
+    """One setting that `groups="auto"` tried."""
+
+    groups: int
+    rebalance: bool
+    metric: str
+    score: float
+    chosen: bool = False
+
+    def __str__(self) -> str:
+        setting = count(self.groups, "group") + (", rebalanced" if self.rebalance else "")
+        return f"{setting}: {self.score:.3f}{' (chosen)' if self.chosen else ''}"
+
+
 @dataclass(frozen=True, repr=False)
 class SurgeryReport(Report):
     operation: str
@@ -56,6 +72,11 @@ class SurgeryReport(Report):
     samples: int = 0
     agreement: Agreement | None = None
     notes: tuple[str, ...] = ()
+    outcome: Outcome = "unknown"
+    evidence: Evidence | None = None
+    suggestion: dict[str, str] = field(default_factory=dict, hash=False)
+    command: str | None = None
+    trials: tuple[SwapTrial, ...] = ()
     _shifts: tuple[Shift, ...] = ()
 
     def _view(self) -> View:
@@ -73,10 +94,14 @@ class SurgeryReport(Report):
         else:
             sizes = [x.channels / (x.groups or 1) for x in self.layers]
             depth = Bars("Channels in each group, by depth", names, sizes)
+        notes = [*grouped([(x.name, x.note) for x in self.layers if x.note]), *skipped_notes(self.skipped), *self.notes]
+        if self.trials:
+            notes += [f"Trials, by {self.trials[0].metric}:", *(f"  {trial}" for trial in self.trials)]
         return View(
             f"{self.operation.capitalize()}{' (dry run: nothing changed)' if self.dry_run else ''}",
             verdict,
             table(["layer", "channels", "groups", "error", "into", "becomes", "activation", "was"], rows),
-            [*grouped([(x.name, x.note) for x in self.layers if x.note]), *skipped_notes(self.skipped), *self.notes],
+            notes,
             [depth, *scatters(self._shifts, "original layer's output", "new layer's output")],
+            banner=banner(self.outcome, self.evidence, "swap", self.suggestion, self.command),
         )

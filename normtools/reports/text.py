@@ -12,9 +12,12 @@ _MANY_ROWS = 5
 
 
 def render(view: View) -> str:
-    """The verdict comes last, where it stays on screen after a long table."""
+    """An outcome comes first. The verdict comes last, where it stays on screen after a long table."""
     width = max(60, shutil.get_terminal_size((80, 24)).columns)
     blocks = [_wrap(view.title, width), _table(view.table, width)]
+    if banner := view.banner:
+        advice = ["Try next:", _GAP + printable(banner.command)] if banner.command else []
+        blocks.insert(0, [*_wrap(f"{banner.outcome.upper()}: {banner.reason}", width), *advice])
     blocks.append([line for note in view.notes for line in _wrap(note, width, _GAP)])
     blocks.append(_wrap(view.verdict, width))
     if view.command:

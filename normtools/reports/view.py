@@ -30,6 +30,14 @@ class Scatter(NamedTuple):
     log: bool = False
 
 
+class Banner(NamedTuple):
+    """An outcome with its grounds, and the command to try next."""
+
+    outcome: str
+    reason: str
+    command: str | None
+
+
 class View(NamedTuple):
     title: str
     verdict: str
@@ -37,6 +45,7 @@ class View(NamedTuple):
     notes: Sequence[str] = ()
     plots: Sequence[Bars | Scatter] = ()
     command: str | None = None
+    banner: Banner | None = None
 
 
 def cell(value: object) -> str:

@@ -9,6 +9,11 @@ from normtools.reports.surgery import LayerEdit, SurgeryReport
 from normtools.surgery.eligibility import Objection, replaceable, without_statistics
 from normtools.surgery.replace import apply_edit
 
+_STILL_LEARNING = (
+    "Weights and biases keep their requires_grad; --parameters (parameters=True in Python) freezes them too. "
+    "Opacus needs that, since it refuses trainable layers that hold buffers."
+)
+
 
 def freeze(model: nn.Module, *, layers: Patterns = None, parameters: bool = False) -> SurgeryReport:
     """Replace BatchNorm layers by ones that use their stored statistics even after `model.train()`.
@@ -26,13 +31,7 @@ def freeze(model: nn.Module, *, layers: Patterns = None, parameters: bool = Fals
     def objection(norm: Norm) -> str | None:
         return "already frozen" if norm.entry.kind == "frozen_batch" else without_statistics(norm)
 
-    note = (
-        ()
-        if parameters
-        else (
-            "Weights and biases keep their requires_grad; --parameters (parameters=True in Python) freezes them too.",
-        )
-    )
+    note = () if parameters else (_STILL_LEARNING,)
     return _edit(model, layers, Edit("freeze", parameters=parameters), objection, note)
 
 
@@ -87,11 +86,11 @@ def _edit(
     done = []
     with transaction(model) as changes:
         for norm in norms:
-            new = apply_edit(changes, model, norm, edit)
+            new = apply_edit(changes, norm, edit)
             if edit.op == "sync":
                 vars(new)["process_group"] = process_group
             done.append(edited(norm, new))
-    return SurgeryReport(edit.op, tuple(done), tuple(skipped), notes=notes if done else ())
+    return SurgeryReport(edit.op, tuple(done), tuple(skipped), notes=notes if done else (), outcome="same")
 
 
 def edited(norm: Norm, new: nn.Module) -> LayerEdit:

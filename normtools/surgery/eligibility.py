@@ -3,15 +3,23 @@
 from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normtools.errors import ModelError
 from normtools.formats.keys import COUNTER, STATISTICS
-from normtools.layers.catalog import FUSED, own_tensor, running_statistics
+from normtools.layers.catalog import FUSED, groups_of, own_tensor, running_statistics
 from normtools.layers.devices import CPU
 from normtools.layers.state import sandbox, substitute
-from normtools.layers.walk import Norm, Patterns, batch_norms, fused_for_qat, require_eager, unwrap
+from normtools.layers.walk import (
+    Norm,
+    Patterns,
+    batch_norms,
+    fused_for_qat,
+    require_eager,
+    unwrap,
+    without_fixed_statistics,
+)
 from normtools.reports.base import Skipped
 
 Objection = Callable[[Norm], str | None]
@@ -19,11 +27,11 @@ _WELL_KNOWN = ("torch.", "torchvision.", "timm.", "normtools.")
 
 
 def replaceable(
-    model: nn.Module, layers: Patterns, verb: str, objection: Objection
+    model: nn.Module, layers: Patterns, verb: str, objection: Objection, to_batch: bool = False
 ) -> tuple[list[Norm], list[Skipped]]:
     """The selected layers to which neither the operation nor the replace primitive objects."""
     require_eager(model)
-    found, skipped = batch_norms(model, layers, verb)
+    found, skipped = without_fixed_statistics(model, layers) if to_batch else batch_norms(model, layers, verb)
     if any(norm.module is unwrap(model) for norm in found):
         raise ModelError(
             "the model is itself a norm, which cannot be replaced in place; wrap it in torch.nn.Sequential"
@@ -46,18 +54,27 @@ def without_statistics(norm: Norm) -> str | None:
 def _not_understood(norm: Norm) -> str | None:
     module, name = norm.module, type(norm.module).__name__
     if not norm.entry.trusted:
-        return f"the forward of {name} is not understood; if it is a plain BatchNorm, say so with nt.register"
+        return f"the forward of {name} is not understood; if it is a plain norm, say so with nt.register"
     if norm.eps is None:
         return f"the eps of {name} is unknown; name it with nt.register"
     allowed = {"weight", "bias", *STATISTICS, COUNTER, *(FUSED if norm.entry.fused else ())}
     if extra := sorted({*module._parameters, *module._buffers, *module._modules} - allowed):
         return f"it also holds {', '.join(extra)}, which would be lost; make pruning or parametrisations permanent"
-    if not type(module).__module__.startswith(_WELL_KNOWN) and not _acts_as_batch_norm(norm):
+    if not type(module).__module__.startswith(_WELL_KNOWN) and not _acts_as_catalogued(norm):
         return f"{name} does not compute what its catalog entry says; check its forward and nt.register"
     return None
 
 
-def _acts_as_batch_norm(norm: Norm) -> bool:
+def as_catalogued(norm: Norm, x: Tensor) -> Tensor:
+    """What a batch, instance or group norm computes in eval mode, before any fused activation."""
+    held = [own_tensor(norm.module, name) for name in (*STATISTICS, "weight", "bias")]
+    mean, var, weight, bias = (None if t is None else t.flatten() for t in held)
+    if norm.entry.kind in ("instance", "group"):
+        return F.group_norm(x, groups_of(norm.module, norm.entry) or x.shape[1], weight, bias, norm.eps or 0.0)
+    return F.batch_norm(x, mean, var, weight, bias, training=mean is None, eps=norm.eps or 1e-30)
+
+
+def _acts_as_catalogued(norm: Norm) -> bool:
     generator = torch.Generator().manual_seed(0)
     with sandbox(norm.module, CPU), CPU:
         # Small variances, so that a wrong eps shows.
@@ -65,15 +82,13 @@ def _acts_as_batch_norm(norm: Norm) -> bool:
             norm.module,
             lambda t: torch.rand(t.shape, generator=generator, device=CPU) / 100 if t.is_floating_point() else t,
         )
-        held = [own_tensor(norm.module, name) for name in (*STATISTICS, "weight", "bias")]
-        mean, var, weight, bias = (None if t is None else t.flatten() for t in held)
         for rank in [norm.entry.rank] if norm.entry.rank else [4, 2, 3, 5]:
             x = torch.randn(4, norm.channels, *[2] * (rank - 2), generator=generator, device=CPU)
             try:
                 actual = norm.module.forward(x.clone())
             except Exception:  # Its way of saying that it takes another rank.
                 continue
-            expected = F.batch_norm(x, mean, var, weight, bias, training=mean is None, eps=norm.eps or 1e-30)
+            expected = as_catalogued(norm, x)
             for child in norm.fused_children.values():
                 expected = child(expected)
             if actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-4, atol=1e-5):

@@ -1,37 +1,35 @@
-"""Merge BatchNorm layers into the layers that feed them."""
+"""Merge BatchNorm layers into the layers next to them."""
 
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from normtools.data.batches import Forward, ModelRunner
 from normtools.engine.outputs import Comparison
 from normtools.errors import ModelError
 from normtools.formats.manifest import Edit
-from normtools.layers.catalog import own_tensor
-from normtools.layers.devices import float64, float_bytes, resolve_device, uses_tf32
-from normtools.layers.state import sandbox, transaction
-from normtools.layers.trees import map_tensors, tensors
+from normtools.layers.devices import resolve_device
+from normtools.layers.state import Transaction, transaction
 from normtools.layers.walk import Norm, Patterns, paths
 from normtools.reports.base import Skipped
-from normtools.reports.surgery import SurgeryReport
+from normtools.reports.surgery import LayerEdit, SurgeryReport
+from normtools.surgery.absorbing import absorb_after, absorb_before, scale_and_shift
+from normtools.surgery.checking import CheckFailed, EditCheck, comparable
 from normtools.surgery.editing import edited
 from normtools.surgery.eligibility import replaceable, without_statistics
-from normtools.surgery.feeders import absorb, wiring
 from normtools.surgery.replace import apply_edit
+from normtools.surgery.sharing import unshare
+from normtools.surgery.wiring import Wiring, wiring
 
-# The relative L2 distance that rounding can explain, by the bytes of the narrowest float in the model.
-_TOLERANCE = {2: 5e-2, 4: 1e-3, 8: 1e-6}
-_TF32_TOLERANCE = 1e-2  # Switching TF32 off for the check would change it for other threads too.
+_FAILED = "folding it, or another of its kind, into the next layer or into several did not keep the outputs"
 
 
 def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Forward | None = None) -> SurgeryReport:
-    """Merge each BatchNorm into the convolution or linear layer before it, for inference.
+    """Merge each BatchNorm into the convolutions or linear layers before it, or else after it, for inference.
 
-    A pair is folded only if, in an eval pass over `example`, neither layer is used without the other.
-    Fused activations stay. If the outputs then differ, everything is rolled back.
+    Layers are folded only if, in passes over `example`, none is used without the other. Fused activations
+    stay. If the outputs then differ, in eval or train mode, everything is rolled back.
 
     Args:
         example: One batch, in any form that `recalibrate` takes.
@@ -42,64 +40,57 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
     norms, skipped = replaceable(model, layers, "fold", _objection)
     runner = ModelRunner(model, resolve_device(None, model), forward, False)
     batch = runner.adapt(0, example)
-
-    def outputs() -> Any:
-        with sandbox(model):
-            return map_tensors(torch.clone, runner(batch))
-
-    before, wires, names = outputs(), wiring(model, norms, lambda: runner(batch)), paths(model)
-    if not tensors(before) or any(t.isnan().any() for t in tensors(before)):
+    check = EditCheck(model, lambda: runner(batch), None)
+    if not comparable(check.expected):
         raise ModelError(
             "the example gives NaN or no tensors, so folding cannot be checked; "
             "try another example, or inspect the model"
         )
-    done = []
-    with transaction(model) as changes:
-        for norm, wire in wires.items():
-            if wire.feeder is None:
-                skipped.append(Skipped(norm.name, wire.reason))
-                continue
-            absorb(changes, wire.feeder, *scale_and_shift(norm))
-            new = apply_edit(changes, model, norm, Edit("fold"))
-            done.append(replace(edited(norm, new), into=names[wire.feeder][0]))
-        after = outputs()
-        agreement = Comparison().add(before, after, batch.samples).result()
-        if not _same(before, after, _tolerance(model, runner.device)):
-            raise ModelError(
-                f"folding changed the outputs ({agreement}), so it was undone; narrow it down with layers="
-            )
-    return SurgeryReport("fold", tuple(done), tuple(skipped), agreement=agreement if done else None)
+
+    def attempt(wires: dict[Norm, Wiring]) -> SurgeryReport:
+        foldable = {norm: wire for norm, wire in wires.items() if wire.producers or wire.consumers}
+        with transaction(model) as changes:
+            done, notes = _fold_all(changes, model, foldable)
+            agreement = Comparison().add(check.expected, check.verify("folding"), batch.samples).result()
+        left = (*skipped, *(Skipped(norm.name, wire.reason) for norm, wire in wires.items() if norm not in foldable))
+        notes += check.notes if done else []
+        return SurgeryReport(
+            "fold", done, left, agreement=agreement if done else None, notes=tuple(notes), outcome="same"
+        )
+
+    found = wiring(model, norms, lambda: runner(batch))
+    # Folding forwards loses precision where a mean is large beside its deviation, which must not cost the other folds.
+    simple = {
+        norm: wire if len(wire.producers) == 1 or not (wire.producers or wire.consumers) else Wiring([], reason=_FAILED)
+        for norm, wire in found.items()
+    }
+    try:
+        return attempt(found)
+    except CheckFailed:
+        if simple == found:
+            raise
+    return attempt(simple)
 
 
-def scale_and_shift(norm: Norm, statistics: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """With its stored statistics, or these, the layer computes `scale * x + shift`."""
-    mean, var = (float64(t).flatten() for t in statistics or norm.statistics)
-    weight, bias = (own_tensor(norm.module, name) for name in ("weight", "bias"))
-    scale = (var + (norm.eps or 0)).rsqrt() * (1 if weight is None else float64(weight).flatten())
-    return scale, (0 if bias is None else float64(bias).flatten()) - mean * scale
+def _fold_all(
+    changes: Transaction, model: nn.Module, wires: dict[Norm, Wiring]
+) -> tuple[tuple[LayerEdit, ...], list[str]]:
+    names, done = paths(model), []
+    shared = unshare(changes, model, [(norm.module, *(w.producers or w.consumers)) for norm, w in wires.items()])
+    for norm, wire in wires.items():
+        scale, shift = scale_and_shift(norm)
+        widths = [len(layer.weight) if isinstance(layer, nn.Linear) else layer.out_channels for layer in wire.producers]
+        for index, layer in enumerate(wire.producers):
+            absorb_after(changes, shared.own(layer), scale.split(widths)[index], shift.split(widths)[index])
+        for layer in () if wire.producers else wire.consumers:
+            absorb_before(changes, shared.own(layer), scale, shift)
+        new = apply_edit(changes, replace(norm, module=shared.own(norm.module)), Edit("fold"))
+        into = ", ".join(names[layer][0] for layer in wire.producers or wire.consumers)
+        done.append(replace(edited(norm, new), into=into))
+    return tuple(done), shared.notes
 
 
 def _objection(norm: Norm) -> str | None:
     if norm.module._forward_pre_hooks:
         return "it has a forward pre-hook, which would see other values afterwards"
     return without_statistics(norm)
-
-
-def _tolerance(model: nn.Module, device: torch.device) -> float:
-    size = float_bytes(model, device)
-    return _TF32_TOLERANCE if size == 4 and uses_tf32(device) else _TOLERANCE[size]
-
-
-def _is_float(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def _same(before: object, after: object, tolerance: float) -> bool:
-    """Each output on its own, so that a large one cannot hide a change in a small one."""
-    old, new = tensors(before), tensors(after)
-    if [t.shape for t in old] != [t.shape for t in new]:
-        return False
-    pairs = list(zip(old, new, strict=True))
-    floats = [pair for pair in pairs if _is_float(pair[0])] or [(float64(a), float64(b)) for a, b in pairs]
-    errors = [Comparison().add(a, b, 1).result().relative_error for a, b in floats]
-    return all(error is not None and error <= tolerance for error in errors)

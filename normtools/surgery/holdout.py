@@ -1,14 +1,19 @@
 """Keep some samples out of a fit, so that its result can be judged fairly."""
 
 import itertools
-from collections.abc import Iterator
-
-import torch
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from normtools.data.batches import Batch
+from normtools.engine.moments import Moments, as_statistics, measure, merge, widened
+from normtools.engine.outputs import Comparison
 from normtools.engine.plan import Engine
-from normtools.layers.devices import float64
-from normtools.layers.trees import tensors
+from normtools.layers.state import isolated
+from normtools.layers.walk import Norm
+from normtools.reports.statistics import DEFAULT_EPS, Shift
+from normtools.reports.surgery import Agreement
+from normtools.surgery.fitting import Fitted, StandIn
+from normtools.surgery.planning import Step
 
 _ONE_IN = 5
 _MOST_SAMPLES = 256
@@ -24,7 +29,7 @@ class Holdout:
         engine.require_data(bool(self._head))
         self.first = self._head[0]
         # With only a few batches, a whole one would be too large a share.
-        self._by_sample = len(self._head) < _ONE_IN and self.first.samples >= _ONE_IN and self._independent(self.first)
+        self._by_sample = len(self._head) < _ONE_IN and self.first.samples >= _ONE_IN and engine.independent(self.first)
         self.held: list[Batch] = []
         self.samples = 0
 
@@ -48,16 +53,44 @@ class Holdout:
             self.samples += batch.samples
             yield batch
 
-    def _independent(self, batch: Batch) -> bool:
-        """Whether axis 0 really holds samples: part of the batch gives part of the output."""
-        if not batch.sliceable:
-            return False
-        whole = tensors(self._engine.runner(batch))
-        try:
-            part = tensors(self._engine.runner(batch.slice(0, 2)))
-        except Exception:  # The whole batch ran, so it is the slicing that the model rejects.
-            return False
-        if not whole or not part or whole[0].ndim == 0 or whole[0][:2].shape != part[0].shape:
-            return False
-        expected, actual = float64(whole[0][:2]), float64(part[0])
-        return bool(torch.dist(expected, actual) <= 1e-2 * expected.norm())
+
+class LayerError(NamedTuple):
+    """The distance between the two models' outputs at a layer, in the original's deviations."""
+
+    distance: float
+    shift: Shift
+
+
+def compare_layers(
+    engine: Engine,
+    batches: Sequence[Batch],
+    steps: Sequence[Step],
+    fitted: Mapping[Norm, Fitted],
+    targets: Mapping[Norm, Moments],
+) -> tuple[dict[Norm, LayerError], Agreement]:
+    """Run the original and the swapped model side by side, inside the engine's sandbox."""
+    comparison = Comparison()
+    seen: dict[Norm, list[list[Moments]]] = {norm: [] for norm in fitted}
+    with isolated(engine.runner.model):
+        layers = [StandIn(step, fitted.get(step.norm)) for step in steps]
+        for piece in (piece for batch in batches for piece in engine.pieces(batch)):
+            outputs = []
+            for swapped in (False, True):
+                for layer in layers:
+                    layer.swapped, layer.outputs = swapped, layer.outputs if swapped else []
+                outputs.append(engine.runner(piece))
+            comparison.add(outputs[0], outputs[1], piece.samples)
+            for layer in layers:
+                calls, layer.outputs = layer.outputs or [], None
+                for a, b in zip(calls[: len(calls) // 2], calls[len(calls) // 2 :], strict=False):
+                    if layer.norm in seen and a.shape == b.shape and a.numel():
+                        seen[layer.norm].append([measure(t) for t in (a, b, widened(a) - b)])
+    errors = {norm: _error(norm, parts, targets[norm]) for norm, parts in seen.items() if parts}
+    return errors, comparison.result()
+
+
+def _error(norm: Norm, parts: list[list[Moments]], target: Moments) -> LayerError:
+    old, new, gap = (merge(side) for side in zip(*parts, strict=True))
+    distance = ((gap.var + gap.mean.square()).sum() / target.var.sum().clamp_min(1e-30)).sqrt()
+    shift = Shift(as_statistics(old.mean, old.var), as_statistics(new.mean, new.var), norm.eps or DEFAULT_EPS)
+    return LayerError(float(distance), shift)

@@ -12,8 +12,8 @@ from normtools.layers.state import sandbox
 from normtools.layers.trees import map_tensors, tensors
 
 
-def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list[nn.Module]:
-    """The modules to switch, if that removes every such write and changes no output. Otherwise none."""
+def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list[nn.Module] | None:
+    """The modules to switch, if that removes every such write and changes no output. Otherwise None."""
     with sandbox(model):
         before: list[object] = []
         flow = trace(model, lambda: before.append(map_tensors(torch.clone, run())), ())
@@ -25,7 +25,9 @@ def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list
             and value.module not in set(old.module.modules())
         }
         switchable = [m for m in model.modules() if m in writers and getattr(m, "inplace", None) is True]
-        if not switchable or len(switchable) < len(writers):
+        if len(switchable) < len(writers):
+            return None
+        if not switchable:
             return []
         for module in switchable:
             switch_off(module)
@@ -33,7 +35,7 @@ def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list
         same = len(old) == len(new) and all(
             a.shape == b.shape and torch.allclose(a, b, 1e-4, 1e-6) for a, b in zip(old, new, strict=True)
         )
-        return switchable if same else []
+        return switchable if same else None
 
 
 def switch_off(module: nn.Module) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from normtools.errors import ModelError
 from normtools.formats.keys import COUNTER, STATISTICS
@@ -24,7 +24,7 @@ _INSTEAD_OF_ZERO = {"swap": 1e-5, "unfreeze": 1e-12}
 _UNDOES = {"unfreeze": "freeze", "unsync": "sync"}
 
 
-def apply_edit(changes: Transaction, model: nn.Module, norm: Norm, edit: Edit) -> nn.Module:
+def apply_edit(changes: Transaction, norm: Norm, edit: Edit) -> nn.Module:
     """Put the edited layer wherever the model holds the old one."""
     old, steps = norm.module, history.edits_of(norm.module)
     undoing = bool(steps) and steps[-1].op == _UNDOES.get(edit.op) and _THAWED in vars(old)
@@ -34,7 +34,7 @@ def apply_edit(changes: Transaction, model: nn.Module, norm: Norm, edit: Edit) -
         for name in trainable:
             changes.set_requires_grad(getattr(old, name), True)
     else:
-        new = blank(norm, edit)
+        new = build_replacement(norm, edit)
     _inherit(norm, new, edit)
     if edit.op in _UNDOES.values():
         trainable = [name for name, p in old.named_parameters(recurse=False) if p.requires_grad and edit.parameters]
@@ -42,15 +42,17 @@ def apply_edit(changes: Transaction, model: nn.Module, norm: Norm, edit: Edit) -
         for name in trainable:
             changes.set_requires_grad(getattr(new, name), False)
     history.set_edits(new, steps[:-1] if undoing else (*steps, replace(edit, layer="")))
-    for parent in list(model.modules()):
-        holders: list[Any] = [vars(parent), *vars(parent).values()]
-        for holder in holders:  # Plain lists and dicts can hold aliases too.
-            items = (
-                holder.items() if isinstance(holder, dict) else enumerate(holder) if isinstance(holder, list) else ()
-            )
-            for key in [key for key, value in items if value is old]:
-                holder[key] = new
+    if edit.to == "batch":
+        like = own_tensor(old, "weight")
+        _add_statistics(new, next(changes.model.parameters(), None) if like is None else like)
+    changes.replace(old, new)
     return new
+
+
+def _add_statistics(new: Any, like: Tensor | None) -> None:
+    if like is not None:
+        for name, buffer in new.named_buffers(recurse=False):
+            new._buffers[name] = buffer.to(like.device, like.dtype if buffer.is_floating_point() else None)
 
 
 def add_bias(layer: Any) -> None:
@@ -60,7 +62,7 @@ def add_bias(layer: Any) -> None:
     history.set_edits(layer, (*history.edits_of(layer), Edit("add_bias")))
 
 
-def blank(norm: Norm, edit: Edit) -> nn.Module:
+def build_replacement(norm: Norm, edit: Edit) -> nn.Module:
     """The new layer before it inherits anything: one of torch's own classes wherever one fits."""
     size, eps, fused = norm.channels, norm.eps, norm.fused_children
     if eps is None:
@@ -78,6 +80,9 @@ def blank(norm: Norm, edit: Edit) -> nn.Module:
             return (plain or modules.AnyRankBatchNorm)(size, eps)
         case "swap", "group" if edit.groups and edit.groups > 0 and size % edit.groups == 0:
             return (modules.GroupNormAct if fused else nn.GroupNorm)(edit.groups, size, eps)
+        case "swap", "batch":
+            plain = None if fused else _BATCH_NORMS.get(edit.rank or 0)
+            return (plain or modules.AnyRankBatchNorm)(size, eps)
         case "swap", "instance":
             instance = None if fused else _INSTANCE_NORMS.get(edit.rank or 0)
             return instance(size, eps, affine=True) if instance else modules.InstanceNormAct(size, size, eps)
@@ -93,6 +98,8 @@ def blank(norm: Norm, edit: Edit) -> nn.Module:
 def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
     old = norm.module
     new.training = old.training
+    if hasattr(old, "num_features"):  # Parents read it, whatever the layer has become.
+        new.num_features = old.num_features
     for name in _HOOKS:  # The same dicts, so that the user's handles still remove their hooks.
         vars(new)[name] = vars(old)[name]
     for name, child in new._modules.items():
@@ -112,6 +119,8 @@ def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
     for flag in {"affine", "elementwise_affine"} & vars(new).keys():
         setattr(new, flag, new.weight is not None)
     if edit.op == "swap":
+        if edit.to == "batch":
+            history.mark_recalibrated(new)
         return
     for name in STATISTICS:
         new._buffers[name] = own_tensor(old, name)

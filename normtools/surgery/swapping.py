@@ -2,44 +2,54 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, NamedTuple, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
 
+import torch
 from torch import nn
 
 from normtools.data.batches import Forward, Mask, example_call
 from normtools.data.samples import require_positive
 from normtools.data.traits import declared_example
-from normtools.engine.plan import engine_for
-from normtools.errors import ArgumentError, ModelError, count, warn
+from normtools.engine.plan import Engine, engine_for
+from normtools.errors import ArgumentError, count, warn
 from normtools.formats.manifest import Target
 from normtools.layers.devices import Device, resolve_device
-from normtools.layers.state import Transaction, transaction
+from normtools.layers.state import rehearsal, transaction
 from normtools.layers.walk import Norm, Patterns
-from normtools.reports.base import Skipped
+from normtools.reports.outcome import Verdict
 from normtools.reports.surgery import LayerEdit, SurgeryReport
+from normtools.scoring.outcome import unknown
+from normtools.scoring.unlabelled import SEARCH_SAMPLES, Predictor
+from normtools.scoring.validation import Validate, Validator, validator_for
+from normtools.surgery.checking import EditCheck, require_running
 from normtools.surgery.editing import edited
 from normtools.surgery.eligibility import replaceable
-from normtools.surgery.feeders import Wiring, absorb, wiring
-from normtools.surgery.fitting import Fitted, fit
-from normtools.surgery.holdout import Holdout
+from normtools.surgery.fitting import fit, output_moments
+from normtools.surgery.holdout import Holdout, LayerError, compare_layers
 from normtools.surgery.inplace import overwriting_activations, switch_off
-from normtools.surgery.planning import Step, plan
-from normtools.surgery.replace import apply_edit, blank
+from normtools.surgery.judging import GROUP_COUNTS, Judge, choose_groups, judge_for
+from normtools.surgery.planning import Step
+from normtools.surgery.proposal import Proposal, propose
+from normtools.surgery.replace import build_replacement
+from normtools.surgery.sharing import unshare
+from normtools.surgery.wiring import Wiring, wiring
 
 _UNFITTED = (
     "without data, a swap only copies each weight and bias, and a pretrained model loses nearly all its accuracy; "
     "give about a hundred unlabelled samples with --data (data= in Python), or retrain"
 )
 _UNSEEN = {"group": "groups were chosen cautiously", "instance": "an instance norm that meets a 1×1 map will fail"}
+_OPACUS = 'The model overwrites the outputs of layers in place, so Opacus needs grad_sample_mode="ew".'
 
 
 def swap(
     model: nn.Module,
     to: Target = "group",
     *,
-    groups: int = 32,
+    groups: int | Literal["auto"] = 32,
     data: Any = None,
+    validate: Validate | None = None,
     rebalance: bool = False,
     layers: Patterns = None,
     example: Any = None,
@@ -54,10 +64,15 @@ def swap(
 ) -> SurgeryReport:
     """Replace BatchNorm layers, frozen ones too, by `group`, `layer`, `instance` or `rms` norms, in place.
 
+    `batch` goes the other way: it gives fixed statistics to instance, group and untracked BatchNorm layers.
+    The report's `outcome` says what the swap cost, and `worse` is also a warning.
+
     Args:
         groups: An upper bound. Each layer gets the largest divisor of its channels that leaves enough values.
+            `auto` needs `data`, and tries several counts, with and without rebalancing.
         data: Unlabelled samples, as for `recalibrate`. Weights and biases are then fitted so that the model
             keeps most of what it learned. About a fifth is held out to judge the result.
+        validate: Labelled data, or a function from the model to a score. It judges the swap, and never undoes it.
         rebalance: First standardise each channel inside the layer that feeds the norm. Needs `data`.
         example: Without data, one batch that shows each layer's input size.
         dry_run: Only report the plan.
@@ -68,100 +83,190 @@ def swap(
     Example:
         >>> report = nt.swap(model, "group", groups=4, data=loader, rebalance=True)
     """
+    _check(to, groups, rebalance, data)
+    norms, skipped = replaceable(model, layers, "swap", lambda _: None, to_batch=to == "batch")
+    job = _Swap(model, norms, to, groups, rebalance, dry_run)
+    if data is None:
+        job.plan_without_data(example, forward)
+    if data is not None or (validate is not None and not dry_run):
+        home = None if device is None else resolve_device(None, model)
+        options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
+        with engine_for(model, () if data is None else data, memory=memory, progress=progress, **options) as engine:
+            engine.allow_rereading()
+            validator = None if validate is None else validator_for(engine, validate, data, home)
+            job.work_out(engine, validator, with_data=data is not None)
+        job.notes += [*engine.source.notes, *engine.notes, *(validator.notes if validator else ())]
+    # Before the edit, so that the model stays as it was if warnings are errors.
+    if job.verdict and job.verdict.outcome == "worse":
+        warn(f"the swap made the model worse. {job.verdict.evidence.reason} {_advice(job, validate)[1]}")
+    elif data is None and job.proposal.steps and not dry_run:
+        warn(_UNFITTED)
+    report = job.commit(keep_inplace, None if data is None or device is None else resolve_device(device))
+    if job.verdict:
+        outcome, evidence = job.verdict
+        report = replace(report, outcome=outcome, evidence=evidence, suggestion=_advice(job, validate)[0])
+    return replace(report, skipped=(*skipped, *job.proposal.skipped))
+
+
+def _check(to: str, groups: Any, rebalance: bool, data: object) -> None:
     if to not in get_args(Target):
         raise ArgumentError(f"to is {to!r}; choose from {', '.join(get_args(Target))}")
-    require_positive("groups", groups or 0)
-    if rebalance and data is None:
-        raise ArgumentError("rebalance needs data to measure the channels; give --data (data= in Python)")
-    norms, skipped = replaceable(model, layers, "swap", lambda _: None)
-    report = SurgeryReport("swap", (), (), dry_run=dry_run)
-    results: Sequence[Fitted | None] = ()
-    if data is None:
-        seen = _look_without_data(model, norms, example, forward)
-        steps = _steps(norms, to, groups, seen, skipped)
-        notes = [f"Note that {_UNFITTED}."]
-        if not seen.wires and to in _UNSEEN:
-            notes.append(f"Input sizes were not seen, so {_UNSEEN[to]}; data or an example shows them.")
-        if steps and not dry_run:
-            warn(_UNFITTED)
-    else:
-        options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
-        with engine_for(model, data, memory=memory, progress=progress, **options) as engine:
-            engine.allow_rereading()
-            holdout = Holdout(engine)
-            seen = _look(model, norms, lambda: engine.runner(holdout.first))
-            steps = _steps(norms, to, groups, seen, skipped)
-            if steps and not dry_run:
-                results, agreement = fit(engine, holdout, steps, rebalance)
-                report = replace(report, fitted=True, samples=holdout.samples, agreement=agreement)
-        notes = [*engine.source.notes, *engine.notes]
+    if groups != "auto":
+        require_positive("groups", groups or 0)
+    elif to != "group":
+        raise ArgumentError(f"groups auto chooses among group norms, but to is {to!r}; leave one of them out")
+    if rebalance and to == "batch":
+        raise ArgumentError("BatchNorm standardises each channel by itself; leave rebalance out")
+    needs = {"rebalance": rebalance, "groups auto": groups == "auto", "a swap to batch": to == "batch"}
+    if data is None and (what := next((name for name, asked in needs.items() if asked), None)):
+        raise ArgumentError(f"{what} needs data to measure the channels; give --data (data= in Python)")
 
-    done = []
-    with transaction(model) as changes:
-        for step, result in zip(steps, results or [None] * len(steps), strict=True):
-            new = blank(step.norm, step.edit) if dry_run else apply_edit(changes, model, step.norm, step.edit)
-            if result is not None:
-                _write(changes, step, new, result)
-            done.append(_line(step, new, result, report.fitted, seen.wires[step.norm].reason if rebalance else ""))
-        if steps and seen.overwriting and not keep_inplace:
-            notes.append(
-                f"inplace is switched off in {count(len(seen.overwriting), 'activation')}, as Opacus needs; "
+
+@dataclass
+class _Swap:
+    """One call, in its stages: look at the model, work out the new values, and commit them."""
+
+    model: nn.Module
+    norms: Sequence[Norm]
+    to: Target
+    groups: int | Literal["auto"]
+    rebalance: bool
+    dry_run: bool
+    proposal: Proposal = field(default_factory=lambda: Proposal([], [], False))
+    report: SurgeryReport = field(default_factory=lambda: SurgeryReport("swap", (), ()))
+    verdict: Verdict | None = None
+    notes: list[str] = field(default_factory=list)
+    _run: Callable[[], object] | None = None
+    _wires: dict[Norm, Wiring] = field(default_factory=dict)
+    _overwriting: list[nn.Module] | None = field(default_factory=list)
+    _errors: dict[Norm, LayerError] = field(default_factory=dict)
+
+    def plan_without_data(self, example: Any, forward: Forward | None) -> None:
+        device = resolve_device(None, self.model)
+        if example is not None:
+            self._look(example_call(self.model, example, device, forward))
+        else:
+            with suppress(Exception):  # This input is our guess, and the swap works without it.
+                if (declared := declared_example(self.model)) is not None:
+                    self._look(example_call(self.model, declared, device, None))
+        self._plan()
+        self.notes.append(f"Note that {_UNFITTED}.")
+        if not self._wires and self.to in _UNSEEN:
+            self.notes.append(f"Input sizes were not seen, so {_UNSEEN[self.to]}; data or an example shows them.")
+        if self.proposal.steps and not self.dry_run:
+            self.verdict = unknown("Without data, nothing shows what the model has kept.")
+
+    def work_out(self, engine: Engine, validator: Validator | None, with_data: bool) -> None:
+        predictor = Predictor(engine, SEARCH_SAMPLES)
+        if not with_data:
+            self._judge(judge_for(engine, predictor, validator))
+            return
+        holdout = Holdout(engine)
+        self._look(lambda: engine.runner(holdout.first))
+        self._plan()
+        example = engine.smallest(holdout.first)
+        self._run = lambda: engine.runner(example)
+        if not self.proposal.steps or (self.dry_run and self.groups != "auto"):
+            return
+        targets = output_moments(engine, holdout, [step.norm for step in self.proposal.steps])
+        judge = judge_for(engine, predictor, validator)
+        if self.groups == "auto":
+            self._try_out()
+            rebalancing = (True,) if self.rebalance else (False, True)
+            trials = choose_groups(engine, judge, predictor.batches, self._propose, rebalancing)
+            self.proposal = next(self._propose(trial.groups, trial.rebalance) for trial in trials if trial.chosen)
+            self.report = replace(self.report, trials=trials)
+        if self.dry_run:
+            return
+        steps = self.proposal.steps
+        self.proposal.fitted, sweep = fit(engine, holdout, steps, self.proposal.rebalance, targets)
+        if sweep.waves > 1:
+            self.notes.append(f"The activations did not fit in memory, so the fit pooled {sweep.waves} waves.")
+        if not holdout.held:
+            self.notes.append("There was too little data to hold any out, so the errors flatter the fit.")
+        batches = holdout.held or sweep.preview
+        self._errors, agreement = compare_layers(engine, batches, steps, self.proposal.fitted, targets)
+        agreed = agreement if holdout.held else None
+        self.report = replace(self.report, fitted=True, samples=holdout.samples, agreement=agreed)
+        self._judge(judge)
+
+    def commit(self, keep_inplace: bool, device: torch.device | None) -> SurgeryReport:
+        """`device` is where the example runs, if not where the model is."""
+        steps, switched = self.proposal.steps, [] if keep_inplace or self.to == "batch" else self._overwriting or []
+        if self.dry_run or not steps:
+            made = [build_replacement(step.norm, step.edit) for step in steps]
+        else:
+            made = self._edit(switched, device)
+        if steps and switched:
+            self.notes.append(
+                f"inplace is switched off in {count(len(switched), 'activation')}, as Opacus needs; "
                 "outputs stay the same."
             )
-            for module in () if dry_run else seen.overwriting:
-                switch_off(module)
-    shifts = tuple(result.shift for result in results if result and result.shift)
-    return replace(report, layers=tuple(done), skipped=tuple(skipped), notes=tuple(notes), _shifts=shifts)
-
-
-class _Seen(NamedTuple):
-    """What running the model showed."""
-
-    wires: dict[Norm, Wiring]
-    overwriting: list[nn.Module]
-
-
-def _look(model: nn.Module, norms: Sequence[Norm], run: Callable[[], object]) -> _Seen:
-    return _Seen(wiring(model, norms, run), overwriting_activations(model, run))
-
-
-def _look_without_data(model: nn.Module, norms: Sequence[Norm], example: Any, forward: Forward | None) -> _Seen:
-    device = resolve_device(None, model)
-    if example is not None:
-        return _look(model, norms, example_call(model, example, device, forward))
-    with suppress(Exception):  # This input is our guess, and the swap works without it.
-        if (declared := declared_example(model)) is not None:
-            return _look(model, norms, example_call(model, declared, device, None))
-    return _Seen({}, [])
-
-
-def _steps(norms: Sequence[Norm], to: Target, groups: int, seen: _Seen, skipped: list[Skipped]) -> list[Step]:
-    planned = [plan(norm, to, groups, seen.wires.get(norm)) for norm in norms]
-    skipped += [item for item in planned if isinstance(item, Skipped)]
-    return [item for item in planned if isinstance(item, Step)]
-
-
-def _write(changes: Transaction, step: Step, new: Any, result: Fitted) -> None:
-    written = []
-    for tensor, value in ((new.weight, result.weight), (new.bias, result.bias)):
-        if value is not None:
-            changes.write(tensor, value)
-            written.append(tensor)
-    if result.balance and step.feeder is not None:
-        absorb(changes, step.feeder, *result.balance)
-        written += step.feeder.parameters(recurse=False)
-    if not all(tensor.isfinite().all() for tensor in written):
-        raise ModelError(
-            f"the fitted values of {step.norm.name} overflow {written[0].dtype}; convert the model to float32 first"
+        elif steps and self._overwriting != [] and self.to != "batch":
+            self.notes.append(_OPACUS)
+        return replace(
+            self.report,
+            layers=tuple(map(self._line, steps, made)),
+            dry_run=self.dry_run,
+            notes=tuple(self.notes),
+            _shifts=tuple(error.shift for error in self._errors.values()),
         )
 
+    def _look(self, run: Callable[[], object]) -> None:
+        self._wires, self._overwriting = wiring(self.model, self.norms, run), overwriting_activations(self.model, run)
+        self._run = run
 
-def _line(step: Step, new: nn.Module, result: Fitted | None, fitted: bool, not_rebalanced: str) -> LayerEdit:
-    notes = [step.note] if step.note else []
-    if fitted and result is None:
-        notes.append("not reached by the data, so its weight and bias were only copied")
-    elif not_rebalanced:
-        notes.append(f"not rebalanced, because {not_rebalanced}")
-    if result is not None and (result.weight is None or result.bias is None):
-        notes.append("only partly fitted, because it has no weight or no bias")
-    return replace(edited(step.norm, new), error=result.error if result else None, note="; ".join(notes) or None)
+    def _propose(self, groups: int, rebalance: bool) -> Proposal:
+        return propose(self.norms, self._wires, self.to, groups, rebalance)
+
+    def _plan(self) -> None:
+        self.proposal = self._propose(max(GROUP_COUNTS) if self.groups == "auto" else self.groups, self.rebalance)
+
+    def _try_out(self) -> None:
+        """A model that cannot run once it is edited should fail the check, which says so, and not a scoring pass."""
+        if self._run:
+            with rehearsal(self.model) as changes:
+                self.proposal.carry_out(changes)
+                require_running(self._run, "the swap")
+
+    def _judge(self, judge: Judge) -> None:
+        self._try_out()
+        with rehearsal(self.model) as changes:
+            self.proposal.carry_out(changes)
+            self.verdict = judge.verdict()
+
+    def _edit(self, switched: list[nn.Module], device: torch.device | None) -> list[nn.Module]:
+        old = [step.norm.module for step in self.proposal.steps]
+        check = self._run and EditCheck(self.model, self._run, device, self.proposal.stand_in, old)
+        with transaction(self.model) as changes:
+            shared = unshare(changes, self.model, self.proposal.units())
+            made = self.proposal.carry_out(changes, shared)
+            for module in switched:
+                switch_off(module)
+            if check:
+                check.verify("the swap", made)
+        self.notes += [*shared.notes, *(check.notes if check else ())]
+        return made
+
+    def _line(self, step: Step, new: nn.Module) -> LayerEdit:
+        notes, values = [step.note] if step.note else [], self.proposal.fitted.get(step.norm)
+        if self.report.fitted and values is None:
+            notes.append("not reached by the data, so its weight and bias were only copied")
+        elif self.proposal.rebalance and step.producer is None:
+            notes.append(f"not rebalanced, because {self._wires[step.norm].reason or 'several layers feed it'}")
+        if values is not None and (values.weight is None or values.bias is None) and self.to != "batch":
+            notes.append("only partly fitted, because it has no weight or no bias")
+        error = self._errors.get(step.norm)
+        return replace(edited(step.norm, new), error=error and error.distance, note="; ".join(notes) or None)
+
+
+def _advice(job: _Swap, validate: object) -> tuple[dict[str, str], str]:
+    """The options to try next, and the same in words."""
+    if job.verdict is None or job.verdict.outcome in ("better", "same"):
+        return {}, ""
+    auto = {"groups": "auto"} if job.to == "group" else {"to": "group", "groups": "auto"}
+    if not job.report.fitted:
+        return {"data": "DATA", **auto}, "Give data to fit it on."
+    if job.groups != "auto" and job.to != "batch" and job.verdict.outcome == "worse":
+        return auto, 'On the original, try --groups auto (groups="auto").'
+    return {"validate": "LABELLED_DATA"} if validate is None else {}, "Fine-tune it, or keep the original."

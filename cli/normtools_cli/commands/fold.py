@@ -20,7 +20,7 @@ from normtools_cli.results import check_outputs
 def command(
     source: ModelOptions, layers: tuple[str, ...] | None, input_shape: tuple[int, ...] | None, out: OutputOptions
 ) -> None:
-    """Merge BatchNorm into the layer before it, for inference.
+    """Merge BatchNorm into the layer before or after it, for inference.
 
     \b
     Example:

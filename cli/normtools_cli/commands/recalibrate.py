@@ -9,12 +9,13 @@ from normtools_cli.options import (
     Keep,
     ModelOptions,
     OutputOptions,
+    check_option,
     data_options,
     layers_option,
     model_options,
     output_options,
 )
-from normtools_cli.results import check_outputs
+from normtools_cli.results import check_outputs, stop_if_worse, with_command
 
 
 @click.command("recalibrate")
@@ -28,18 +29,29 @@ from normtools_cli.results import check_outputs
     "--keep",
     type=Keep(),
     metavar="K|auto",
-    help="Share of the stored statistics that stays, 0 to 1. auto picks it without labels.",
+    help="Share of the stored statistics that stays, 0 to 1. auto, which we recommend, picks it without labels.",
 )
 @click.option(
     "--method", type=click.Choice(["auto", "exact", "pooled", "average", "ema"]), default="auto", help="Default: auto."
 )
 @layers_option
-@click.option("--frozen", is_flag=True, help="Include frozen BatchNorm layers.")
+@click.option(
+    "--frozen",
+    is_flag=True,
+    help="Include frozen layers. Add --keep auto: a model fine-tuned behind them usually needs them kept.",
+)
 @click.option("--stats-only", is_flag=True, help="Write only the statistics, for 'normtools apply'.")
+@check_option
 @data_options()
 @output_options(saves=True)
 def command(
-    source: ModelOptions, validate: str | None, stats_only: bool, data: DataOptions, out: OutputOptions, **options: Any
+    source: ModelOptions,
+    validate: str | None,
+    stats_only: bool,
+    check: bool,
+    data: DataOptions,
+    out: OutputOptions,
+    **options: Any,
 ) -> None:
     """Measure BatchNorm statistics afresh on your data.
 
@@ -47,7 +59,7 @@ def command(
 
     \b
     Example:
-      normtools recalibrate timm/resnet18.a1_in1k --data photos/ -o tuned.safetensors
+      normtools recalibrate timm/resnet18.a1_in1k --data photos/ --keep auto -o tuned.safetensors
     """
     leader = os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
     if leader:
@@ -60,5 +72,7 @@ def command(
         options |= bench.data_arguments(data)
         labelled = bench.dataset(data, (validate,), None) if validate else None
         report = nt.recalibrate(bench.model, validate=labelled, distributed=distributed, **options)
+    report = with_command(report)
+    stop_if_worse(report, out, leader)
     if leader:
         bench.finish(report, out, stats_only)

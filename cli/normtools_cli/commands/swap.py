@@ -6,23 +6,35 @@ import click
 import normtools as nt
 from normtools_cli.options import (
     DataOptions,
+    Groups,
     ModelOptions,
     OutputOptions,
+    check_option,
     data_options,
     input_shape_option,
     layers_option,
     model_options,
     output_options,
 )
-from normtools_cli.results import check_outputs
+from normtools_cli.results import check_outputs, stop_if_worse, with_command
 
 
 @click.command("swap")
 @model_options
-@click.option("--to", type=click.Choice(["group", "layer", "instance", "rms"]), default="group", help="Default: group.")
 @click.option(
-    "--groups", type=click.IntRange(min=1), metavar="N", default=32, help="At most this many groups. Default: 32."
+    "--to",
+    type=click.Choice(["group", "layer", "instance", "rms", "batch"]),
+    default="group",
+    help="Default: group. batch gives fixed statistics to instance and group norms.",
 )
+@click.option(
+    "--groups",
+    type=Groups(),
+    metavar="N|auto",
+    default=32,
+    help="At most this many groups. Default: 32. auto tries several.",
+)
+@click.option("--validate", type=click.Path(readable=False), help="Labelled data, to score the model before and after.")
 @click.option(
     "--rebalance", is_flag=True, help="Also standardise channels inside the layer before each norm. Needs --data."
 )
@@ -30,10 +42,17 @@ from normtools_cli.results import check_outputs
 @input_shape_option
 @click.option("--keep-inplace", is_flag=True, help="Leave in-place activations alone, though Opacus rejects them.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and write no model.")
+@check_option
 @data_options(required=False)
 @output_options(saves=True, required=False)
 def command(
-    source: ModelOptions, input_shape: tuple[int, ...] | None, data: DataOptions, out: OutputOptions, **options: Any
+    source: ModelOptions,
+    input_shape: tuple[int, ...] | None,
+    validate: str | None,
+    check: bool,
+    data: DataOptions,
+    out: OutputOptions,
+    **options: Any,
 ) -> None:
     """Replace BatchNorm by a norm that ignores the batch.
 
@@ -41,7 +60,7 @@ def command(
 
     \b
     Example:
-      normtools swap timm/resnet18.a1_in1k --to group --data photos/ --rebalance -o gn.safetensors
+      normtools swap timm/resnet18.a1_in1k --data photos/ --groups auto -o gn.safetensors
     """
     if options["dry_run"]:
         out = replace(out, output=None)
@@ -53,6 +72,11 @@ def command(
     from normtools_cli.workbench import Workbench
 
     bench = Workbench(source, data.device)
-    bench.require_layers(options["layers"], "swap")
+    if options["to"] != "batch":
+        bench.require_layers(options["layers"], "swap")
     example = bench.example(input_shape) if input_shape else None
-    bench.finish(nt.swap(bench.model, example=example, **options, **bench.data_arguments(data)), out)
+    options |= bench.data_arguments(data)
+    labelled = bench.dataset(data, (validate,), None) if validate else None
+    report = with_command(nt.swap(bench.model, example=example, validate=labelled, **options))
+    stop_if_worse(report, out)
+    bench.finish(report, out)

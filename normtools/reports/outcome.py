@@ -1,0 +1,44 @@
+"""Whether a change helped, and what to try next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from normtools.reports.view import Banner
+
+Outcome = Literal["better", "same", "worse", "unknown"]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What an outcome rests on.
+
+    Attributes:
+        reason: The grounds, as a sentence.
+        metric: What `before` and `after` measure. Higher is better.
+        agreement: The share of predictions that stayed.
+    """
+
+    reason: str
+    metric: str | None = None
+    samples: int | None = None
+    before: float | None = None
+    after: float | None = None
+    agreement: float | None = None
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    evidence: Evidence
+
+
+def banner(
+    outcome: Outcome, evidence: Evidence | None, function: str, suggestion: Mapping[str, str], command: str | None
+) -> Banner | None:
+    """`suggestion` has the options to try next. Without a `command`, they are shown as a call of `function`."""
+    if evidence is None:
+        return None
+    if suggestion and command is None:
+        options = (f"{name}={'...' if value.isupper() else repr(value)}" for name, value in suggestion.items())
+        command = f"nt.{function}(original_model, ..., {', '.join(options)})"
+    return Banner(outcome, evidence.reason, command)

@@ -1,0 +1,1 @@
+"""Score a model, and judge whether a change helped."""

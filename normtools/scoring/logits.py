@@ -1,0 +1,44 @@
+"""Tell logits from embeddings and feature maps, which have the same shapes."""
+
+from torch import nn
+
+from normtools.data.batches import Batch, ModelRunner
+from normtools.layers.flow import Flow, Value
+from normtools.layers.operators import LINEAR_OPERATORS
+from normtools.layers.state import isolated
+from normtools.layers.walk import unwrap
+from normtools.scoring.predictions import class_scores, is_detections, named_logits
+
+# What may stand between a classifier's last layer and its output.
+_KEEP_LOGITS = {
+    *("softmax", "log_softmax", "interpolate", "upsample_bilinear2d", "mean", "sum", "add", "add_", "mul", "div"),
+    *("avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool2d"),
+    *("flatten", "reshape", "contiguous", "clone", "to", "float", "dropout", "stack", "cat"),
+}
+_PRODUCTS = {*LINEAR_OPERATORS, "addmm", "matmul", "convolution"}
+
+
+def gives_logits(runner: ModelRunner, batch: Batch) -> bool:
+    """By the output's name, the class count that the model declares, or else its coming straight from a layer."""
+    flow = Flow()
+    with isolated(runner.model):
+        output = runner(batch, flow)
+    if is_detections(output):
+        return True
+    if (scores := class_scores(output, batch.samples)) is None:
+        return False
+    if named_logits(output) is not None or scores.shape[-1] == _declared_classes(runner.model):
+        return True
+    value = flow.known(scores)
+    return value is not None and _from_a_layer(value, scores.shape[-1])
+
+
+def _declared_classes(model: nn.Module) -> object:
+    return getattr(unwrap(model), "num_classes", None)
+
+
+def _from_a_layer(value: Value, classes: int) -> bool:
+    if value.op in _PRODUCTS:
+        return value.layout.shape[1 if "conv" in value.op else -1] == classes
+    computed = [source for source in value.inputs if source.op and source.layout.shape]
+    return value.op in _KEEP_LOGITS and bool(computed) and all(_from_a_layer(source, classes) for source in computed)

@@ -1,0 +1,125 @@
+"""Judge a change from the scores or predictions before and after it. Differences must stand out from noise."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from normtools.errors import count
+from normtools.reports.outcome import Evidence, Outcome, Verdict
+from normtools.scoring.predictions import Prediction, agreement, cover_few_classes, entropies, information
+
+INFORMATION = "information without labels"
+AGREEMENT = "agreement with the original"
+FEW_CLASSES = "The predictions cover few classes, as a broken model's do, and a sound one's on data of few classes"
+_STANDARD_ERRORS = 2
+_SAME_SHARE = 0.95  # Of predictions that stay.
+_WORSE_SHARE = 0.9
+_INFORMATION_MARGIN = 0.05  # Relative.
+_LEAST_INFORMATION = 0.05  # In nats. Below it, outputs hardly depend on the sample.
+_LEAST_SAMPLES, _LEAST_DENSE_SAMPLES = 32, 8
+
+
+def unknown(reason: str) -> Verdict:
+    return Verdict("unknown", Evidence(reason))
+
+
+def by_score(metric: str, before: float, after: float, margin: float, gains: Tensor | None) -> Verdict:
+    """`gains` has each sample's change of score, where known. A loss within `margin` counts as none."""
+    samples, change = None if gains is None else len(gains), 0.0 if after == before else after - before
+    shown = "{:.4g}" if samples is None else "{:.1%}"
+    text = f"{metric.capitalize()} went from {shown.format(before)} to {shown.format(after)}"
+    text += "" if samples is None else f" on {count(samples, 'sample')}"
+    # As in McNemar's test: the error that the change would have if gains and losses were equally likely.
+    noise = margin if gains is None else _STANDARD_ERRORS * float(gains.norm()) / len(gains)
+    outcome: Outcome
+    if change > noise or (math.isinf(change) and change > 0):
+        outcome = "better"
+    elif change < -max(noise, margin) or math.isinf(change):
+        outcome = "worse"
+    elif abs(change) <= margin and (samples is None or samples >= _LEAST_SAMPLES):
+        outcome = "same"
+    else:
+        outcome, text = "unknown", f"{text}, which are too few to tell that from chance"
+    return Verdict(outcome, Evidence(f"{text}.", metric, samples, before, after))
+
+
+def by_information(before: Sequence[Prediction], after: Sequence[Prediction]) -> Verdict:
+    """For a change that is meant to repair the model, so that other predictions may be better ones."""
+    (old, old_parts), (new, new_parts) = information(before), information(after)
+    kept = agreement(before, after)
+    evidence = Evidence("", INFORMATION, len(before), old, new, kept and kept[0])
+    if verdict := _undecidable(before, after, evidence):
+        return verdict
+    # The jackknife: the estimates that each leave one sample out vary n - 1 times less than single samples.
+    noise = _STANDARD_ERRORS * _standard_error(new_parts - old_parts) * (len(before) - 1)
+    moved = abs(new - old) > max(noise, _INFORMATION_MARGIN * max(old, new))
+    doubt = entropies(after) - entropies(before)
+    surer = float(doubt.mean()) < -_STANDARD_ERRORS * _standard_error(doubt)
+    few, single = cover_few_classes(before), before[0].single
+    text = f"The score without labels went from {old:.3g} to {new:.3g}"
+    text += f", and {_changed(kept[0], before)}" if kept else ""
+    outcome: Outcome = "unknown"
+    if max(old, new) < _LEAST_INFORMATION:
+        text = "The outputs hardly tell one sample from another, so they may not be a trained classifier's"
+    elif kept and kept[0] >= _SAME_SHARE and not (few and single):
+        outcome = "same"
+    elif moved and new < old and not (few and single and surer):
+        outcome = "worse"
+    elif few:  # Spreading the predictions raises the score, whether that mends the model or ruins it.
+        text += f". {FEW_CLASSES}"
+    elif moved and new > old and surer:
+        outcome = "better"
+    else:
+        text += ". That is too little to tell whether for better or worse"
+    return Verdict(outcome, replace(evidence, reason=f"{text}."))
+
+
+def by_agreement(before: Sequence[Prediction], after: Sequence[Prediction]) -> Verdict:
+    """For a change that is meant to keep what the model does."""
+    kept = agreement(before, after)
+    if kept is None:
+        return unknown("The model finds nothing in these samples, before or after.")
+    share, error = kept
+    evidence = Evidence("", AGREEMENT, len(before), 1.0, share, share)
+    if verdict := _undecidable(before, after, evidence):
+        return verdict
+    text = f"Against the original, {_changed(share, before)}"
+    outcome: Outcome = "unknown"
+    if share + _STANDARD_ERRORS * error < _WORSE_SHARE:
+        outcome = "worse"
+    elif before[0].single and cover_few_classes(before):
+        text += f". {FEW_CLASSES}"
+    elif share >= _SAME_SHARE:
+        outcome = "same"
+    else:
+        text += ". That may or may not cost accuracy"
+    return Verdict(outcome, replace(evidence, reason=f"{text}."))
+
+
+def _undecidable(before: Sequence[Prediction], after: Sequence[Prediction], evidence: Evidence) -> Verdict | None:
+    """The cases in which no score means anything."""
+    was_finite, is_finite = (bool(entropies(side).isfinite().all()) for side in (before, after))
+    least = _LEAST_SAMPLES if before[0].single else _LEAST_DENSE_SAMPLES
+    outcome: Outcome
+    if was_finite != is_finite:
+        outcome, text = ("better", "are no longer NaN") if is_finite else ("worse", "have become NaN")
+        return Verdict(outcome, replace(evidence, reason=f"The outputs {text}."))
+    if not is_finite:
+        text = "Some outputs are NaN, before and after."
+    elif len(before) < least:
+        text = f"It takes {least} samples to tell, and there were {len(before)}."
+    else:
+        return None
+    return Verdict("unknown", replace(evidence, reason=text))
+
+
+def _changed(share: float, predictions: Sequence[Prediction]) -> str:
+    first = predictions[0]
+    what = "predictions" if first.single else "foreground predictions" if first.boxes is None else "confident boxes"
+    return f"{1 - share:.0%} of the {what} changed on {count(len(predictions), 'sample')} from across the data"
+
+
+def _standard_error(values: Tensor) -> float:
+    return float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else math.inf

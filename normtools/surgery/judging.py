@@ -1,0 +1,138 @@
+"""Score a swapped model against the original, and choose among settings."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from normtools.data.batches import Batch
+from normtools.engine.plan import Engine
+from normtools.errors import DataError
+from normtools.layers.devices import float64
+from normtools.layers.state import rehearsal
+from normtools.reports.outcome import Verdict
+from normtools.reports.surgery import SwapTrial
+from normtools.scoring.outcome import AGREEMENT, by_agreement, unknown
+from normtools.scoring.predictions import agreement, main_tensor
+from normtools.scoring.unlabelled import NOT_LOGITS, Predictor
+from normtools.scoring.validation import MARGIN, Validator
+from normtools.surgery.fitting import fit, output_moments
+from normtools.surgery.proposal import Proposal
+
+GROUP_COUNTS = (32, 8, 4, 1)
+_COMPARED_VALUES = 4096
+
+
+class Judge:
+    """Make it while the engine's model is the original. Its methods score the model as it is then."""
+
+    metric: str
+
+    def verdict(self) -> Verdict:
+        raise NotImplementedError
+
+    def score(self) -> float:
+        raise NotImplementedError
+
+    def margin(self, best: float) -> float:
+        return MARGIN
+
+
+def judge_for(engine: Engine, predictor: Predictor, validator: Validator | None) -> Judge:
+    if validator:
+        return _ByValidation(validator)
+    return _ByPredictions(predictor) if predictor.gives_logits else _ByDistance(engine, predictor.batches)
+
+
+class _ByValidation(Judge):
+    def __init__(self, validator: Validator) -> None:
+        self._validator, self._before, self.metric = validator, validator.baseline()[0], validator.metric
+
+    def verdict(self) -> Verdict:
+        return self._validator.judge(self._before, self._validator.score())
+
+    def score(self) -> float:
+        return self._validator.quick_score().value
+
+    def margin(self, best: float) -> float:
+        return self._validator.margin(best)
+
+
+class _ByPredictions(Judge):
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor, self._before = predictor, predictor.predict() or []
+        self._single = all(each.single for each in self._before)
+        self.metric = "overlap with the original's probabilities" if self._single else AGREEMENT
+
+    def verdict(self) -> Verdict:
+        after = self._predictor.predict()
+        return by_agreement(self._before, after) if self._before and after else unknown(NOT_LOGITS)
+
+    def score(self) -> float:
+        if not self._before or not (after := self._predictor.predict()):
+            return -math.inf
+        if not self._single:
+            return (agreement(self._before, after) or (0.0,))[0]
+        # On a few hundred samples, a count of equal predictions is too noisy to choose by.
+        pairs = zip(self._before, after, strict=True)
+        return sum(float(a.probabilities.minimum(b.probabilities).sum()) for a, b in pairs) / len(after)
+
+
+class _ByDistance(Judge):
+    """For embeddings, feature maps and images."""
+
+    metric = "closeness to the original's outputs"
+
+    def __init__(self, engine: Engine, batches: list[Batch]) -> None:
+        self._engine, self._batches = engine, batches
+        self._before: Tensor | None = None
+
+    def verdict(self) -> Verdict:
+        return unknown(NOT_LOGITS)
+
+    def score(self) -> float:
+        """The first call notes the original's outputs."""
+        parts = []
+
+        def note(batch: Batch, output: object) -> None:
+            if (values := main_tensor(output)) is None:
+                raise DataError("the model's output holds no floats to compare; give validate to choose groups by")
+            values = values.reshape(batch.samples if len(values) == batch.samples else 1, -1)
+            parts.append(float64(values[:, :: values.shape[1] // _COMPARED_VALUES | 1]).cpu().flatten())
+
+        self._engine.run(self._batches, note)
+        now = torch.cat(parts)
+        before = self._before = now if self._before is None else self._before
+        return 1 - float((now - before).norm() / before.norm()) if now.shape == before.shape else -math.inf
+
+
+def choose_groups(
+    engine: Engine,
+    judge: Judge,
+    batches: list[Batch],
+    propose: Callable[[int, bool], Proposal],
+    rebalancing: Sequence[bool],
+) -> tuple[SwapTrial, ...]:
+    """Fit each setting on the batches. The most groups that score nearly as well as the best are chosen."""
+    if isinstance(judge, _ByDistance):
+        judge.score()
+    targets = output_moments(engine, batches, [step.norm for step in propose(1, False).steps])
+    trials, tried = [], []
+    for groups in sorted(GROUP_COUNTS):  # Of counts that narrow layers make the same, the smallest is the true one.
+        for rebalance in rebalancing:
+            proposal = propose(groups, rebalance)
+            effect = [(step.edit, rebalance and step.producer is not None) for step in proposal.steps]
+            if effect in tried:
+                continue
+            tried.append(effect)
+            proposal.fitted = fit(engine, batches, proposal.steps, rebalance, targets)[0]
+            with rehearsal(engine.runner.model) as changes:
+                proposal.carry_out(changes)
+                score = judge.score()
+            trials.append(SwapTrial(groups, rebalance, judge.metric, -math.inf if math.isnan(score) else score))
+    best = max(trial.score for trial in trials)
+    good = [trial for trial in trials if trial.score >= best - judge.margin(best)]
+    chosen = max(good, key=lambda trial: (trial.groups, trial.score))
+    return tuple(replace(trial, chosen=trial is chosen) for trial in sorted(trials, key=lambda trial: -trial.groups))

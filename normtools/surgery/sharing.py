@@ -1,0 +1,84 @@
+"""Spare other models that hold some of the same layers, as a feature extractor and its network do."""
+
+import gc
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from normtools.errors import count, some
+from normtools.layers.state import Transaction
+from normtools.surgery.wiring import LINEAR_LAYERS
+
+
+class Unshared(NamedTuple):
+    copies: dict[nn.Module, nn.Module]
+    notes: list[str]
+
+    def own(self, module: nn.Module) -> nn.Module:
+        return self.copies.get(module, module)
+
+
+def unshare(changes: Transaction, model: nn.Module, units: Sequence[Collection[nn.Module]]) -> Unshared:
+    """Give the model its own copies of the layers that another model would see half edited.
+
+    A unit is a norm with the layers whose tensors change along with it. A block that holds a whole unit stays
+    shared, and is edited for both models.
+    """
+    unit_of = {member: set(unit) for unit in units for member in unit}
+    held = _held_outside(model, unit_of) if units else {}
+    if held:  # Some holders may be garbage.
+        held.clear()
+        gc.collect()
+        held = _held_outside(model, unit_of)
+    copies: dict[nn.Module, nn.Module] = {}
+    whole = []
+    for module, holder in held.items():
+        inside = set(module.modules())
+        members = inside & unit_of.keys()
+        if module in unit_of or any(not unit_of[member] <= inside for member in members):
+            _copy(module, unit_of, copies)
+        elif members and len(inside) < len(set(model.modules())):
+            whole.append(holder)
+    changes.replace_shared(copies)
+    notes = []
+    if copied := copies.keys() & unit_of.keys():
+        notes.append(
+            f"Another model holds {count(len(copied), 'layer')} too, and keeps them as they were. This one got "
+            "copies, with new parameters, so build its optimiser afterwards."
+        )
+    if whole:
+        notes.append(f"The edit also reaches the blocks that this model shares with {some(sorted(set(whole)))}.")
+    return Unshared(copies, notes)
+
+
+def _held_outside(model: nn.Module, members: Collection[nn.Module]) -> dict[nn.Module, str]:
+    """Modules do not know their parents, so this asks the garbage collector for all that exist."""
+    own, classes = set(model.modules()), _subclasses(nn.Module)
+    owners = {p: m for m in members if isinstance(m, LINEAR_LAYERS) for p in m.parameters(recurse=False)}
+    held = {}
+    for other in [each for each in gc.get_objects() if type(each) in classes]:
+        if other not in own:
+            children, parameters = (vars(other).get(name, {}).values() for name in ("_modules", "_parameters"))
+            found = (*(child for child in children if child in own), *(owners[p] for p in parameters if p in owners))
+            held.update(dict.fromkeys(found, type(other).__name__))
+    return held
+
+
+def _subclasses(cls: type) -> set[type]:
+    return {cls}.union(*map(_subclasses, cls.__subclasses__()))
+
+
+def _copy(module: Any, members: Collection[nn.Module], copies: dict[nn.Module, nn.Module]) -> Any:
+    """Of the members, and of the containers that lead to them."""
+    if module is None or module in copies or not any(inner in members for inner in module.modules()):
+        return copies.get(module, module)
+    twin: Any = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters=dict(module._parameters), _buffers=dict(module._buffers))
+    copies[module] = twin
+    twin._modules = {name: _copy(child, members, copies) for name, child in module._modules.items()}
+    if module in members:
+        for name, parameter in module.named_parameters(recurse=False):
+            twin._parameters[name] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+        twin._buffers.update({name: buffer.clone() for name, buffer in module.named_buffers(recurse=False)})
+    return twin

@@ -1,0 +1,196 @@
+"""Find the convolutions and linear layers that work for one norm alone, and so can take over its scale and shift."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from normtools.formats.keys import STATISTICS
+from normtools.layers.catalog import own_tensor
+from normtools.layers.flow import Call, Flow, Layout, Value, trace
+from normtools.layers.modes import train_but_for_statistics
+from normtools.layers.operators import LINEAR_OPERATORS
+from normtools.layers.state import sandbox
+from normtools.layers.walk import Norm, paths
+from normtools.surgery.replace import add_bias
+
+LINEAR_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+_PLAIN_FORWARDS = {cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
+_READ_ELSEWHERE = "other code reads its tensors"
+_BRANCH = "it is one branch of a sum, as in RepVGG, which timm's reparameterize_model merges if it runs first"
+
+
+class Wiring(NamedTuple):
+    """How one norm is used.
+
+    Attributes:
+        producers: The layers whose outputs, side by side, are its input. If there are none, `reason` says why.
+        consumers: The layers that take its output.
+    """
+
+    shapes: list[tuple[int, ...]]
+    producers: tuple[nn.Module, ...] = ()
+    consumers: tuple[nn.Module, ...] = ()
+    reason: str = ""
+
+    @property
+    def read_elsewhere(self) -> bool:
+        return self.reason == _READ_ELSEWHERE
+
+
+def wiring(model: nn.Module, norms: Sequence[Norm], run: Callable[[], object]) -> dict[Norm, Wiring]:
+    """Decided from the operations of a real pass in each mode, never from the order of attributes."""
+    with sandbox(model):
+        layers = {m for m in paths(model) if isinstance(m, LINEAR_LAYERS) and m._parameters.get("weight") is not None}
+        for layer in layers:
+            if layer.bias is None:
+                add_bias(layer)  # The trace then shows whether its forward would use one.
+        holders: Counter[object] = Counter(
+            p for module in model.modules() for p in module._parameters.values() if p is not None
+        )
+        tied = {layer for layer in layers if holders[layer.weight] > 1 or holders[layer.bias] > 1}
+        watched = [*layers, *(norm.module for norm in norms)]
+        in_eval = _Pass(trace(model, run, watched), layers, tied)
+        wires = {norm: in_eval.wire(norm) for norm in norms}
+        with suppress(Exception):  # A detector wants targets in training, for one.
+            train_but_for_statistics(model)
+            in_training = _Pass(trace(model, run, watched), layers, tied)
+            return {norm: in_training.confirm(norm, wire) for norm, wire in wires.items()}
+        return wires
+
+
+class _Pass:
+    def __init__(self, flow: Flow, layers: set[Any], tied: set[Any]) -> None:
+        self._flow, self._layers, self._tied = flow, layers, tied
+
+    def wire(self, norm: Norm) -> Wiring:
+        calls, inside = self._flow.calls.get(norm.module, []), set(norm.module.modules())
+        found = Wiring([call.layout.shape for call in calls])
+        held = (t for name in (*STATISTICS, "weight", "bias") if (t := own_tensor(norm.module, name)) is not None)
+        if any(user.module not in inside for t in held for user in self._users(t)):
+            return found._replace(reason=_READ_ELSEWHERE)
+        if not calls:
+            return found._replace(reason="not reached by the example in eval mode")
+        found = found._replace(consumers=self._consumers(norm, calls))
+        sources = [_parts(call.input) for call in calls]
+        if reason := self._objection(norm, calls, sources):
+            return found._replace(reason=f"{reason}: {_BRANCH}" if _is_identity_branch(calls[0]) else reason)
+        return found._replace(producers=tuple(part.module for part in sources[0] if part.module))
+
+    def confirm(self, norm: Norm, wire: Wiring) -> Wiring:
+        """Keep only the layers that this pass uses in the same way, or not at all."""
+        own = self.wire(norm)
+
+        def agrees(layers: tuple[Any, ...], here: tuple[Any, ...]) -> bool:
+            unused = not own.shapes and not own.read_elsewhere and not any(self._users(m.weight) for m in layers)
+            return layers == here or unused
+
+        if wire.producers and not agrees(wire.producers, own.producers):
+            wire = wire._replace(producers=(), reason=f"in training, {own.reason if own.shapes else 'it is left out'}")
+        return wire if agrees(wire.consumers, own.consumers) else wire._replace(consumers=())
+
+    def _users(self, tensor: Any) -> list[Value]:
+        return value.users if (value := self._flow.known(tensor)) else []
+
+    def _objection(self, norm: Norm, calls: list[Call], sources: list[list[Value]]) -> str | None:
+        if any(part.op not in LINEAR_OPERATORS for parts in sources for part in parts):
+            return "its input does not come straight from a convolution or linear layer"
+        layers: list[Any] = [part.module for part in sources[0]]
+        if any([part.module for part in parts] != layers for parts in sources) or len(set(layers)) < len(layers):
+            return "several layers feed it"
+        for layer, outputs in zip(layers, zip(*sources, strict=True), strict=True):
+            if not self._uses_own_weights(layer, outputs):
+                return (
+                    "the layer before it computes its weights, "
+                    "as under standardisation, a parametrisation or a pruning mask"
+                )
+            if not self._used_only_for(layer, outputs):
+                return "the layer before it, or its weight, is also used without this norm"
+        if not all(_goes_only_to(call.input, lambda user: user.module is norm.module) for call in calls):
+            return "the output of the layer before it is also used elsewhere"
+        if not all(_fills_the_channels(call, parts) for call, parts in zip(calls, sources, strict=True)):
+            return "it normalises another axis than the features of the layer before it"
+        return None
+
+    def _consumers(self, norm: Norm, calls: list[Call]) -> tuple[nn.Module, ...]:
+        if norm.fused_children or norm.module._forward_hooks or any(not c.output or c.output.kept for c in calls):
+            return ()
+        outputs = {call.output: call for call in calls if call.output}
+        results: dict[Any, list[Value]] = {}
+        for user in (user for output in outputs for user in output.users):
+            results.setdefault(user.module, []).append(user)
+        for layer, values in results.items():
+            plain = layer in self._layers and type(layer).forward in _PLAIN_FORWARDS and "forward" not in vars(layer)
+            if not plain or layer._forward_pre_hooks or _pads(layer):
+                return ()
+            if not (self._uses_own_weights(layer, values) and self._used_only_for(layer, values)):
+                return ()
+            taken = self._flow.calls.get(layer, [])
+            if not taken or not all(c.input in outputs and _takes_channels(layer, c, outputs[c.input]) for c in taken):
+                return ()
+        return tuple(results)
+
+    def _uses_own_weights(self, layer: Any, results: Sequence[Value]) -> bool:
+        own = [self._flow.known(t) for t in (layer.weight, layer.bias)] if layer in self._layers else None
+        return all(result.op in LINEAR_OPERATORS and result.inputs[1:] == own for result in results)
+
+    def _used_only_for(self, layer: Any, results: Sequence[Value]) -> bool:
+        return layer not in self._tied and set(results) >= {*self._users(layer.weight), *self._users(layer.bias)}
+
+
+def _is_concatenation(value: Value) -> bool:
+    return value.op in ("cat", "concat", "concatenate")
+
+
+def _parts(value: Value) -> list[Value]:
+    return [part for source in value.inputs for part in _parts(source)] if _is_concatenation(value) else [value]
+
+
+def _goes_only_to(value: Value, allowed: Callable[[Value], bool]) -> bool:
+    sources = value.inputs if _is_concatenation(value) else []
+    own = not value.kept and all(map(allowed, value.users))
+    return own and all(_goes_only_to(source, lambda user: user is value) for source in sources)
+
+
+def _is_identity_branch(call: Call) -> bool:
+    """Its input also goes to a convolution, and its output into a sum."""
+    summed = call.output is not None and any(user.op in ("add", "add_") for user in call.output.users)
+    return summed and any("conv" in (user.op or "") for user in call.input.users)
+
+
+def _feature_axis(layer: object) -> int:
+    return -1 if isinstance(layer, nn.Linear) else -len(getattr(layer, "kernel_size", ())) - 1
+
+
+def _same_axis(a: Layout, a_axis: int, b: Layout, b_axis: int) -> bool:
+    """Of two views of one tensor."""
+    size = a.shape[a_axis]
+    return size == b.shape[b_axis] and (size == 1 or a.strides[a_axis] == b.strides[b_axis])
+
+
+def _fills_the_channels(call: Call, parts: list[Value]) -> bool:
+    """The norm may see a view. Then its axis 1 must still be the layers' feature axis."""
+    axes = {_feature_axis(part.module) for part in parts}
+    axis, made = axes.pop(), call.input.layout
+    if axes or len(made.shape) < -axis or sum(part.layout.shape[axis] for part in parts) != made.shape[axis]:
+        return False
+    return _same_axis(made, axis, call.layout, 1)
+
+
+def _takes_channels(layer: nn.Module, call: Call, norm_call: Call) -> bool:
+    """The layer's features are the norm's channels, or each sample's channels and positions laid out flat."""
+    made, seen = call.input.layout, call.layout
+    if made.shape != norm_call.output_shape or math.prod(made.shape) != math.prod(seen.shape):
+        return False
+    positions = math.prod(made.shape[2:])
+    flat = isinstance(layer, nn.Linear) and seen.shape[-1] == made.shape[1] * positions and seen.strides[-1] == 1
+    return _same_axis(made, 1, seen, _feature_axis(layer)) or (flat and made.strides[1] == positions)
+
+
+def _pads(layer: Any) -> bool:
+    """Padding stands for zeros after the norm, which no bias can give at the border alone."""
+    padding = getattr(layer, "padding", "valid")
+    return max(layer.kernel_size) > 1 if padding == "same" else padding != "valid" and any(padding)
