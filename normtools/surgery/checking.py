@@ -1,7 +1,8 @@
 """Run the edited model itself, in eval and train mode, and compare it with what the edit was meant to give."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from normtools.layers.devices import float64, float_bytes, resolve_device, uses_
 from normtools.layers.modes import train_but_for_statistics
 from normtools.layers.state import sandbox
 from normtools.layers.trees import map_tensors, tensors
+from normtools.layers.walk import Norm
 
 # The relative L2 distance that rounding can explain, by the bytes of the narrowest float in the model.
 _TOLERANCE = {2: 5e-2, 4: 1e-3, 8: 1e-6}
@@ -67,15 +69,22 @@ class EditCheck:
                 del self._expected[training]
                 self.notes.append(f"{_mode(training).capitalize()} was not checked, since it gives NaN or no tensors.")
 
-    def verify(self, edit: str, layers: Sequence[nn.Module] = ()) -> Any:
+    def verify(self, edit: str, replaced: Iterable[Norm], layers: Sequence[nn.Module] = ()) -> Any:
         """Call inside the edit's transaction, with the new layers. Returns the outputs in eval mode."""
+        with ExitStack() as stack:
+            for norm in replaced:  # No sandbox reaches them any more, so they must not run.
+                vars(norm.module)["forward"] = partial(_still_called, norm.name)
+                stack.callback(vars(norm.module).pop, "forward")
+            return self._verify(edit, layers)
+
+    def _verify(self, edit: str, layers: Sequence[nn.Module]) -> Any:
         found = {}
         for training, expected in self._expected.items():
             found[training], agreed = require_running(partial(self._replay, training, layers), edit, training)
             if not (agreed and _same(expected.outputs, found[training], self._tolerance)):
                 raise CheckFailed(
                     f"{edit} changed the outputs in {_mode(training)} other than planned, as when the model "
-                    f"tests a layer's class or keeps it where it cannot be replaced, {_UNDONE}"
+                    f"tests a layer's class, {_UNDONE}"
                 )
         return found.get(False)
 
@@ -109,6 +118,10 @@ class EditCheck:
             for index, layer in enumerate(layers):
                 layer.register_forward_hook(lambda _, __, y, index=index: visit(index, y), prepend=True)
             return map_tensors(torch.clone, self._run())
+
+
+def _still_called(name: str, *args: object, **kwargs: object) -> None:
+    raise ModelError(f"it still calls the old {name}, which it keeps where it cannot be replaced, as in a closure")
 
 
 def require_running(run: Callable[[], object], edit: str, training: bool = False) -> Any:

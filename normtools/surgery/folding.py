@@ -51,7 +51,7 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
         foldable = {norm: wire for norm, wire in wires.items() if wire.producers or wire.consumers}
         with transaction(model) as changes:
             done, notes = _fold_all(changes, model, foldable)
-            agreement = Comparison().add(check.expected, check.verify("folding"), batch.samples).result()
+            agreement = Comparison().add(check.expected, check.verify("folding", foldable), batch.samples).result()
         left = (*skipped, *(Skipped(norm.name, wire.reason) for norm, wire in wires.items() if norm not in foldable))
         notes += check.notes if done else []
         return SurgeryReport(

@@ -40,7 +40,8 @@ _UNFITTED = (
     "give about a hundred unlabelled samples with --data (data= in Python), or retrain"
 )
 _UNSEEN = {"group": "groups were chosen cautiously", "instance": "an instance norm that meets a 1×1 map will fail"}
-_OPACUS = 'The model overwrites the outputs of layers in place, so Opacus needs grad_sample_mode="ew".'
+_OPACUS = 'The model overwrites the outputs of layers in place, so Opacus needs grad_sample_mode="ew"'
+_BEYOND_OPACUS = ", which cannot train {} norms there; swap to group or layer for it"
 
 
 def swap(
@@ -203,7 +204,7 @@ class _Swap:
                 "outputs stay the same."
             )
         elif steps and self._overwriting != [] and self.to != "batch":
-            self.notes.append(_OPACUS)
+            self.notes.append(f"{_OPACUS}{'' if self.to in ('group', 'layer') else _BEYOND_OPACUS.format(self.to)}.")
         return replace(
             self.report,
             layers=tuple(map(self._line, steps, made)),
@@ -244,7 +245,7 @@ class _Swap:
             for module in switched:
                 switch_off(module)
             if check:
-                check.verify("the swap", made)
+                check.verify("the swap", [step.norm for step in self.proposal.steps], made)
         self.notes += [*shared.notes, *(check.notes if check else ())]
         return made
 

@@ -1,0 +1,263 @@
+"""Every recalibration and swap says whether it helped, and searches stay cheap."""
+
+import copy
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import normtools as nt
+from support import Net, assert_exact, cnn, outputs, pictures, unchanged
+
+CLASSES = 6
+
+
+def classifier():
+    """Right on centred data: class k has its k-th feature raised."""
+    model = nn.Sequential(nn.BatchNorm1d(CLASSES), nn.Linear(CLASSES, CLASSES, bias=False)).eval()
+    model[1].weight.data = 1.5 * torch.eye(CLASSES)
+    return model
+
+
+def samples(count=240, classes=CLASSES):
+    """Sorted by class, as a folder of class folders is."""
+    y = torch.arange(count) * classes // count
+    return 0.6 * torch.randn(count, CLASSES) + 3 * nn.functional.one_hot(y, CLASSES), y
+
+
+def fitted():
+    model = classifier()
+    nt.recalibrate(model, samples(600)[0])
+    return model
+
+
+def overconfident_statistics():
+    """A model that was trained behind statistics far from its activations, and needs them."""
+    model = classifier()
+    model[0].running_var.fill_(0.02)
+    model[1].weight.data /= 6
+    return model
+
+
+def accuracy(model, x, y):
+    return (outputs(model, x).argmax(1) == y).double().mean().item()
+
+
+def test_a_repair_is_better():
+    model, (x, y) = classifier(), samples()
+    model[0].running_var.fill_(30)
+    model[0].running_mean.copy_(torch.linspace(-1, 1, CLASSES))
+    before, report = accuracy(model, x, y), nt.recalibrate(model, x.split(8))
+    assert accuracy(model, x, y) > before
+    assert (report.outcome, report.evidence.samples) == ("better", 64)
+    assert report.evidence.after > report.evidence.before
+    assert str(report).startswith("BETTER: ")
+
+
+def test_sound_statistics_stay_the_same():
+    assert nt.recalibrate(fitted(), samples()[0].split(8)).outcome == "same"
+
+
+def as_queries(logits):
+    """Each sample's answer in one query, beside others that are sure of no object."""
+    background = torch.zeros(len(logits), 9, CLASSES + 1)
+    background[..., -1] = 9
+    own = torch.cat([logits, torch.full((len(logits), 1), 2.0)], 1)
+    return torch.cat([own[:, None], background[:, :2]], 1)
+
+
+def as_detections(logits):
+    scores, labels = as_queries(logits)[:, 0].softmax(1)[:, :-1].max(1)
+    box = torch.tensor([[0.0, 0, 4, 4]]).repeat(30, 1)
+    return [{"boxes": box, "scores": s.repeat(30), "labels": k.repeat(30)} for s, k in zip(scores, labels, strict=True)]
+
+
+FORMS = {
+    "classes": lambda logits: logits,
+    "probabilities": lambda logits: logits.softmax(1),
+    "queries": lambda logits: {"pred_boxes": torch.zeros(len(logits), 3, 4), "logits": as_queries(logits)},
+    "pixels": lambda logits: {"out": logits[:, :, None, None].expand(-1, -1, 40, 40)},
+    "detections": as_detections,
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_ruin_is_worse_and_auto_avoids_it(form):
+    model, (x, y) = overconfident_statistics(), samples()
+    options = {"data": x.split(8), "forward": lambda model, batch: form(model(batch))}
+    model[0].bias.data = -torch.linspace(0, 9, CLASSES)
+    model[0].running_mean.copy_(model[0].bias.data * 0.02**0.5)
+    ruined = copy.deepcopy(model)
+    with pytest.warns(nt.NormToolsWarning, match="made the model worse"):
+        report = nt.recalibrate(ruined, **options)
+    assert accuracy(ruined, x, y) < 0.8 < 0.95 < accuracy(model, x, y)
+    assert (report.outcome, report.suggestion) == ("worse", {"keep": "auto"})
+    assert '<div class="outcome worse">' in report.to_html()
+    assert nt.recalibrate(model, keep="auto", **options).outcome != "worse"
+    assert accuracy(model, x, y) > 0.95
+
+
+@pytest.mark.parametrize("classes", [1, 2])
+@pytest.mark.parametrize("keep", [0, 0.6, "auto"])
+@pytest.mark.parametrize("seed", range(4))
+def test_data_of_few_classes_is_never_better(classes, keep, seed):
+    model = fitted()
+    torch.manual_seed(seed)
+    assert nt.recalibrate(model, samples(classes=classes)[0], keep=keep).outcome in ("unknown", "worse")
+
+
+def test_auto_warns_of_few_classes():
+    with pytest.warns(nt.NormToolsWarning, match="few classes"):
+        report = nt.recalibrate(fitted(), samples(classes=1)[0], keep="auto")
+    assert report.suggestion == {"validate": "LABELLED_DATA"}
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "reason"),
+    [
+        (lambda: cnn()[:8], 40, "do not look like logits"),
+        (lambda: cnn()[:5], 40, "do not look like logits"),
+        (lambda: Net(lambda self, x: nn.functional.normalize(self.body(x)), body=cnn()), 40, "do not look like logits"),
+        (cnn, 12, "takes 32 samples"),
+    ],
+)
+def test_what_cannot_be_judged_is_unknown(model, count, reason):
+    report = nt.recalibrate(model(), pictures(count))
+    assert report.outcome == "unknown"
+    assert reason in report.evidence.reason
+
+
+def test_outputs_that_were_nan():
+    model = classifier()
+    model[0].running_var[0] = torch.nan
+    assert nt.recalibrate(model, samples()[0], keep="auto").outcome == "better"
+    assert model[0].running_var.isfinite().all()
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_search_costs_about_as_much_as_a_plain_run(labelled):
+    def forwards(**options):
+        model, seen = classifier(), []
+        model[0].running_mean.copy_(torch.linspace(-9, 9, CLASSES))
+        model.register_forward_pre_hook(lambda module, args: seen.append(len(args[0])))
+        report = nt.recalibrate(model, batches, **options)
+        total = sum(seen)
+        assert (report.samples, report.exact, report.keep) == (2048, True, 0)
+        assert_exact(model, batches)
+        return total
+
+    batches = samples(2048)[0].split(32)
+    options = {"validate": [samples(120)]} if labelled else {"keep": "auto"}
+    scoring = 8 * 120 if labelled else 0  # The stored statistics, six trials and the result.
+    assert forwards(**options) - scoring <= 2 * forwards()
+
+
+def test_a_search_on_a_part_of_the_labels_is_confirmed_on_all():
+    model, (x, y) = classifier(), samples(1000)
+    model[0].running_mean.copy_(torch.linspace(-9, 9, CLASSES))
+    before = accuracy(model, x, y)
+    report = nt.recalibrate(model, samples()[0], validate=list(zip(x.split(50), y.split(50), strict=True)))
+    assert (report.outcome, report.validation.samples, report.evidence.samples) == ("better", 400, 1000)
+    assert (report.evidence.before, report.evidence.after) == pytest.approx((before, accuracy(model, x, y)))
+
+
+def test_validation_on_pixels_leaves_out_ignored_ones():
+    model, (x, y) = classifier(), samples()
+    model[0].running_mean.copy_(torch.linspace(-9, 9, CLASSES))
+    pixels = y[:, None, None].repeat(1, 8, 8)
+    pixels[:, :3] = 255
+
+    def forward(model, batch):
+        return model(batch[0])[:, :, None, None].expand(-1, -1, 4, 4)
+
+    report = nt.recalibrate(model, [(x,)], validate=[(x, pixels)], forward=forward)
+    assert report.evidence.after == pytest.approx(accuracy(model, x, y))
+
+
+def test_a_model_that_needs_whole_batches_gets_them():
+    model = Net(lambda self, x: self.body(x.view(8, CLASSES)), body=classifier())
+    assert nt.recalibrate(model, samples(400)[0].split(8), keep="auto").samples == 400
+
+
+def test_a_search_names_the_batch_that_is_not_finite():
+    batches = list(samples(400)[0].split(8))
+    batches[41] = batches[41] * torch.nan
+    with pytest.raises(nt.DataError, match="batch 41"):
+        nt.recalibrate(classifier(), batches, keep="auto")
+
+
+def narrow():
+    """A classifier of pictures by their brightest channel, which a norm over each single channel cannot see."""
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3, bias=False)
+    )
+    x = pictures(200, 6)
+    x -= x.mean((1, 2, 3), keepdim=True)
+    y = x.mean((2, 3)).argmax(1)
+    optimiser = torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(80):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimiser.step()
+    return model.eval(), x, y
+
+
+@pytest.mark.parametrize("validated", [False, True])
+def test_a_ruinous_swap_is_worse_and_auto_finds_a_sound_one(validated):
+    model, x, y = narrow()
+    options = {"data": x, "validate": [(x.clone(), y)] if validated else None}
+    ruined, before = copy.deepcopy(model), accuracy(model, x, y)
+    with pytest.warns(nt.NormToolsWarning, match="made the model worse"):
+        report = nt.swap(ruined, **options)
+    assert (report.outcome, report.suggestion) == ("worse", {"groups": "auto"})
+    if validated:
+        assert (report.evidence.before, report.evidence.after) == pytest.approx((before, accuracy(ruined, x, y)))
+    report = nt.swap(model, groups="auto", **options)
+    (chosen,) = [trial for trial in report.trials if trial.chosen]
+    good = [trial for trial in report.trials if trial.score >= max(t.score for t in report.trials) - 0.02]
+    assert [trial.groups for trial in report.trials] == [8, 8, 4, 4, 1, 1]
+    assert model[1].num_groups == chosen.groups == max(trial.groups for trial in good)
+    assert accuracy(model, x, y) > 0.8 > 0.5 > accuracy(ruined, x, y)
+    assert "(chosen)" in str(report)
+
+
+def test_a_scoring_function_gets_the_swapped_model_and_needs_no_data():
+    model, seen = cnn(), []
+
+    def score(model):
+        seen.append(type(model[1]))
+        return 1.0 if len(seen) == 1 else 0.5
+
+    with pytest.warns(nt.NormToolsWarning, match="from 1 to 0.5"):
+        assert nt.swap(model, validate=score).outcome == "worse"
+    assert seen == [nn.BatchNorm2d, nn.GroupNorm]
+
+
+def test_groups_are_chosen_for_embeddings_and_in_a_dry_run():
+    model, x = cnn()[:8], pictures()
+    with unchanged(model):
+        report = nt.swap(model, groups="auto", data=x, dry_run=True)
+    assert sum(trial.chosen for trial in report.trials) == 1
+    assert all(trial.score < 1 for trial in report.trials)
+
+
+def test_check_writes_nothing_and_suggests_a_command_that_does_better(run, monkeypatch):
+    model, x, y = narrow()
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("narrow_net.py").write_text(
+        "from torch.nn import *\n"
+        "def build(): return Sequential(Conv2d(3, 8, 1), BatchNorm2d(8), AdaptiveAvgPool2d(1), Flatten(),"
+        " Linear(8, 3, bias=False))"
+    )
+    nt.save(model, "my model.safetensors")
+    torch.save({"x": x, "y": y}, "data.pt")
+    line = ["swap", "my model.safetensors", "--factory", "narrow_net:build", "--data", "data.pt", "--check"]
+    result = run([*line, "-o", "out.safetensors", "--html", "page.html", "--json"], status=3)
+    assert not Path("out.safetensors").exists() and not Path("page.html").exists()
+    command = shlex.split(json.loads(result.stdout)["command"])
+    assert command[command.index("--groups") + 1] == "auto"
+    run([word for word in command[1:] if word != "--check"])
+    assert Path("out.safetensors").exists()
