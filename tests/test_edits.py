@@ -50,7 +50,7 @@ def test_a_layer_that_cannot_be_replaced_undoes_the_edit(edit):
     model = pair(lambda self, x: norm(self.conv(x)))
     norm = model.norm
     x = pictures()
-    with unchanged(model), pytest.raises(nt.ModelError, match="still calls the old norm.*undone"):
+    with unchanged(model), pytest.raises(nt.ModelError, match=r"still calls the old norm.*undone"):
         edit(model, x)
 
 
@@ -65,7 +65,7 @@ def test_a_parent_may_read_num_features(edit):
 def test_a_crash_that_only_training_shows_undoes_the_edit(edit):
     model = pair(lambda self, x: self.norm(self.conv(x)) * (self.norm.momentum if self.training else 1))
     x = pictures()
-    with unchanged(model), pytest.raises(nt.ModelError, match="fail in train mode.*momentum"):
+    with unchanged(model), pytest.raises(nt.ModelError, match=r"fail in train mode.*momentum"):
         edit(model, x)
 
 

@@ -132,12 +132,13 @@ def recalibrate(
     for warning in choice.warnings:
         warn(warning)
     if outcome == "worse":
-        warn(f'recalibrating made the model worse. {evidence.reason} On the original, try --keep auto (keep="auto").')
+        remedy = '--keep auto (keep="auto")' if "keep" in report.suggestion else "--validate (validate=)"
+        warn(f"recalibrating made the model worse. {evidence.reason} On the original, try {remedy}.")
     commit(model, new, fresh=method != "ema" and best.keep == 0, steps=best.steps)
     return report
 
 
-def _suggestion(choice: Choice, keep: object, validate: object) -> dict[str, str]:
+def _suggestion(choice: Choice, keep: object, validate: object) -> dict[str, str | int]:
     if validate is not None or choice.candidate.keep == 1 or not choice.candidate.values:
         return {}
     if keep != "auto" and choice.scorable:

@@ -40,7 +40,6 @@ class ChannelLayerNorm(_Fused, nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         x = F.layer_norm(input.movedim(1, -1), self.normalized_shape, self.weight, self.bias, self.eps)
-        x = x.flatten(1).view_as(x)  # Makes the gradient contiguous, which Opacus's expanded weights need.
         return self._finish(_channels_first(x, input))
 
 

@@ -56,7 +56,7 @@ class CalibrationReport(Report):
     remaining_error: float | None = None
     outcome: Outcome = "unknown"
     evidence: Evidence | None = None
-    suggestion: dict[str, str] = field(default_factory=dict, hash=False)
+    suggestion: dict[str, str | int] = field(default_factory=dict, hash=False)
     command: str | None = None
     _shifts: tuple[Shift, ...] = ()
 

@@ -33,12 +33,12 @@ class Verdict(NamedTuple):
 
 
 def banner(
-    outcome: Outcome, evidence: Evidence | None, function: str, suggestion: Mapping[str, str], command: str | None
+    outcome: Outcome, evidence: Evidence | None, function: str, suggestion: Mapping[str, str | int], command: str | None
 ) -> Banner | None:
     """`suggestion` has the options to try next. Without a `command`, they are shown as a call of `function`."""
     if evidence is None:
         return None
     if suggestion and command is None:
-        options = (f"{name}={'...' if value.isupper() else repr(value)}" for name, value in suggestion.items())
+        options = (f"{name}={'...' if str(value).isupper() else repr(value)}" for name, value in suggestion.items())
         command = f"nt.{function}(original_model, ..., {', '.join(options)})"
     return Banner(outcome, evidence.reason, command)

@@ -74,7 +74,7 @@ class SurgeryReport(Report):
     notes: tuple[str, ...] = ()
     outcome: Outcome = "unknown"
     evidence: Evidence | None = None
-    suggestion: dict[str, str] = field(default_factory=dict, hash=False)
+    suggestion: dict[str, str | int] = field(default_factory=dict, hash=False)
     command: str | None = None
     trials: tuple[SwapTrial, ...] = ()
     _shifts: tuple[Shift, ...] = ()

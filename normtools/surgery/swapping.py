@@ -41,7 +41,7 @@ _UNFITTED = (
 )
 _UNSEEN = {"group": "groups were chosen cautiously", "instance": "an instance norm that meets a 1×1 map will fail"}
 _OPACUS = 'The model overwrites the outputs of layers in place, so Opacus needs grad_sample_mode="ew"'
-_BEYOND_OPACUS = ", which cannot train {} norms there; swap to group or layer for it"
+_BEYOND_OPACUS = ", which cannot train {} norms there; swap to group for it"
 
 
 def swap(
@@ -204,7 +204,7 @@ class _Swap:
                 "outputs stay the same."
             )
         elif steps and self._overwriting != [] and self.to != "batch":
-            self.notes.append(f"{_OPACUS}{'' if self.to in ('group', 'layer') else _BEYOND_OPACUS.format(self.to)}.")
+            self.notes.append(f"{_OPACUS}{'' if self.to == 'group' else _BEYOND_OPACUS.format(self.to)}.")
         return replace(
             self.report,
             layers=tuple(map(self._line, steps, made)),
@@ -261,13 +261,17 @@ class _Swap:
         return replace(edited(step.norm, new), error=error and error.distance, note="; ".join(notes) or None)
 
 
-def _advice(job: _Swap, validate: object) -> tuple[dict[str, str], str]:
+def _advice(job: _Swap, validate: object) -> tuple[dict[str, str | int], str]:
     """The options to try next, and the same in words."""
     if job.verdict is None or job.verdict.outcome in ("better", "same"):
         return {}, ""
-    auto = {"groups": "auto"} if job.to == "group" else {"to": "group", "groups": "auto"}
+    auto: dict[str, str | int] = {"groups": "auto"} if job.to == "group" else {"to": "group", "groups": "auto"}
     if not job.report.fitted:
         return {"data": "DATA", **auto}, "Give data to fit it on."
-    if job.groups != "auto" and job.to != "batch" and job.verdict.outcome == "worse":
-        return auto, 'On the original, try --groups auto (groups="auto").'
+    if job.verdict.outcome == "worse" and job.to != "batch":
+        best = max(job.report.trials, key=lambda trial: (trial.score, -trial.groups), default=None)
+        if best is None:
+            return auto, 'On the original, try --groups auto (groups="auto").'
+        if not best.chosen:
+            return {"groups": best.groups, "rebalance": best.rebalance}, "Fine-tune it, or take fewer groups."
     return {"validate": "LABELLED_DATA"} if validate is None else {}, "Fine-tune it, or keep the original."
