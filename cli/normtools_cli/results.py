@@ -38,7 +38,10 @@ def with_command(report: Judged) -> Judged:
         return report
     context = click.get_current_context()
     values = {name: value for name, value in context.params.items() if context.get_parameter_source(name) == _TYPED}
-    values |= {"force": True} if context.params["output"] and not _refuses(report) else {}
+    if (output := context.params["output"]) and not _refuses(report):
+        values["force"] = True
+        if os.path.realpath(output) == os.path.realpath(values["model"]):
+            values["model"] = "ORIGINAL_MODEL"
     values |= report.suggestion
     if "validate" in report.suggestion and values.get("keep") != "auto":
         values.pop("keep", None)  # It would hold the search to that one value.

@@ -13,8 +13,8 @@ from normtools.engine.observers import NonFinite
 from normtools.engine.plan import Engine
 from normtools.reports.calibration import Trial, Validation
 from normtools.reports.outcome import Evidence, Verdict
-from normtools.scoring.outcome import FEW_CLASSES, INFORMATION, by_information, unknown
-from normtools.scoring.predictions import Collector, Prediction, averaged, cover_few_classes, information
+from normtools.scoring.outcome import FEW_CLASSES, INFORMATION, by_information, may_be_skewed, unknown
+from normtools.scoring.predictions import Collector, Prediction, at_one_scale, averaged, cover_few_classes, information
 from normtools.scoring.unlabelled import NOT_LOGITS, SEARCH_SAMPLES, Predictor, not_scorable
 from normtools.scoring.validation import Validator
 
@@ -64,20 +64,22 @@ def without_labels(engine: Engine, calibrator: Calibrator) -> Choice:
     if before is None or not (before[0].single or predictor.gives_logits):
         raise not_scorable()
 
-    def both_views(plain: list[Prediction] | None) -> tuple[list[Prediction], list[Prediction]]:
+    def both_views(plain: list[Prediction] | None) -> list[Prediction]:
         if plain is None:
             raise not_scorable()
-        mirrored = predictor.predict_mirrored() if plain[0].single else None
-        return plain, list(map(averaged, plain, mirrored)) if mirrored else plain
+        return plain + (predictor.predict_mirrored() or [] if plain[0].single else [])
 
+    size = len(before)
     views = [both_views(before), *search.run(KEEP_GRID, lambda collected: both_views(predictor.predict(collected)))]
-    plain, two_views = ([_finite(information(each[side])[0]) for each in views] for side in (0, 1))
+    halves = [(view[:size], view[size:]) for view in at_one_scale(views)]
+    plain = [_score(own) for own, _ in halves]
+    two_views = [_score(list(map(averaged, own, mirrored)) or own) for own, mirrored in halves]
     scores = two_views if max(two_views) >= _MIRROR_SUITS * max(plain) else plain
     chosen = next(i for i, score in enumerate(scores) if score >= min(max(scores), max(scores) * (1 - _NEARLY_BEST)))
     validation = Validation(INFORMATION, len(before), tuple(map(Trial, (1.0, *KEEP_GRID), scores)))
     if chosen == 0 or not search.candidates[0].values:
         return Choice(search.nothing(), _UNCHANGED, validation)
-    candidate, after = search.candidates[chosen - 1], views[chosen][0]
+    candidate, after = search.candidates[chosen - 1], views[chosen][:size]
     if not search.on_all_data:
         collected = predictor.collector(all_data=True)
         candidate = calibrator.measure(candidate.keep, collected)
@@ -88,7 +90,7 @@ def without_labels(engine: Engine, calibrator: Calibrator) -> Choice:
         choice.warnings.append(
             "The outputs do not look like logits, so keep auto had little to go by; validate instead."
         )
-    elif cover_few_classes(before) and math.isfinite(plain[0]):
+    elif may_be_skewed(before) and math.isfinite(plain[0]):
         choice.warnings.append(f"{FEW_CLASSES}. On such data, keep auto can ruin a model; validate instead.")
     return choice
 
@@ -165,5 +167,6 @@ def _judged(
     return choice
 
 
-def _finite(score: float) -> float:
+def _score(predictions: list[Prediction]) -> float:
+    score = information(predictions)[0]
     return score if math.isfinite(score) else -math.inf

@@ -77,11 +77,13 @@ def samples_are_independent(runner: ModelRunner, batch: Batch) -> bool:
     """Whether axis 0 really holds samples: part of a batch gives that part of the output."""
     if not batch.sliceable:
         return False
+    rows = sorted({0, batch.samples // 2, batch.samples - 1})
+    few = replace(batch.map(lambda t: t[rows]), samples=len(rows))
     try:
-        return _parts_agree(runner, batch.slice(0, 3))
+        return _parts_agree(runner, few)
     except Exception:
         try:
-            _parts_agree(runner, batch.slice(0, 3))
+            _parts_agree(runner, few)
         except Exception:  # The model rejects such slices. If it rejects whole batches too, they will say why.
             return False
         raise  # It did not repeat, so it has another cause.
@@ -92,6 +94,7 @@ def _parts_agree(runner: ModelRunner, few: Batch) -> bool:
     with isolated(runner.model):
         whole = tensors(runner(replace(mixed, samples=few.samples + 1)))[0]
         part = tensors(runner(few.slice(0, 2)))[0]
+        runner(few.slice(0, 1))  # A bare squeeze() fails on it.
     expected, actual = float64(whole[: few.samples].flip(0)[:2]).nan_to_num(0), float64(part).nan_to_num(0)
     alike = expected.shape == actual.shape and len(whole) == few.samples + 1
     return alike and bool((expected - actual).norm() <= 1e-2 * expected.norm())

@@ -91,7 +91,7 @@ class Slot:
     def held(self, kind: type) -> list[Any]:
         return [item for item in _flattened((self.key, self.store[self.key])) if isinstance(item, kind)]
 
-    def convert(self, kind: type, function: Callable[[Any], Any]) -> None:
+    def convert(self, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> None:
         """Replace what is of this kind in the key and the value, within tuples too."""
         value = self.store[self.key]
         new_key, new = _converted((self.key, value), kind, function)
@@ -103,7 +103,7 @@ class Slot:
                     self.key = new_key
 
 
-def _converted(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+def _converted(value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
     if _is_tuple(value):
         items = [_converted(item, kind, function) for item in value]
         return value if all(map(operator.is_, items, value)) else getattr(value, "_make", tuple)(items)

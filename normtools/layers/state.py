@@ -1,5 +1,6 @@
 """The two guards that keep a model safe: a sandbox for running it, and a transaction for changing it."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -14,6 +15,7 @@ from normtools.layers.snapshot import Slot, Snapshot, slots, stores
 from normtools.layers.walk import unwrap, wrapped_child
 
 _HUGE_MODEL = 2**30  # Bytes of weights.
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState)
 _LARGEST_ARRAY = 2**24  # A larger numpy array is data rather than state.
 
 
@@ -50,6 +52,7 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
     # Module.to() would not move a tensor in a list either.
     movable = {id(value) for m in model.modules() for value in (*vars(m).values(), *_registered(m))}
     by_memory: dict[object, Tensor] = {}
+    generators: dict[int, object] = {}
     redirected: list[tuple[Tensor, Tensor]] = []
 
     def convert(tensor: Tensor) -> Tensor:
@@ -76,6 +79,8 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
         substitute(model, convert)
         for slot in slots(model, (np.ndarray,)):
             slot.convert(np.ndarray, lambda array: array.copy() if array.nbytes <= _LARGEST_ARRAY else array)
+        for slot in slots(model, _GENERATORS):
+            slot.convert(_GENERATORS, lambda generator: generators.setdefault(id(generator), copy.deepcopy(generator)))
         yield
     finally:
         _to_the_end(undo)

@@ -78,7 +78,8 @@ class CalibrationReport(Report):
         if self.validation:
             size = f" on {count(self.validation.samples, 'sample')}" if self.validation.samples else ""
             scores = [f"{t.keep:g}{' (stored)' if t.keep == 1 else ''}: {t.score:.4g}" for t in self.validation.trials]
-            notes.append(f"{self.validation.metric.capitalize()}{size}, by keep: {'; '.join(scores)}.")
+            metric = self.validation.metric
+            notes.append(f"{metric[0].upper()}{metric[1:]}{size}, by keep: {'; '.join(scores)}.")
         elif self.changed:
             verdict += " With labels, --validate (validate= in Python) measures whether it helps."
         view = _moves("Recalibration", verdict, self.layers, notes, self._shifts)

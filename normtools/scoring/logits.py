@@ -6,6 +6,7 @@ from normtools.data.batches import Batch, ModelRunner
 from normtools.layers.flow import Flow, Value
 from normtools.layers.operators import LINEAR_OPERATORS
 from normtools.layers.state import isolated
+from normtools.layers.trees import tensors
 from normtools.layers.walk import unwrap
 from normtools.scoring.predictions import class_scores, is_detections, named_logits
 
@@ -29,6 +30,10 @@ def gives_logits(runner: ModelRunner, batch: Batch) -> bool:
         return False
     if named_logits(output) is not None or scores.shape[-1] == _declared_classes(runner.model):
         return True
+    if scores.ndim > 3 and any(
+        t.shape[1:2] == scores.shape[-1:] for t in tensors(batch.payload)[:1]
+    ):  # Likely an image again.
+        return False
     value = flow.known(scores)
     return value is not None and _from_a_layer(value, scores.shape[-1])
 

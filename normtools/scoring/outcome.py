@@ -8,7 +8,16 @@ from torch import Tensor
 
 from normtools.errors import count
 from normtools.reports.outcome import Evidence, Outcome, Verdict
-from normtools.scoring.predictions import Prediction, agreement, cover_few_classes, entropies, information
+from normtools.scoring.predictions import (
+    LEAST_INFORMATION,
+    Prediction,
+    agreement,
+    at_one_scale,
+    cover_few_classes,
+    entropies,
+    information,
+    others_moved,
+)
 
 INFORMATION = "information without labels"
 AGREEMENT = "agreement with the original"
@@ -17,7 +26,8 @@ _STANDARD_ERRORS = 2
 _SAME_SHARE = 0.95  # Of predictions that stay.
 _WORSE_SHARE = 0.9
 _INFORMATION_MARGIN = 0.05  # Relative.
-_LEAST_INFORMATION = 0.05  # In nats. Below it, outputs hardly depend on the sample.
+_OTHERS_MOVED = 0.25
+_FEWEST_CLASSES = 4  # With fewer, guessing on data of one class looks just like varied answers.
 _LEAST_SAMPLES, _LEAST_DENSE_SAMPLES = 32, 8
 
 
@@ -29,7 +39,7 @@ def by_score(metric: str, before: float, after: float, margin: float, gains: Ten
     """`gains` has each sample's change of score, where known. A loss within `margin` counts as none."""
     samples, change = None if gains is None else len(gains), 0.0 if after == before else after - before
     shown = "{:.4g}" if samples is None else "{:.1%}"
-    text = f"{metric.capitalize()} went from {shown.format(before)} to {shown.format(after)}"
+    text = f"{metric[0].upper()}{metric[1:]} went from {shown.format(before)} to {shown.format(after)}"
     text += "" if samples is None else f" on {count(samples, 'sample')}"
     # As in McNemar's test: the error that the change would have if gains and losses were equally likely.
     noise = margin if gains is None else _STANDARD_ERRORS * float(gains.norm()) / len(gains)
@@ -45,8 +55,9 @@ def by_score(metric: str, before: float, after: float, margin: float, gains: Ten
     return Verdict(outcome, Evidence(f"{text}.", metric, samples, before, after))
 
 
-def by_information(before: Sequence[Prediction], after: Sequence[Prediction]) -> Verdict:
+def by_information(before: list[Prediction], after: list[Prediction]) -> Verdict:
     """For a change that is meant to repair the model, so that other predictions may be better ones."""
+    before, after = at_one_scale([before, after])
     (old, old_parts), (new, new_parts) = information(before), information(after)
     kept = agreement(before, after)
     evidence = Evidence("", INFORMATION, len(before), old, new, kept and kept[0])
@@ -61,18 +72,39 @@ def by_information(before: Sequence[Prediction], after: Sequence[Prediction]) ->
     text = f"The score without labels went from {old:.3g} to {new:.3g}"
     text += f", and {_changed(kept[0], before)}" if kept else ""
     outcome: Outcome = "unknown"
-    if max(old, new) < _LEAST_INFORMATION:
+    if max(old, new) < LEAST_INFORMATION:
         text = "The outputs hardly tell one sample from another, so they may not be a trained classifier's"
     elif kept and kept[0] >= _SAME_SHARE and not (few and single):
         outcome = "same"
-    elif moved and new < old and not (few and single and surer):
+    elif moved and new < old and not (few and single and surer) and _may_be_ruined(before, after):
         outcome = "worse"
-    elif few:  # Spreading the predictions raises the score, whether that mends the model or ruins it.
+    elif may_be_skewed(before):  # Spreading the predictions raises the score, whether that mends the model or ruins it.
         text += f". {FEW_CLASSES}"
     elif moved and new > old and surer:
         outcome = "better"
     else:
-        text += ". That is too little to tell whether for better or worse"
+        text += ". That does not show whether for better or worse"
+    return _concluded(outcome, text, evidence, before, after)
+
+
+def may_be_skewed(predictions: Sequence[Prediction]) -> bool:
+    """Whether these could be a sound model's answers on data of few classes."""
+    return cover_few_classes(predictions) or max(len(each.probabilities) for each in predictions) < _FEWEST_CLASSES
+
+
+def _may_be_ruined(before: Sequence[Prediction], after: Sequence[Prediction]) -> bool:
+    """A detector also scores lower when it stops finding false boxes. A ruined one finds nothing, or one class."""
+    if before[0].boxes is None:
+        return True
+    old, new = (sum(len(each.classes) > 0 for each in side) for side in (before, after))
+    return new < old / 2 or (cover_few_classes(after) and not cover_few_classes(before))
+
+
+def _concluded(
+    outcome: Outcome, text: str, evidence: Evidence, before: Sequence[Prediction], after: Sequence[Prediction]
+) -> Verdict:
+    if outcome == "same" and others_moved(before, after) > _OTHERS_MOVED:
+        outcome, text = "unknown", f"{text}. But the model's other outputs, which cannot be scored, have changed"
     return Verdict(outcome, replace(evidence, reason=f"{text}."))
 
 
@@ -95,7 +127,7 @@ def by_agreement(before: Sequence[Prediction], after: Sequence[Prediction]) -> V
         outcome = "same"
     else:
         text += ". That may or may not cost accuracy"
-    return Verdict(outcome, replace(evidence, reason=f"{text}."))
+    return _concluded(outcome, text, evidence, before, after)
 
 
 def _undecidable(before: Sequence[Prediction], after: Sequence[Prediction], evidence: Evidence) -> Verdict | None:

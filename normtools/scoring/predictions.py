@@ -14,7 +14,10 @@ from normtools.layers.devices import float64
 from normtools.layers.trees import tensors
 
 _LOGITS_KEYS = ("logits", "pred_logits", "out")
-_MOST_POSITIONS = 1024
+_MOST_LOGITS, _FEWEST_POSITIONS = 2**15, 16  # Of one sample.
+_MOST_OTHER_VALUES = 256
+_INFLATED = 1.5
+LEAST_INFORMATION = 0.05  # Below it, outputs hardly depend on the sample.
 _DETECTION_SLOTS = 100
 _CONFIDENT = 0.5
 _SAME_BOX = 0.5  # Intersection over union.
@@ -27,12 +30,16 @@ class Prediction(NamedTuple):
     Attributes:
         probabilities: Of each class, averaged over the positions. `entropy` is their mean entropy.
         classes: The likeliest class at each position. For a detector, those of its confident `boxes`.
+        logits: (positions, classes), each row with a mean of 0.
+        others: Some values from each of the model's other outputs.
     """
 
     probabilities: Tensor
     entropy: float
     classes: Tensor
     boxes: Tensor | None = None
+    logits: Tensor | None = None
+    others: tuple[Tensor, ...] = ()
 
     @property
     def single(self) -> bool:
@@ -60,8 +67,14 @@ def class_scores(output: object, samples: int) -> Tensor | None:
 
 
 def is_detections(output: object) -> bool:
-    keys = {"boxes", "scores", "labels"}
-    return isinstance(output, (list, tuple)) and all(isinstance(o, Mapping) and keys <= o.keys() for o in output)
+    """In torchvision's form."""
+
+    def fits(found: Any) -> bool:
+        parts = [found.get(key) for key in ("boxes", "scores", "labels")] if isinstance(found, Mapping) else [None]
+        shapes = [tuple(part.shape) for part in parts if isinstance(part, Tensor)]
+        return len(shapes) == 3 and shapes == [(*shapes[1], 4), shapes[1][:1], shapes[1]]
+
+    return isinstance(output, (list, tuple)) and all(map(fits, output))
 
 
 def read(output: Any, samples: int, rows: Sequence[int]) -> list[Prediction] | None:
@@ -69,20 +82,30 @@ def read(output: Any, samples: int, rows: Sequence[int]) -> list[Prediction] | N
     if is_detections(output):
         return [_from_detections(output[row]) for row in rows] if len(output) == samples else None
     scores = class_scores(output, samples)
-    return None if scores is None else [_from_scores(scores[row]) for row in rows]
+    if scores is None:
+        return None
+    main = main_tensor(output)
+    others = [t for t in tensors(output) if t is not main and t.is_floating_point() and t.shape[:1] == (samples,)]
+    flat = [t.reshape(samples, -1) for t in others if t.layout == torch.strided and t.numel()]
+    return [
+        _from_scores(scores[row])._replace(
+            others=tuple(float64(t[row, :: t.shape[1] // _MOST_OTHER_VALUES | 1]).cpu().clone() for t in flat)
+        )
+        for row in rows
+    ]
 
 
 def _from_scores(scores: Tensor) -> Prediction:
     scores = scores.reshape(-1, scores.shape[-1])
-    if len(scores) > _MOST_POSITIONS:  # At random, since a stride could keep meeting one column of an image.
-        chosen = torch.randint(
-            len(scores), (_MOST_POSITIONS,), generator=torch.Generator().manual_seed(0), device="cpu"
-        )
+    most = max(_MOST_LOGITS // scores.shape[1], _FEWEST_POSITIONS)
+    if len(scores) > most:  # At random, since a stride could keep meeting one column of an image.
+        chosen = torch.randint(len(scores), (most,), generator=torch.Generator().manual_seed(0), device="cpu")
         scores = scores[chosen.to(scores.device)]
     values = float64(scores).cpu()
-    softmaxed = bool((values >= 0).all() and ((values.sum(1) - 1).abs() < 1e-2).all())
-    p = values / values.sum(1, keepdim=True) if softmaxed else values.softmax(1)
-    return Prediction(p.mean(0), float(entropy(p).mean()), values.argmax(1))
+    if (values >= 0).all() and ((values.sum(1) - 1).abs() < 1e-2).all():  # The model has applied softmax.
+        values = values.log()
+    p, centre = values.softmax(1), values.where(values.isfinite(), math.nan).nanmean(1, keepdim=True)
+    return Prediction(p.mean(0), float(entropy(p).mean()), values.argmax(1), logits=(values - centre).float())
 
 
 def _from_detections(found: Mapping[str, Tensor]) -> Prediction:
@@ -134,16 +157,62 @@ def information(predictions: Sequence[Prediction]) -> tuple[float, Tensor]:
 
     It is H(mean p) - mean H(p), as in Bridle, Heading and MacKay (1991): high for sure and varied answers.
     Confidence alone would not do, since a model that has collapsed onto one class is very sure of it.
+    With many positions it is given as a share of H(mean p), or else more foreground would always score higher.
     """
     p, own = pad_sequence([each.probabilities for each in predictions], batch_first=True), entropies(predictions)
     others = max(len(p) - 1, 1)
-    return float(entropy(p.mean(0)) - own.mean()), entropy((p.sum(0) - p) / others) - (own.sum() - own) / others
+    variety = entropy(torch.cat([p.mean(0, keepdim=True), (p.sum(0) - p) / others]))
+    scores = variety - torch.cat([own.mean(0, keepdim=True), (own.sum() - own) / others])
+    scores = scores if predictions[0].single else scores / variety.clamp_min(1e-9)
+    return float(scores[0]), scores[1:]
 
 
 def averaged(a: Prediction, b: Prediction) -> Prediction:
     """Of two views of a sample with a single position."""
     p = (a.probabilities + b.probabilities) / 2
     return Prediction(p, float(entropy(p)), p.argmax(0, keepdim=True))
+
+
+def at_one_scale(sides: Sequence[list[Prediction]]) -> list[list[Prediction]]:
+    """The first side has the stored statistics, and the last the newest.
+
+    Variances that are too small inflate the logits, and make a broken model look surer than its repair. Where
+    that shows, all sides are brought down to the scale of the last, unless that one has collapsed.
+    """
+    if any(each.logits is None for side in sides for each in side):
+        return list(sides)
+    scales = [_scale(side) for side in sides]
+    if not math.inf > scales[0] > _INFLATED * scales[-1] > 0 or information(sides[-1])[0] < LEAST_INFORMATION:
+        return list(sides)
+    return [
+        [_cooled(each, max(scale / scales[-1], 1)) for each in side] for side, scale in zip(sides, scales, strict=True)
+    ]
+
+
+def _scale(predictions: Sequence[Prediction]) -> float:
+    squares = [
+        float(each.logits.nan_to_num(neginf=0).square().mean()) for each in predictions if each.logits is not None
+    ]
+    return math.sqrt(sum(squares) / len(squares))
+
+
+def _cooled(prediction: Prediction, temperature: float) -> Prediction:
+    if prediction.logits is None:
+        return prediction
+    p = (prediction.logits.double() / temperature).softmax(1)
+    return prediction._replace(probabilities=p.mean(0), entropy=float(entropy(p).mean()))
+
+
+def others_moved(before: Sequence[Prediction], after: Sequence[Prediction]) -> float:
+    """The largest change of another output, as a share of how it varies between samples."""
+    if len({tuple(map(len, each.others)) for each in (*before, *after)}) > 1:
+        return 0.0  # Their sizes vary with the input's, as those of feature maps do.
+    old, new = (map(torch.stack, zip(*(each.others for each in side), strict=True)) for side in (before, after))
+    gaps = [
+        ((a - b).norm() / (a - a.mean(0)).norm().clamp_min(1e-30)).nan_to_num(math.inf)
+        for a, b in zip(old, new, strict=True)
+    ]
+    return float(max(gaps, default=0.0))
 
 
 def cover_few_classes(predictions: Sequence[Prediction]) -> bool:

@@ -22,14 +22,16 @@ Validate = Iterable[Any] | Callable[[Any], Any] | torch.utils.data.Dataset[Any]
 MARGIN = 0.02  # Two points of accuracy, or that share of another score.
 _SEARCH_SAMPLES = 400
 _IGNORED_LABELS = (-100, -1, 255)
+_MANY = -1  # The class of a sample with many positions.
 _REMEDY = "or give validate a function from the model to a score"
 
 
 class Score(NamedTuple):
-    """Higher is better. `each` has the score of each sample, where there are any."""
+    """Higher is better. `each` has the score of each sample and `labels` its class, where there are any."""
 
     value: float
     each: Tensor | None = None
+    labels: Tensor | None = None
 
     @property
     def samples(self) -> int | None:
@@ -60,9 +62,17 @@ class Validator:
         return MARGIN * abs(value) if math.isfinite(value) else 0.0
 
     def judge(self, before: Score, after: Score) -> Verdict:
-        paired = before.each is not None and after.each is not None and before.samples == after.samples
-        gains = after.each - before.each if paired else None  # type: ignore[operator]
-        return by_score(self.metric, before.value, after.value, self.margin(before.value), gains)
+        margin = self.margin(before.value)
+        if before.each is None or after.each is None or before.samples != after.samples:
+            return by_score(self.metric, before.value, after.value, margin, None)
+        verdict = by_score(self.metric, before.value, after.value, margin, after.each - before.each)
+        if verdict.outcome != "same" or before.labels is None:
+            return verdict
+        # A rare class can be lost whole at little cost to accuracy.
+        _, classes, sizes = before.labels.unique(return_inverse=True, return_counts=True)
+        old, new = (each * len(each) / (sizes[classes] * len(sizes)) for each in (before.each, after.each))
+        by_class = by_score("mean accuracy over classes", float(old.mean()), float(new.mean()), margin, new - old)
+        return by_class if by_class.outcome == "worse" else verdict
 
 
 def validator_for(engine: Engine, validate: Validate, data: object, home: Device) -> Validator:
@@ -127,18 +137,19 @@ class _Accuracy(Validator):
         return MARGIN
 
     def _accuracy(self, batches: Iterable[Batch]) -> Score:
-        right: list[float] = []
-        self._engine.run(batches, lambda batch, output: right.extend(_right(batch, output).tolist()))
-        shares = self._engine.communicator.exchange(right)
-        each = torch.tensor([value for share in shares for value in share], dtype=torch.float64, device="cpu")
-        each = each[~each.isnan()]
-        if not len(each):
+        rows: list[tuple[float, int]] = []
+        self._engine.run(batches, lambda batch, output: rows.extend(_scored(batch, output)))
+        rows = [row for share in self._engine.communicator.exchange(rows) for row in share]
+        if not rows:
             raise DataError("the data to score on is empty; check its path, and that a generator is not used up")
-        return Score(float(each.mean()), each)
+        each, labels = torch.tensor(rows, dtype=torch.float64, device="cpu").unbind(1)
+        dense = bool((labels == _MANY).any())
+        self.metric = "mean IoU per sample" if dense else self.metric
+        return Score(float(each.mean()), each, None if dense else labels)
 
 
-def _right(batch: Batch, output: object) -> Tensor:
-    """For each sample, the share of its labelled positions that are right. NaN if it has none."""
+def _scored(batch: Batch, output: object) -> list[tuple[float, int]]:
+    """The score and the class of each sample that has a label."""
     scores = class_scores(output, batch.samples)
     if scores is None:
         raise DataError(
@@ -147,17 +158,38 @@ def _right(batch: Batch, output: object) -> Tensor:
         )
     if batch.labels is None:
         raise DataError(f"validation batch {batch.index} has no labels; give (x, y) pairs or a labels key, {_REMEDY}")
-    labels, classes, dense = batch.labels.cpu(), scores.shape[-1], scores.ndim > 2
-    predicted = scores.argmax(-1).cpu().where(~scores.isnan().any(-1).cpu(), -2)
-    if labels.numel() == scores.numel():  # One-hot or soft labels.
-        labels = labels.float().argmax(1 if scores.ndim > 3 else -1)
-    elif scores.ndim > 3:
-        labels = labels.squeeze(1) if labels.ndim == scores.ndim else labels
-        if labels.ndim == predicted.ndim:  # A head may predict at a lower resolution.
-            predicted = F.interpolate(predicted[:, None].double(), labels.shape[1:])
-    labels, predicted = labels.reshape(len(labels), -1), predicted.reshape(len(labels), -1)
+    if scores.ndim == 3 and scores.shape[1:2] != batch.labels.shape[1:] == scores.shape[2:]:  # (N, classes, L)
+        scores = scores.movedim(1, -1)
+    predicted, labels = _aligned(scores, batch.labels.cpu())
+    classes, dense = scores.shape[-1], scores.ndim > 2
     counted = (labels >= 0) & (labels < classes) & (labels == labels.long())
     ignored = torch.isin(labels, torch.tensor(_IGNORED_LABELS, device="cpu")) & dense
     if labels.shape != predicted.shape or not (counted | ignored).all():
         raise DataError(f"the labels are not class indices for the model's {classes} outputs; correct them, {_REMEDY}")
-    return ((predicted == labels) & counted).sum(1).double() / counted.sum(1)
+    if not dense:
+        return list(zip((predicted == labels)[:, 0].double().tolist(), labels[:, 0].long().tolist(), strict=True))
+    samples = zip(predicted, labels.long(), counted, strict=True)
+    return [(_mean_iou(guess[real], truth[real], classes), _MANY) for guess, truth, real in samples if real.any()]
+
+
+def _aligned(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Predicted and true classes as (N, positions). NaN predicts one class more than there are."""
+    predicted = scores.argmax(-1).cpu().where(~scores.isnan().any(-1).cpu(), scores.shape[-1])
+    if labels.numel() == scores.numel() and (scores.ndim == 2 or labels.ndim == scores.ndim):  # One-hot or soft.
+        shares = labels.float().reshape(len(labels), -1) if scores.ndim == 2 else labels.float()
+        axis = 1 if scores.ndim > 3 else -1
+        if ((shares == 1).sum(axis) > 1).any():
+            raise DataError(f"a sample has several labels, which top-1 accuracy cannot score; correct them, {_REMEDY}")
+        labels = shares.argmax(axis)
+    elif scores.ndim > 3:
+        labels = labels.squeeze(1) if labels.ndim == scores.ndim else labels
+        if labels.ndim == predicted.ndim:  # A head may predict at a lower resolution.
+            predicted = F.interpolate(predicted[:, None].double(), labels.shape[1:]).long()
+    return predicted.reshape(len(labels), -1), labels.reshape(len(labels), -1)
+
+
+def _mean_iou(predicted: Tensor, labels: Tensor, classes: int) -> float:
+    """Over the classes that occur. The share of right positions would hide the loss of small objects."""
+    guessed, true, both = (t.bincount(minlength=classes + 1) for t in (predicted, labels, labels[predicted == labels]))
+    union = guessed + true - both
+    return float((both.double() / union)[union > 0].mean())

@@ -61,9 +61,14 @@ class EditCheck:
         self.expected = self._expected[False].outputs
         self.notes: list[str] = []
         try:
-            self._expected[True] = self._record(True, prepare, layers)
+            first, second = self._record(True, prepare, layers), self._record(True, prepare, ())
         except Exception as error:  # The model's own, since nothing has been edited yet.
             self.notes.append(f"Train mode was not checked, since it does not run on this input ({brief(error)}).")
+        else:
+            if not comparable(first.outputs) or _same(first.outputs, second.outputs, self._tolerance):
+                self._expected[True] = first
+            else:
+                self.notes.append("Train mode was not checked, since it gives other outputs on every run.")
         for training, expected in list(self._expected.items()):
             if not comparable(expected.outputs):
                 del self._expected[training]

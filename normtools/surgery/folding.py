@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from normtools.data.batches import Forward, ModelRunner
 from normtools.engine.outputs import Comparison
 from normtools.errors import ModelError
 from normtools.formats.manifest import Edit
-from normtools.layers.devices import resolve_device
+from normtools.layers.devices import float64, resolve_device
 from normtools.layers.state import Transaction, transaction
 from normtools.layers.walk import Norm, Patterns, paths
 from normtools.reports.base import Skipped
@@ -23,6 +24,9 @@ from normtools.surgery.sharing import unshare
 from normtools.surgery.wiring import Wiring, wiring
 
 _FAILED = "folding it, or another of its kind, into the next layer or into several did not keep the outputs"
+_OFF_CENTRE = "its mean is so large beside its deviation that the layer after it would lose precision in 16 bits"
+_MOST_DEVIATIONS = 25
+_MOST_IN_BFLOAT16 = 3
 
 
 def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Forward | None = None) -> SurgeryReport:
@@ -58,8 +62,13 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
             "fold", done, left, agreement=agreement if done else None, notes=tuple(notes), outcome="same"
         )
 
-    found = wiring(model, norms, lambda: runner(batch))
-    # Folding forwards loses precision where a mean is large beside its deviation, which must not cost the other folds.
+    found = wiring(model, norms, lambda: runner(batch), lambda: runner(batch.map(_one_larger)))
+    found |= {
+        n: Wiring([], reason=_OFF_CENTRE)
+        for n, w in found.items()
+        if w.consumers and not w.producers and _off_centre(n)
+    }
+    # The other folds change what the code between the layers sees. If that fails, it must not cost the simple ones.
     simple = {
         norm: wire if len(wire.producers) == 1 or not (wire.producers or wire.consumers) else Wiring([], reason=_FAILED)
         for norm, wire in found.items()
@@ -88,6 +97,19 @@ def _fold_all(
         into = ", ".join(names[layer][0] for layer in wire.producers or wire.consumers)
         done.append(replace(edited(norm, new), into=into))
     return tuple(done), shared.notes
+
+
+def _one_larger(tensor: Tensor) -> Tensor:
+    for axis in range(2, tensor.ndim):
+        tensor = torch.cat([tensor, tensor.narrow(axis, 0, min(1, tensor.shape[axis]))], axis)
+    return tensor
+
+
+def _off_centre(norm: Norm) -> bool:
+    """Folded forwards, the mean is subtracted after the product and so after rounding. Any example can hide that."""
+    mean, var = norm.statistics
+    limit = _MOST_IN_BFLOAT16 if mean.dtype == torch.bfloat16 else _MOST_DEVIATIONS
+    return bool((float64(mean).square() > limit**2 * (float64(var) + (norm.eps or 0))).any())
 
 
 def _objection(norm: Norm) -> str | None:

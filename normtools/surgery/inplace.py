@@ -1,6 +1,7 @@
 """Activations that overwrite a layer's output, which the backward hooks of Opacus cannot allow."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -8,7 +9,8 @@ from torch import nn
 from normtools.formats.manifest import Edit
 from normtools.layers import history
 from normtools.layers.flow import trace
-from normtools.layers.state import sandbox
+from normtools.layers.modes import train_but_for_statistics
+from normtools.layers.state import isolated, sandbox
 from normtools.layers.trees import map_tensors, tensors
 
 
@@ -17,9 +19,13 @@ def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list
     with sandbox(model):
         before: list[object] = []
         flow = trace(model, lambda: before.append(map_tensors(torch.clone, run())), ())
+        overwrites = flow.overwrites
+        with isolated(model), suppress(Exception):  # Dropout writes only in training, which may need targets.
+            train_but_for_statistics(model)
+            overwrites += trace(model, run, ()).overwrites
         writers = {
             value.module
-            for old, value in flow.overwrites
+            for old, value in overwrites
             if old.module
             and list(old.module.parameters(recurse=False))
             and value.module not in set(old.module.modules())

@@ -48,7 +48,8 @@ def judge_for(engine: Engine, predictor: Predictor, validator: Validator | None)
 
 class _ByValidation(Judge):
     def __init__(self, validator: Validator) -> None:
-        self._validator, self._before, self.metric = validator, validator.baseline()[0], validator.metric
+        self._validator, self._before = validator, validator.baseline()[0]
+        self.metric = validator.metric
 
     def verdict(self) -> Verdict:
         return self._validator.judge(self._before, self._validator.score())

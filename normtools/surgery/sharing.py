@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from normtools.errors import count, some
+from normtools.layers.catalog import lookup
 from normtools.layers.state import Transaction
-from normtools.surgery.wiring import LINEAR_LAYERS
 
 
 class Unshared(NamedTuple):
@@ -55,13 +55,16 @@ def unshare(changes: Transaction, model: nn.Module, units: Sequence[Collection[n
 def _held_outside(model: nn.Module, members: Collection[nn.Module]) -> dict[nn.Module, str]:
     """Modules do not know their parents, so this asks the garbage collector for all that exist."""
     own, classes = set(model.modules()), _subclasses(nn.Module)
-    owners = {p: m for m in members if isinstance(m, LINEAR_LAYERS) for p in m.parameters(recurse=False)}
+    owners = {id(p): member for member in members for p in member.parameters(recurse=False)}
+    others = [each for each in gc.get_objects() if type(each) in classes and each not in own]
+    children = {other: list(vars(other).get("_modules", {}).values()) for other in others}
+    # A norm that an earlier edit replaced still holds its parameters, but is no part of any model.
+    parts = {child for found in children.values() for child in found}
     held = {}
-    for other in [each for each in gc.get_objects() if type(each) in classes]:
-        if other not in own:
-            children, parameters = (vars(other).get(name, {}).values() for name in ("_modules", "_parameters"))
-            found = (*(child for child in children if child in own), *(owners[p] for p in parameters if p in owners))
-            held.update(dict.fromkeys(found, type(other).__name__))
+    for other in others:
+        tied = [owners[id(p)] for p in vars(other).get("_parameters", {}).values() if id(p) in owners]
+        tied = [] if tied and other not in parts and lookup(other) else tied
+        held.update(dict.fromkeys([*(child for child in children[other] if child in own), *tied], type(other).__name__))
     return held
 
 

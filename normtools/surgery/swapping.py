@@ -19,7 +19,7 @@ from normtools.layers.state import rehearsal, transaction
 from normtools.layers.walk import Norm, Patterns
 from normtools.reports.outcome import Verdict
 from normtools.reports.surgery import LayerEdit, SurgeryReport
-from normtools.scoring.outcome import unknown
+from normtools.scoring.outcome import AGREEMENT, unknown
 from normtools.scoring.unlabelled import SEARCH_SAMPLES, Predictor
 from normtools.scoring.validation import Validate, Validator, validator_for
 from normtools.surgery.checking import EditCheck, require_running
@@ -234,7 +234,11 @@ class _Swap:
         self._try_out()
         with rehearsal(self.model) as changes:
             self.proposal.carry_out(changes)
-            self.verdict = judge.verdict()
+            self.verdict = outcome, evidence = judge.verdict()
+        untracked = self.to == "batch" and any(norm.entry.kind == "batch" for norm in self.norms)
+        if untracked and outcome == "worse" and evidence.metric == AGREEMENT:
+            reason = f"{evidence.reason} But the original's depend on the batch, so they may be the wrong ones."
+            self.verdict = Verdict("unknown", replace(evidence, reason=reason))
 
     def _edit(self, switched: list[nn.Module], device: torch.device | None) -> list[nn.Module]:
         old = [step.norm.module for step in self.proposal.steps]

@@ -41,8 +41,13 @@ class Wiring(NamedTuple):
         return self.reason == _READ_ELSEWHERE
 
 
-def wiring(model: nn.Module, norms: Sequence[Norm], run: Callable[[], object]) -> dict[Norm, Wiring]:
-    """Decided from the operations of a real pass in each mode, never from the order of attributes."""
+def wiring(
+    model: nn.Module, norms: Sequence[Norm], run: Callable[[], object], resized: Callable[[], object] | None = None
+) -> dict[Norm, Wiring]:
+    """Decided from the operations of a real pass in each mode, never from the order of attributes.
+
+    `resized` runs an input of another size, for which the model may pad or resample behind a norm.
+    """
     with sandbox(model):
         layers = {m for m in paths(model) if isinstance(m, LINEAR_LAYERS) and m._parameters.get("weight") is not None}
         for layer in layers:
@@ -55,6 +60,10 @@ def wiring(model: nn.Module, norms: Sequence[Norm], run: Callable[[], object]) -
         watched = [*layers, *(norm.module for norm in norms)]
         in_eval = _Pass(trace(model, run, watched), layers, tied)
         wires = {norm: in_eval.wire(norm) for norm in norms}
+        if resized and any(wire.consumers and not wire.producers for wire in wires.values()):
+            with suppress(Exception):  # The model takes one size only.
+                other = _Pass(trace(model, resized, watched), layers, tied)
+                wires = {n: w._replace(consumers=other.confirm(n, w).consumers) for n, w in wires.items()}
         with suppress(Exception):  # A detector wants targets in training, for one.
             train_but_for_statistics(model)
             in_training = _Pass(trace(model, run, watched), layers, tied)
