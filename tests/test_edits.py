@@ -307,13 +307,56 @@ def test_further_folds_that_are_unsafe(build):
     assert "did not keep the outputs" not in skipped.reason
 
 
-def test_a_forward_fold_that_loses_precision_does_not_cost_the_others():
-    model = randomised(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.BatchNorm1d(4)))
-    model[0].running_mean.fill_(2**22)
-    model[0].weight.data, model[0].bias.data, model[0].eps = torch.ones(4), torch.zeros(4), 0.0
-    model[0].running_var.fill_(1.0)
-    report = nt.fold(model, torch.randn(8, 4) + 2**22)
-    assert ([layer.name for layer in report.layers], [s.name for s in report.skipped]) == (["4"], ["0"])
+def test_a_far_off_mean_is_not_folded_forwards():
+    model = before(nn.Conv2d(6, 4, 1))
+    model.norm.running_mean[0] = 2000
+    assert "lose precision" in nt.fold(model, pictures()).skipped[0].reason
+
+
+def test_a_norm_before_padding_that_only_odd_sizes_get_is_not_folded():
+    model = before(nn.Conv2d(6, 4, 2, 2), lambda y: F.pad(y, (0, 1, 0, 1)) if y.shape[-1] % 2 else y)
+    assert not nt.fold(model, pictures(4, 6)).layers
+
+
+def test_a_forward_fold_that_fails_does_not_cost_the_others():
+    def forward(self, x):
+        return self.body(self.first(x)) * self.first.eps
+
+    model = Net(forward, first=nn.BatchNorm2d(3), body=nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)))
+    report = nt.fold(model, pictures())
+    assert ([layer.name for layer in report.layers], [s.name for s in report.skipped]) == (["body.1"], ["first"])
+
+
+@every_writing_edit
+@pytest.mark.parametrize("convert", [torch.jit.trace, lambda model, x: torch.jit.script(model)])
+def test_a_traced_copy_is_left_alone(edit, convert):
+    model, x = cnn().eval(), pictures()
+    twin = convert(model, x)
+    expected = twin(x)
+    edit(model, x)
+    assert_close(twin(x), expected)
+
+
+@every_writing_edit
+@pytest.mark.parametrize("held", [True, False])
+def test_noise_from_another_generator_does_not_fail_the_check(edit, held):
+    generator = torch.Generator()
+
+    def forward(self, x):
+        noise = torch.randn(x.shape, generator=self.generator if held else generator) if self.training else 0
+        return self.norm(self.conv(x + noise))
+
+    model = pair(forward)
+    model.generator = torch.Generator()
+    state = model.generator.get_state()
+    assert ("not checked" in str(edit(model, pictures()))) != held
+    assert torch.equal(model.generator.get_state(), state)
+
+
+def test_dropout_in_place_is_switched_off_for_opacus():
+    model = nn.Sequential(*cnn(), nn.Dropout(inplace=True))
+    nt.swap(model, data=pictures())
+    assert not model[-1].inplace
 
 
 def test_repvgg_blocks_point_to_timm():

@@ -174,6 +174,7 @@ def test_validation_on_pixels_leaves_out_ignored_ones():
         return model(batch[0])[:, :, None, None].expand(-1, -1, 4, 4)
 
     report = nt.recalibrate(model, [(x,)], validate=[(x, pixels)], forward=forward)
+    # Each sample has one class, so its IoU is 1 or 0.
     assert report.evidence.after == pytest.approx(accuracy(model, x, y))
 
 
@@ -261,3 +262,93 @@ def test_check_writes_nothing_and_suggests_a_command_that_does_better(run, monke
     assert command[command.index("--groups") + 1] == "auto"
     run([word for word in command[1:] if word != "--check"])
     assert Path("out.safetensors").exists()
+
+
+@pytest.mark.parametrize("keep", [0, "auto"])
+def test_inflated_logits_do_not_outscore_their_repair(keep):
+    model, (x, y) = fitted(), samples()
+    model[0].running_var *= torch.tensor([0.001, 0.002, 0.02, 0.02, 0.02, 0.02])
+    model[1].weight.data /= 2
+    before = accuracy(model, x, y)
+    assert nt.recalibrate(model, x, keep=keep).outcome != "worse"
+    assert accuracy(model, x, y) > 0.99 > 0.97 > before
+
+
+def segmenter():
+    """Finds the pixels of small bright squares."""
+    model = nn.Sequential(nn.BatchNorm2d(1), nn.Conv2d(1, 2, 1)).eval()
+    labels = torch.zeros(40, 16, 16, dtype=torch.long)
+    labels[:, :2, :2] = 1
+    x = labels[:, None] + 0.1 * torch.randn(40, 1, 16, 16)
+    model[0].running_mean.fill_(x.mean())
+    model[0].running_var.fill_(x.var())
+    model[1].weight.data, model[1].bias.data = torch.tensor([0.0, 3]).view(2, 1, 1, 1), torch.tensor([0.0, -9])
+    return model, x, labels
+
+
+def test_less_false_foreground_is_not_worse():
+    model, x, labels = segmenter()
+    assert nt.recalibrate(model, x + 0.4).outcome != "worse"
+    assert (outputs(model, x + 0.4).argmax(1) == labels).double().mean() > 0.999
+
+
+def test_the_loss_of_small_objects_is_worse():
+    model, x, labels = segmenter()
+    model.insert(0, nn.Conv2d(1, 2, 1))
+    model[0].weight.data, model[0].bias.data = torch.ones(2, 1, 1, 1), torch.zeros(2)
+    norm = nn.BatchNorm2d(2).eval()
+    norm.running_mean, norm.running_var = model[1].running_mean.repeat(2), model[1].running_var.repeat(2)
+    model[1], model[2].weight.data = norm, model[2].weight.data.repeat(1, 2, 1, 1) / 2
+    report = nt.swap(model, "layer", data=x, validate=[(x.clone(), labels)])
+    assert (outputs(model, x).argmax(1) == labels).double().mean() > 0.98
+    assert report.outcome == "worse"
+
+
+def test_the_loss_of_a_rare_class_is_worse():
+    y = (torch.arange(1000) < 15).long()
+    x = torch.stack([y * 8.0, torch.zeros(1000)], 1)
+
+    def forward(self, x):
+        y = self.norm(x)
+        return torch.stack([torch.full_like(y[:, 0], 3), y[:, 0]], 1)
+
+    model = Net(forward)
+    model.norm = nn.BatchNorm1d(2)
+    report = nt.swap(model, "layer", validate=[(x, y)])
+    assert (report.outcome, report.evidence.before, report.evidence.after) == pytest.approx(("worse", 1, 0.5))
+
+
+def test_a_second_head_that_changed_is_not_called_the_same():
+    model = Net(lambda self, x: (self.first(x), self.second(x)))
+    model.first, model.second = fitted(), classifier()
+    model.second[0].running_mean.fill_(9)
+    report = nt.recalibrate(model, samples()[0])
+    assert (report.outcome, report.evidence.agreement > 0.95) == ("unknown", True)
+
+
+def test_two_classes_are_never_better():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2)).eval()
+    model[1].weight.data, model[1].bias.data = 4 * torch.eye(2), torch.zeros(2)
+    assert nt.recalibrate(model, 0.1 * torch.randn(200, 2) + torch.tensor([0.03, 0])).outcome == "unknown"
+
+
+def test_several_labels_for_a_sample_are_refused():
+    with pytest.raises(nt.DataError, match="several labels"):
+        nt.recalibrate(cnn(), pictures(), validate=[(pictures(), torch.ones(40, 4))])
+
+
+@pytest.mark.parametrize(
+    "detection",
+    [
+        {"boxes": torch.ones(1, 5), "scores": torch.ones(1), "labels": torch.ones(1).long()},
+        {"boxes": torch.ones(1, 4), "scores": torch.ones(1), "labels": ["cat"]},
+    ],
+)
+def test_other_forms_of_detections_are_unknown(detection):
+    model = Net(lambda self, x: [detection for _ in self.body(x)], body=cnn())
+    assert nt.recalibrate(model, pictures()).outcome == "unknown"
+
+
+def test_a_model_that_fails_on_one_sample_never_gets_one():
+    model = Net(lambda self, x: self.body(x.squeeze()), body=classifier())
+    assert nt.recalibrate(model, samples(520)[0]).evidence.samples >= 64

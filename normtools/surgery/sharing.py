@@ -4,6 +4,7 @@ import gc
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from normtools.errors import count, some
@@ -63,7 +64,8 @@ def _held_outside(model: nn.Module, members: Collection[nn.Module]) -> dict[nn.M
     held = {}
     for other in others:
         tied = [owners[id(p)] for p in vars(other).get("_parameters", {}).values() if id(p) in owners]
-        tied = [] if tied and other not in parts and lookup(other) else tied
+        if tied and other not in parts and not isinstance(other, torch.jit.ScriptModule) and lookup(other):
+            tied = []
         held.update(dict.fromkeys([*(child for child in children[other] if child in own), *tied], type(other).__name__))
     return held
 
