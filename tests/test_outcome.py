@@ -352,3 +352,12 @@ def test_other_forms_of_detections_are_unknown(detection):
 def test_a_model_that_fails_on_one_sample_never_gets_one():
     model = Net(lambda self, x: self.body(x.squeeze()), body=classifier())
     assert nt.recalibrate(model, samples(520)[0]).evidence.samples >= 64
+
+
+def test_an_unsure_model_that_scores_lower_is_not_called_worse():
+    model, x = nn.Sequential(nn.BatchNorm1d(40), nn.Linear(40, 40, bias=False)).eval(), 1.4 * torch.randn(200, 40)
+    model[0].running_mean.normal_(0, 0.3)
+    model[1].weight.data = torch.eye(40)
+    report = nt.recalibrate(model, x)
+    assert report.evidence.after < 0.7 * report.evidence.before
+    assert (report.outcome, report.suggestion) == ("unknown", {"keep": "auto"})

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from normtools.errors import count
@@ -76,7 +77,7 @@ def by_information(before: list[Prediction], after: list[Prediction]) -> Verdict
         text = "The outputs hardly tell one sample from another, so they may not be a trained classifier's"
     elif kept and kept[0] >= _SAME_SHARE and not (few and single):
         outcome = "same"
-    elif moved and new < old and not (few and single and surer) and _may_be_ruined(before, after):
+    elif moved and new < old and not (few and single and surer) and _fall_shows_harm(before, after):
         outcome = "worse"
     elif may_be_skewed(before):  # Spreading the predictions raises the score, whether that mends the model or ruins it.
         text += f". {FEW_CLASSES}"
@@ -92,12 +93,18 @@ def may_be_skewed(predictions: Sequence[Prediction]) -> bool:
     return cover_few_classes(predictions) or max(len(each.probabilities) for each in predictions) < _FEWEST_CLASSES
 
 
-def _may_be_ruined(before: Sequence[Prediction], after: Sequence[Prediction]) -> bool:
-    """A detector also scores lower when it stops finding false boxes. A ruined one finds nothing, or one class."""
-    if before[0].boxes is None:
+def _fall_shows_harm(before: Sequence[Prediction], after: Sequence[Prediction]) -> bool:
+    """A model also scores lower when it gives up wrong answers. A collapse is harm in any case."""
+    if cover_few_classes(after) and not cover_few_classes(before):
         return True
-    old, new = (sum(len(each.classes) > 0 for each in side) for side in (before, after))
-    return new < old / 2 or (cover_few_classes(after) and not cover_few_classes(before))
+    if before[0].boxes is not None:  # Fewer boxes may be fewer false ones, but none at all are not.
+        old, new = (sum(len(each.classes) > 0 for each in side) for side in (before, after))
+        return new < old / 2
+    if not before[0].single or information(after)[0] < LEAST_INFORMATION:
+        return True
+    # By its own estimate, the model must have been right more often than wrong.
+    confidence = torch.stack([each.probabilities.max() for each in before])
+    return float(confidence.mean()) - _STANDARD_ERRORS * _standard_error(confidence) > 0.5
 
 
 def _concluded(
