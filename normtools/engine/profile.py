@@ -92,9 +92,9 @@ def samples_are_independent(runner: ModelRunner, batch: Batch) -> bool:
 def _parts_agree(runner: ModelRunner, few: Batch) -> bool:
     mixed = few.map(lambda t: torch.cat([t.flip(0), t[:1]]))  # Another order and another size.
     with isolated(runner.model):
+        runner(few.slice(0, 1))  # A bare squeeze() fails on it.
         whole = tensors(runner(replace(mixed, samples=few.samples + 1)))[0]
         part = tensors(runner(few.slice(0, 2)))[0]
-        runner(few.slice(0, 1))  # A bare squeeze() fails on it.
     expected, actual = float64(whole[: few.samples].flip(0)[:2]).nan_to_num(0), float64(part).nan_to_num(0)
     alike = expected.shape == actual.shape and len(whole) == few.samples + 1
     return alike and bool((expected - actual).norm() <= 1e-2 * expected.norm())
