@@ -52,6 +52,11 @@ def some(names: Sequence[object], limit: int = 3) -> str:
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
+def capitalised(text: str) -> str:
+    """str.capitalize would also lower the rest, as in IoU."""
+    return text[:1].upper() + text[1:]
+
+
 def count(number: int, noun: str) -> str:
     plural = noun + ("es" if noun.endswith(("ch", "ss")) else "s")
     return f"{number:,} {noun if number == 1 else plural}"

@@ -44,18 +44,14 @@ class Bytes(click.ParamType):  # type: ignore[type-arg]
         return size or self.fail(f"{value!r} is not a size such as 500M or 4G", param, ctx)
 
 
-class Keep(click.ParamType):  # type: ignore[type-arg]
-    name = "K|auto"
+class OrAuto(click.ParamType):  # type: ignore[type-arg]
+    """A number of the given type, or the word auto."""
+
+    def __init__(self, name: str, number: Any) -> None:
+        self.name, self._number = name, number
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return value if value == "auto" else click.FloatRange(0, 1).convert(value, param, ctx)
-
-
-class Groups(click.ParamType):  # type: ignore[type-arg]
-    name = "N|auto"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return value if value == "auto" else click.IntRange(min=1).convert(value, param, ctx)
+        return value if value == "auto" else self._number.convert(value, param, ctx)
 
 
 def _group(name: str, record: Any, *options: Decorator) -> Decorator:

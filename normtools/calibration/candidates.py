@@ -51,7 +51,7 @@ class Calibrator:
             engine.allow_rereading()
 
     def measure(
-        self, keep: float, outputs: Outputs, batches: list[Batch] | None = None, trusted: bool = False
+        self, keep: float, outputs: Outputs | None = None, batches: list[Batch] | None = None, trusted: bool = False
     ) -> Candidate:
         """On all the data, unless `batches` are given. The model holds the result until `restore`."""
         engine = self._engine
@@ -79,7 +79,7 @@ class Calibrator:
             if self.method == "ema":
                 found.steps = {self._layers[site.layer].norm: int(each.steps) for site, each in estimates.items()}
         self._accept(found, observers, results)
-        if found.caveats:  # The values may then differ from those that the last pass ran with.
+        if outputs and found.caveats:  # The values may then differ from those that the last pass ran with.
             outputs.clear()
         return found
 

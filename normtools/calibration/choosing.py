@@ -107,7 +107,7 @@ def with_validation(engine: Engine, calibrator: Calibrator, validator: Validator
     if after.value <= stored.value:
         return Choice(search.nothing(), _UNCHANGED, validation)
     if not search.on_all_data or stored is not before:
-        candidate = calibrator.measure(candidate.keep, Collector(list))
+        candidate = calibrator.measure(candidate.keep)
         after = validator.score()
     if after.value <= before.value:
         candidate.keep = 1.0
@@ -141,7 +141,7 @@ class _Search:
             try:
                 return self._calibrator.measure(keep, collected, self.predictor.batches, trusted=bool(self.candidates))
             except NonFinite:  # It would name a batch of the sample. On all the data, it names the user's.
-                self._calibrator.measure(keep, Collector(list))
+                self._calibrator.measure(keep)
                 raise
         return self._calibrator.measure(keep, collected)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from normtools.errors import count
+from normtools.errors import capitalised, count
 from normtools.reports.base import Report, Skipped, label, skipped_notes
 from normtools.reports.outcome import Evidence, Outcome, banner
 from normtools.reports.statistics import Shift, scatters
@@ -78,8 +78,7 @@ class CalibrationReport(Report):
         if self.validation:
             size = f" on {count(self.validation.samples, 'sample')}" if self.validation.samples else ""
             scores = [f"{t.keep:g}{' (stored)' if t.keep == 1 else ''}: {t.score:.4g}" for t in self.validation.trials]
-            metric = self.validation.metric
-            notes.append(f"{metric[0].upper()}{metric[1:]}{size}, by keep: {'; '.join(scores)}.")
+            notes.append(f"{capitalised(self.validation.metric)}{size}, by keep: {'; '.join(scores)}.")
         elif self.changed:
             verdict += " With labels, --validate (validate= in Python) measures whether it helps."
         view = _moves("Recalibration", verdict, self.layers, notes, self._shifts)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from normtools.errors import count
+from normtools.errors import capitalised, count
 from normtools.reports.outcome import Evidence, Outcome, Verdict
 from normtools.scoring.predictions import (
     LEAST_INFORMATION,
@@ -40,7 +40,7 @@ def by_score(metric: str, before: float, after: float, margin: float, gains: Ten
     """`gains` has each sample's change of score, where known. A loss within `margin` counts as none."""
     samples, change = None if gains is None else len(gains), 0.0 if after == before else after - before
     shown = "{:.4g}" if samples is None else "{:.1%}"
-    text = f"{metric[0].upper()}{metric[1:]} went from {shown.format(before)} to {shown.format(after)}"
+    text = f"{capitalised(metric)} went from {shown.format(before)} to {shown.format(after)}"
     text += "" if samples is None else f" on {count(samples, 'sample')}"
     # As in McNemar's test: the error that the change would have if gains and losses were equally likely.
     noise = margin if gains is None else _STANDARD_ERRORS * float(gains.norm()) / len(gains)

@@ -33,13 +33,13 @@ def unshare(changes: Transaction, model: nn.Module, units: Sequence[Collection[n
         gc.collect()
         held = _held_outside(model, unit_of)
     copies: dict[nn.Module, nn.Module] = {}
-    whole = []
+    whole, size = [], len(list(model.modules()))
     for module, holder in held.items():
         inside = set(module.modules())
         members = inside & unit_of.keys()
         if module in unit_of or any(not unit_of[member] <= inside for member in members):
             _copy(module, unit_of, copies)
-        elif members and len(inside) < len(set(model.modules())):
+        elif members and len(inside) < size:
             whole.append(holder)
     changes.replace_shared(copies)
     notes = []

@@ -6,8 +6,8 @@ import click
 import normtools as nt
 from normtools_cli.options import (
     DataOptions,
-    Keep,
     ModelOptions,
+    OrAuto,
     OutputOptions,
     check_option,
     data_options,
@@ -27,7 +27,7 @@ from normtools_cli.results import check_outputs, stop_if_worse, with_command
 )
 @click.option(
     "--keep",
-    type=Keep(),
+    type=OrAuto("K|auto", click.FloatRange(0, 1)),
     metavar="K|auto",
     help="Share of the stored statistics that stays, 0 to 1. auto, which we recommend, picks it without labels.",
 )

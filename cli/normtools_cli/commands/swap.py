@@ -6,8 +6,8 @@ import click
 import normtools as nt
 from normtools_cli.options import (
     DataOptions,
-    Groups,
     ModelOptions,
+    OrAuto,
     OutputOptions,
     check_option,
     data_options,
@@ -29,7 +29,7 @@ from normtools_cli.results import check_outputs, stop_if_worse, with_command
 )
 @click.option(
     "--groups",
-    type=Groups(),
+    type=OrAuto("N|auto", click.IntRange(min=1)),
     metavar="N|auto",
     default=32,
     help="At most this many groups. Default: 32. auto tries several.",
