@@ -2,7 +2,8 @@
 
     python examples/benchmarks/speed.py PHOTOS
 
-Each contender runs in a fresh process: one that ran second would inherit a warm heap.
+On a CPU each contender runs in a fresh process: one that ran second would inherit a warm heap. On a GPU they share
+one, and each runs once before it is timed, since loading kernels takes longer than the work.
 A model name with a tag gets its pretrained weights; any other gets random ones.
 """
 
@@ -72,7 +73,14 @@ def contend(method, name, file, device):
         "fvcore": lambda: update_bn_stats(model.train(), batches, len(batches)),
         "floor": lambda: forward(size, len(images)),
     }.get(method, lambda: update_bn(batches, model))
+    if device != "cpu":
+        timed(work, device)
     return len(images) / timed(work, device)
+
+
+def contend_afresh(method, name, file, environment):
+    command = [sys.executable, __file__, file, "--worker", method, "--models", name]
+    return json.loads(subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def main():
@@ -98,10 +106,12 @@ def main():
         torch.save(images, file)
         for _, name, label in itertools.product(range(args.repeats), args.models, args.contenders):
             method, environment = CONTENDERS[label]
-            command = [sys.executable, __file__, file, "--worker", method, "--models", name, "--device", args.device]
-            done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
-            runs.setdefault((name, label), []).append(json.loads(done.stdout))
-            print(f"{name}, {label}: {runs[name, label][-1]:.1f}", file=sys.stderr)
+            if args.device == "cpu":
+                result = contend_afresh(method, name, file, environment)
+            else:
+                result = contend(method, name, file, args.device)
+            runs.setdefault((name, label), []).append(result)
+            print(f"{name}, {label}: {result:.1f}", file=sys.stderr)
     speed = {key: statistics.median(values) for key, values in runs.items()}
 
     print_header(f"Images per second, {len(images)} images, median of {args.repeats}", *args.models)
