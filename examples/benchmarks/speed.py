@@ -47,7 +47,7 @@ def timed(work, device):
     return time.perf_counter() - start
 
 
-def contend(method, name, file, device):
+def contend(method, name, file, device, backed=0):
     """Images per second."""
     torch.manual_seed(0)
     model = timm.create_model(name, pretrained="." in name).to(device)
@@ -75,11 +75,12 @@ def contend(method, name, file, device):
     }.get(method, lambda: update_bn(batches, model))
     if device != "cpu":
         timed(work, device)
+    torch.ones(backed * 2**30, dtype=torch.uint8)  # Too large for the heap, so it goes straight back to the kernel.
     return len(images) / timed(work, device)
 
 
-def contend_afresh(method, name, file, environment):
-    command = [sys.executable, __file__, file, "--worker", method, "--models", name]
+def contend_afresh(method, name, file, environment, backed):
+    command = [sys.executable, __file__, file, "--worker", method, "--models", name, "--backed", str(backed)]
     return json.loads(subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -93,10 +94,17 @@ def main():
     parser.add_argument("--images", type=int, default=512)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--backed",
+        type=int,
+        default=0,
+        metavar="GIB",
+        help="touch and free this much memory before each run, on a virtual machine that gives idle memory to its host",
+    )
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        print(json.dumps(contend(args.worker, args.models[0], args.photos, args.device)))
+        print(json.dumps(contend(args.worker, args.models[0], args.photos, args.device, args.backed)))
         return
 
     runs = {}
@@ -107,7 +115,7 @@ def main():
         for _, name, label in itertools.product(range(args.repeats), args.models, args.contenders):
             method, environment = CONTENDERS[label]
             if args.device == "cpu":
-                result = contend_afresh(method, name, file, environment)
+                result = contend_afresh(method, name, file, environment, args.backed)
             else:
                 result = contend(method, name, file, args.device)
             runs.setdefault((name, label), []).append(result)
