@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from normtools.reports.calibration import ApplyReport, CalibrationReport
     from normtools.reports.diagnosis import DiffReport, DriftReport
     from normtools.reports.inspection import InspectionReport
+    from normtools.reports.saving import SaveReport
     from normtools.reports.surgery import SurgeryReport
     from normtools.surgery.editing import freeze, sync, unfreeze, unsync
     from normtools.surgery.folding import fold
@@ -48,6 +49,7 @@ _EXPORTS = {
     "reports.calibration": ("ApplyReport", "CalibrationReport"),
     "reports.diagnosis": ("DiffReport", "DriftReport"),
     "reports.inspection": ("InspectionReport",),
+    "reports.saving": ("SaveReport",),
     "reports.surgery": ("SurgeryReport",),
     "surgery.editing": ("freeze", "sync", "unfreeze", "unsync"),
     "surgery.folding": ("fold",),
@@ -57,8 +59,8 @@ _EXPORTS = {
 __all__ = [
     "ApplyReport", "ArgumentError", "CalibrationReport", "CheckpointError", "DataError", "DiffReport",
     "DistributedError", "DriftReport", "InspectionReport", "ModelError", "NormToolsError", "NormToolsWarning",
-    "SurgeryReport", "__version__", "apply", "arrays", "diff", "drift", "fold", "freeze", "images", "inspect",
-    "load", "recalibrate", "register", "save", "swap", "sync", "unfreeze", "unsync",
+    "SaveReport", "SurgeryReport", "__version__", "apply", "arrays", "diff", "drift", "fold", "freeze", "images",
+    "inspect", "load", "recalibrate", "register", "save", "swap", "sync", "unfreeze", "unsync",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # Hidden, so that type checkers still report a misspelt name.

@@ -63,6 +63,8 @@ BAD = {
     "shard above": (b'{"weight_map": {"a": "../x.safetensors"}}', "outside"),
     "absolute shard": (b'{"weight_map": {"a": "/x.safetensors"}}', "outside"),
     "pickle": (pickle.dumps(NeedsCode(), 2), "needs code"),
+    "onnx": (b"\x08\x09\x12\x07pytorch", "ONNX"),
+    "hdf5": (b"\x89HDF\r\n", "HDF5"),
     "truncated zip": (b"PK\x03\x04" + bytes(50), "truncated"),
 }
 
@@ -77,11 +79,12 @@ def test_one_line_with_cause_and_remedy(name, command, run):
     assert os.listdir() == ["bad.bin"]
 
 
-def test_a_whole_pickled_model_is_refused_whatever_the_environment(monkeypatch):
+def test_a_whole_pickled_model_is_not_unpickled_whatever_the_environment(monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-    torch.save(cnn(), "whole.pt")
-    with pytest.raises(nt.CheckpointError, match="state_dict"):
-        nt.load("whole.pt", model=cnn())
+    torch.save({"model": cnn(), "extra": NeedsCode()}, "whole.pt")
+    with pytest.raises(nt.CheckpointError, match=r"state_dict.*--trust-pickle"):
+        nt.load("whole.pt")
+    assert os.listdir() == ["whole.pt"]
 
 
 def test_an_oversized_manifest_is_refused():

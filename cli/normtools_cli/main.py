@@ -10,7 +10,19 @@ import click
 
 from normtools import NormToolsError, __version__
 from normtools.errors import brief, printable
-from normtools_cli.commands import apply, completion, diff, drift, fold, freeze, inspect, recalibrate, swap, unfreeze
+from normtools_cli.commands import (
+    apply,
+    completion,
+    diff,
+    drift,
+    fold,
+    freeze,
+    inspect,
+    recalibrate,
+    recipe,
+    swap,
+    unfreeze,
+)
 
 
 class _Group(click.Group):
@@ -49,7 +61,7 @@ def cli(debug: bool) -> None:
     """
 
 
-for module in (inspect, drift, diff, recalibrate, apply, swap, freeze, unfreeze, fold, completion):
+for module in (inspect, drift, diff, recalibrate, apply, swap, freeze, unfreeze, fold, recipe, completion):
     cli.add_command(module.command)
 
 

@@ -75,6 +75,14 @@ class ModelOptions:
     arch: str | None
     factory: str | None
     weights: str | None
+    factory_arg: tuple[str, ...]
+    trust_pickle: bool
+    edits: str | None
+
+    @property
+    def needs_model(self) -> bool:
+        """Whether they ask for more than the file can show by itself."""
+        return bool(self.arch or self.factory or self.factory_arg or self.trust_pickle or self.edits)
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,7 @@ class DataOptions:
     interpolation: str | None
     crop_pct: float | None
     crop_mode: str | None
+    pixel_max: float | None
     no_mask: bool
     device: str
     memory: int | None
@@ -101,6 +110,7 @@ class OutputOptions:
     force: bool
     html: Path | None
     output: str | None = None
+    keep_format: bool = False
 
 
 weights_option = click.option(
@@ -123,9 +133,21 @@ model_options = _group(
     "source",
     ModelOptions,
     click.argument("model", type=click.Path(readable=False)),
-    click.option("--arch", metavar="NAME", help="timm architecture, for a file that names none."),
+    click.option("--arch", metavar="NAME", help="timm name or torchvision:NAME, for a file that names none."),
     click.option("--factory", metavar="MODULE:CALLABLE", help="Your function that builds the model."),
+    click.option("--factory-arg", metavar="KEY=VALUE", multiple=True, help="An argument for --factory. Repeatable."),
     weights_option,
+    click.option(
+        "--trust-pickle",
+        is_flag=True,
+        help="Unpickle a model that was saved whole. This runs any code that the file names, with your rights.",
+    ),
+    click.option(
+        "--edits",
+        metavar="FILE",
+        type=click.Path(readable=False),
+        help="The file that swap or fold wrote, for a checkpoint from later training.",
+    ),
 )
 
 
@@ -139,7 +161,7 @@ def data_options(required: bool = True) -> Decorator:
             type=click.Path(readable=False),
             multiple=True,
             required=required,
-            help="Image folder, tar shards, list or CSV of paths, or an array file. Repeatable for images.",
+            help="Image folder, tar shards, list or CSV of paths, array file or .npy folder. Repeatable for images.",
         ),
         click.option("--max-samples", type=positive, metavar="N", help="Take this many samples, at random."),
         click.option("--batch-size", type=positive, metavar="N", default=32, help="Default: 32."),
@@ -150,6 +172,7 @@ def data_options(required: bool = True) -> Decorator:
         click.option("--interpolation", metavar="NAME", help="Such as bicubic or bilinear, instead of the model's."),
         click.option("--crop-pct", type=float, help="Share of the resized image to keep, instead of the model's."),
         click.option("--crop-mode", type=click.Choice(["center", "squash", "border"]), help="Instead of the model's."),
+        click.option("--pixel-max", type=float, metavar="N", help="White in float and 16-bit images, as in 4095."),
         click.option("--no-mask", is_flag=True, help="Count padding, despite an attention_mask or pixel_mask."),
         device_option,
         click.option("--memory", type=Bytes(), help="For activations, as in 4G. Default: half of what is free."),
@@ -157,14 +180,21 @@ def data_options(required: bool = True) -> Decorator:
     )
 
 
-def output_options(saves: bool = False, required: bool = True) -> Decorator:
+def output_options(saves: bool = False, required: bool = True, keeps_format: bool = False) -> Decorator:
+    """Commands that cannot keep a format take the flag too, to say what to do instead."""
     output = click.option(
         "-o", "--output", type=click.Path(readable=False), required=required, help="File or folder/ to write."
+    )
+    keep_format = click.option(
+        "--keep-format",
+        is_flag=True,
+        hidden=not keeps_format,
+        help="Write a copy of MODEL in which only the changed tensors differ.",
     )
     return _group(
         "out",
         OutputOptions,
-        *([output] if saves else []),
+        *([output, keep_format] if saves else []),
         click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
         click.option(
             "--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write the report as a page."

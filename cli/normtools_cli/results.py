@@ -1,18 +1,18 @@
-"""Check outputs before the work, and deliver them after it."""
+"""Deliver a command's results."""
 
 import json
 import os
 import shlex
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from normtools.errors import CheckpointError
-from normtools.formats.atomic import check_writable, write_text
+from normtools.errors import printable
+from normtools.formats.atomic import write_text
 from normtools.reports.base import Report
 from normtools.reports.calibration import CalibrationReport
+from normtools.reports.saving import SaveReport
 from normtools.reports.surgery import SurgeryReport
 from normtools_cli.options import OutputOptions
 
@@ -20,16 +20,6 @@ Judged = TypeVar("Judged", CalibrationReport, SurgeryReport)
 _WORSE = 3
 _TYPED = click.core.ParameterSource.COMMANDLINE
 _COLOURS = {"BETTER": "green", "SAME": None, "WORSE": "red", "UNKNOWN": "yellow"}
-
-
-def check_outputs(out: OutputOptions, *inputs: str) -> None:
-    paths = [Path(path).expanduser() for path in (out.output, out.html) if path is not None]
-    if out.html and os.path.realpath(out.html) in [os.path.realpath(path) for path in (out.output, *inputs) if path]:
-        raise click.UsageError(f"--html {out.html} would overwrite a model; give the page its own name")
-    for path in paths:
-        if not out.force and path.exists() and not (path.is_dir() and not any(path.iterdir())):
-            raise CheckpointError(f"{path} already exists; add --force to replace it")
-        check_writable(path)
 
 
 def with_command(report: Judged) -> Judged:
@@ -75,10 +65,13 @@ def stop_if_worse(report: CalibrationReport | SurgeryReport, out: OutputOptions,
         raise click.exceptions.Exit(_WORSE)
 
 
-def deliver(report: Report, out: OutputOptions) -> None:
+def deliver(report: Report, out: OutputOptions, saved: SaveReport | None = None) -> None:
     if out.html:
         write_text(out.html.expanduser(), report.to_html())
-    click.echo(json.dumps(report.to_dict(), indent=2) if out.as_json else _coloured(str(report)))
+    if out.as_json:
+        click.echo(json.dumps(report.to_dict() | ({"saved": saved.to_dict()} if saved else {}), indent=2))
+    else:
+        click.echo(_coloured(str(report)) + (f"\n{printable(saved.summary)}" if saved else ""))
     for path in (out.output, out.html):
         if path is not None:
             click.echo(f"Wrote {click.format_filename(path)}", err=True)

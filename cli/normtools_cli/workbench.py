@@ -1,11 +1,15 @@
 """Open what a command works on. Importing this imports torch, so commands do it late."""
 
+import ast
+import inspect
 import os
 import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,8 +17,9 @@ import torch
 import torch.distributed as dist
 
 from normtools.checkpoints.loading import open_model
-from normtools.checkpoints.saving import widen, write
-from normtools.data.array_set import ARRAY_SUFFIXES, arrays
+from normtools.checkpoints.saving import save, widen, write
+from normtools.data.array_files import holds_arrays
+from normtools.data.array_set import arrays
 from normtools.data.image_set import images
 from normtools.data.samples import Samples
 from normtools.data.traits import declared_example
@@ -36,9 +41,21 @@ class Workbench:
         if source.arch and source.factory:
             raise click.UsageError("--arch and --factory both say what the network is; give one of them")
         resolve_device(device)
-        factory = _import(source.factory) if source.factory else None
+        if source.factory_arg and not source.factory:
+            raise click.UsageError("--factory-arg needs --factory")
+        if (source.factory or source.trust_pickle) and os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # For the user's own modules.
+        factory = _factory(source.factory, source.factory_arg) if source.factory else None
+        self._source = source.model
         self.loaded = open_model(
-            source.model, arch=source.arch, model=None, factory=factory, weights=source.weights, lenient=inspecting
+            source.model,
+            arch=source.arch,
+            model=None,
+            factory=factory,
+            weights=source.weights,
+            trust_pickle=source.trust_pickle,
+            edits=source.edits,
+            lenient=inspecting,
         )
         self.model = self.loaded.model
         self._dtypes = {} if inspecting else widen(self.model)
@@ -46,12 +63,12 @@ class Workbench:
     def dataset(self, options: DataOptions, paths: tuple[str, ...], max_samples: int | None) -> Samples:
         shard = (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
         given = asdict(options)
-        common: dict[str, Any] = {name: given[name] for name in ("seed", "batch_size", "mean", "std")} | {
+        common: dict[str, Any] = {name: given[name] for name in ("seed", "batch_size", "mean", "std", "pixel_max")} | {
             "shard": shard,
             "max_samples": max_samples,
         }
         geometry = {name: given[name] for name in _IMAGE_OPTIONS if given[name] is not None}
-        if any(path.lower().endswith(ARRAY_SUFFIXES) for path in paths):
+        if any(holds_arrays(Path(path).expanduser()) for path in paths):
             if len(paths) > 1 or geometry:
                 raise click.UsageError(
                     "an array file stands alone and is not resized; leave out other data and the image size options"
@@ -59,7 +76,11 @@ class Workbench:
             return arrays(paths[0], self.model, **common)
         dataset = images(paths, self.model, progress=_progress(options), **common, **geometry)
         if geometry or options.mean or options.std:  # The saved statistics belong to these settings.
-            set_description(self.model, description_of(self.model)._replace(preprocessing=dataset.preprocessing))
+            old = description_of(self.model)
+            settings = replace(
+                dataset.preprocessing, processor=old.preprocessing.processor if old.preprocessing else None
+            )
+            set_description(self.model, old._replace(preprocessing=settings))
         return dataset
 
     def require_layers(self, layers: Patterns, verb: str, frozen: bool = True) -> None:
@@ -86,9 +107,12 @@ class Workbench:
         return example
 
     def finish(self, report: Report, out: OutputOptions, stats_only: bool = False) -> None:
-        if out.output is not None:
+        saved = None
+        if out.output is not None and out.keep_format:
+            saved = save(self.model, out.output, like=self._source, weights=self.loaded.weights)
+        elif out.output is not None:
             write(self.model, out.output, stats_only, self._dtypes)
-        deliver(report, out)
+        deliver(report, out, saved)
 
 
 def _progress(options: DataOptions) -> bool:
@@ -96,16 +120,32 @@ def _progress(options: DataOptions) -> bool:
     return shown and os.environ.get("RANK", "0") == "0"
 
 
-def _import(spec: str) -> Any:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+def _factory(spec: str, arguments: tuple[str, ...]) -> Any:
     try:
         factory = pkgutil.resolve_name(spec)
     except (ImportError, AttributeError, ValueError) as error:
         raise ArgumentError(f"cannot import {spec} ({brief(error)}); write --factory package.module:callable") from None
     if not callable(factory):
         raise ArgumentError(f"{spec} is not callable; write --factory package.module:callable")
-    return factory
+    values = dict(map(_argument, arguments))
+    try:
+        inspect.signature(factory).bind(**values)
+    except TypeError as error:
+        raise ArgumentError(f"cannot call {spec}: {error}; give its arguments as --factory-arg KEY=VALUE") from None
+    except ValueError:  # It has no signature to check against.
+        pass
+    return partial(factory, **values)
+
+
+def _argument(text: str) -> tuple[str, object]:
+    """The value is a Python literal, JSON's true, false or null, or else text."""
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip().isidentifier()):
+        raise click.UsageError(f"--factory-arg {text} is not KEY=VALUE, as in num_classes=10")
+    try:
+        return key.strip(), ast.literal_eval(value.strip())
+    except (ValueError, SyntaxError, TypeError):
+        return key.strip(), {"true": True, "false": False, "null": None}.get(value, value)
 
 
 @contextmanager

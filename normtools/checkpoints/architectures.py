@@ -1,4 +1,4 @@
-"""Build a network from a name in timm's or transformers' own registry. Nothing from a file is imported."""
+"""Build a network from a name in its library's own registry. Nothing from a file is imported."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from normtools.checkpoints import torchvision_models
 from normtools.checkpoints.weights import State, find_tensor
 from normtools.data.traits import for_channels, timm_config
 from normtools.errors import CheckpointError, NormToolsError, brief, some, warn
 from normtools.formats.config import Description
 from normtools.formats.keys import COUNTER
 from normtools.formats.manifest import Architecture
+from normtools.layers.config_edits import with_edits
 from normtools.layers.process import same_random_state
 
 # Settings that would make a library read other files, or fetch and run code.
@@ -27,6 +29,8 @@ def build(description: Description, architecture: Architecture) -> nn.Module:
         with same_random_state():
             if architecture.library == "timm":
                 return _build_timm(description, architecture)
+            if architecture.library == "torchvision":
+                return torchvision_models.build_torchvision(architecture)
             cls, config = _transformers_parts(architecture)
             model: nn.Module = cls.from_config(config) if architecture.name == "AutoModel" else cls(config)
             return model
@@ -49,6 +53,14 @@ def _build_timm(description: Description, architecture: Architecture) -> nn.Modu
         overlay = {key: value for key, value in asdict(settings).items() if value is not None and key != "processor"}
     model: nn.Module = timm.create_model(name, pretrained_cfg_overlay=overlay, **_safe(architecture.args))
     return model
+
+
+def named(arch: str) -> Description:
+    """What `arch=` means."""
+    if not arch.startswith(torchvision_models.PREFIX):
+        return Description(Architecture("timm", arch))
+    name = arch.removeprefix(torchvision_models.PREFIX).lower()
+    return Description(Architecture("torchvision", name), torchvision_models.preprocessing(name))
 
 
 def _suggestion(name: str) -> str:
@@ -75,10 +87,13 @@ def timm_pretrained(name: str) -> nn.Module:
     return model
 
 
-def sized_for(description: Description, architecture: Architecture, state: State) -> Description:
-    """Take a timm model's head size and input channels from its weights."""
+def sized_for(description: Description, architecture: Architecture, state: State) -> tuple[Architecture, Description]:
+    """Take the head size from the weights, and a timm model's input channels too."""
+    if architecture.library == "torchvision":
+        with same_random_state():
+            architecture = torchvision_models.fitted_to(architecture, state)
     if architecture.library != "timm":
-        return description._replace(architecture=architecture)
+        return architecture, description._replace(architecture=architecture)
     args = {key: value for key, value in architecture.args.items() if key != "in_chans"}
     default = skeleton(Description(), replace(architecture, args={k: v for k, v in args.items() if k != "num_classes"}))
     config, shapes = timm_config(default), {key: tensor.shape for key, tensor in default.state_dict().items()}
@@ -97,7 +112,8 @@ def sized_for(description: Description, architecture: Architecture, state: State
         args["in_chans"] = channels
         if settings and settings.input_size:
             settings = for_channels(replace(settings, input_size=(channels, *settings.input_size[1:])))
-    return description._replace(architecture=replace(architecture, args=args), preprocessing=settings)
+    architecture = replace(architecture, args=args)
+    return architecture, description._replace(architecture=architecture, preprocessing=settings)
 
 
 def skeleton(description: Description, architecture: Architecture) -> nn.Module:
@@ -138,6 +154,7 @@ def from_published(architecture: Architecture, state: State, source: object) -> 
         log.set_verbosity(verbosity)
         if bars:
             log.enable_progress_bar()
+    model.name_or_path = model.config.name_or_path = ""  # Not "None", which would be looked up on the hub.
     if wrong := sorted(entry[0] for entry in info["mismatched_keys"]):
         raise CheckpointError(
             f"{source} does not fit its config.json: {some(wrong)} have other shapes; use the matching config"
@@ -152,7 +169,7 @@ def _transformers_parts(architecture: Architecture) -> tuple[Any, Any]:
         import transformers
     except ImportError:
         raise CheckpointError("this is a transformers model; install that library: pip install transformers") from None
-    args = _safe(architecture.args)
+    args = _safe(with_edits(architecture.args, None))
     cls = getattr(transformers, architecture.name, None) if architecture.name.isidentifier() else None
     known = architecture.name == "AutoModel" or (
         isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)

@@ -10,14 +10,17 @@ from torch import nn
 from normtools.checkpoints.architectures import sized_for, skeleton
 from normtools.checkpoints.replaying import replay
 from normtools.checkpoints.weights import State, plain_keys
-from normtools.data.traits import class_names, image_processor, is_transformers, preprocessing_of, timm_config
+from normtools.data.processors import processor_config
+from normtools.data.traits import class_names, image_processor, preprocessing_of, timm_config
 from normtools.errors import NormToolsError
 from normtools.formats.config import Description
 from normtools.formats.manifest import Architecture, Manifest, Preprocessing, version_for
+from normtools.layers.catalog import has_own_forward
+from normtools.layers.config_edits import with_edits
 from normtools.layers.history import all_edits, description_of
 from normtools.layers.records import record
 from normtools.layers.state import transaction
-from normtools.layers.walk import norms, unwrap, walk
+from normtools.layers.walk import is_transformers, norms, unwrap, walk
 
 # Settings that do not change what the network computes in eval mode.
 _IRRELEVANT = re.compile(
@@ -27,13 +30,11 @@ _IDLE_IN_EVAL = re.compile(r"Identity|\w*Drop(out|Path|Block)\w*")
 
 
 def manifest_of(model: nn.Module, state: State) -> Manifest:
-    processor = image_processor(model)
-    own = preprocessing_of(model)
-    settings = (
-        Preprocessing(processor=json.loads(processor.to_json_string()))
-        if processor and not (own and own.input_size)
-        else own
-    )
+    settings = preprocessing_of(model)
+    if settings and settings.input_size:
+        settings = replace(settings, processor=processor_config(model, settings) if is_transformers(model) else None)
+    elif processor := image_processor(model):
+        settings = Preprocessing(processor=json.loads(processor.to_json_string()))
     manifest = Manifest(
         version_for(edits := all_edits(model)),
         preprocessing=settings,
@@ -43,22 +44,26 @@ def manifest_of(model: nn.Module, state: State) -> Manifest:
     )
     for guess in _guesses(unwrap(model)):
         try:
-            description = sized_for(Description(guess, settings), guess, state)
-            rebuilt = skeleton(description, description.architecture or guess)
+            architecture, description = sized_for(Description(guess, settings), guess, state)
+            rebuilt = skeleton(description, architecture)
             with transaction(rebuilt) as changes:
                 replay(changes, rebuilt, manifest, momentum=True)
         except NormToolsError:
             continue
         if _same_network(rebuilt, model, state):
-            return replace(manifest, architecture=description.architecture)
+            return replace(manifest, version=version_for(edits, architecture), architecture=architecture)
     return manifest
+
+
+def transformers_architecture(model: Any) -> Architecture:
+    config = with_edits(json.loads(model.config.to_json_string(use_diff=False)), None)
+    config.pop("_name_or_path", None)
+    return Architecture("transformers", type(model).__name__, config)
 
 
 def _guesses(model: Any) -> list[Architecture]:
     if is_transformers(model):
-        config = json.loads(model.config.to_json_string(use_diff=False))
-        config.pop("_name_or_path", None)
-        return [Architecture("transformers", type(model).__name__, config)]
+        return [transformers_architecture(model)]
     guesses = [known] if (known := description_of(model).architecture) else []
     if name := timm_config(model).get("architecture"):
         args = {}
@@ -86,7 +91,7 @@ def _same_network(rebuilt: nn.Module, model: nn.Module, state: State) -> bool:
 
 
 def _same_module(rebuilt: nn.Module, real: nn.Module) -> bool:
-    if type(rebuilt) is not type(real) or "forward" in vars(real).keys() - vars(rebuilt).keys():
+    if type(rebuilt) is not type(real) or (has_own_forward(real) and not has_own_forward(rebuilt)):
         return False
     names = [name for name in vars(rebuilt) if not name.startswith("_") and not _IRRELEVANT.fullmatch(name)]
     return all(_setting(vars(rebuilt)[name]) == _setting(vars(real).get(name)) for name in names)

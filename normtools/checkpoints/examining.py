@@ -1,17 +1,18 @@
-"""`inspect` and `diff`, for models and files alike. Safetensors files are read without importing torch."""
+"""`inspect` and `diff`, for models and files alike. Files are read without importing torch."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from normtools.errors import CheckpointError
 from normtools.formats.checkpoint import open_checkpoint
-from normtools.formats.config import Description
+from normtools.formats.keys import by_module
 from normtools.formats.locate import Source, locate
-from normtools.formats.manifest import Manifest
-from normtools.inspection.files import Tensors, inspect_tensors, norms_in_file
+from normtools.inspection.files import Contents, inspect_contents, norms_in_file
 from normtools.inspection.findings import StoredNorm, finding, missing_buffers
 from normtools.reports.inspection import InspectionReport
 
@@ -33,12 +34,14 @@ def inspect(
     arch: str | None = None,
     factory: Factory | None = None,
     weights: str | None = None,
+    trust_pickle: bool = False,
+    edits: Source | None = None,
 ) -> InspectionReport:
     """List the norm layers of a model or checkpoint, and what is wrong with them. Nothing is changed.
 
     Args:
         example: One batch. The model then runs once, and every norm is probed for what it really does.
-        arch: Like `factory` and `weights`, as for `load`. With an architecture, a file is checked against it.
+        arch: Like the options after it, as for `load`. With any but `weights`, the file is loaded and checked.
 
     Example:
         >>> report = nt.inspect(model, example=torch.randn(8, 3, 32, 32))
@@ -49,12 +52,22 @@ def inspect(
         from normtools.inspection.modules import inspect_module
 
         return inspect_module(model_or_path, example, forward, device)
-    path = locate(model_or_path) if example is None and arch is None and factory is None else None
+    loads = trust_pickle or any(option is not None for option in (example, arch, factory, edits))
+    path = None if loads else locate(model_or_path)
     if path is not None:
-        return inspect_tensors(os.fspath(model_or_path), *_contents(path, weights))
+        return inspect_contents(os.fspath(model_or_path), _contents(path, weights))
     from normtools.checkpoints.loading import open_model
 
-    loaded = open_model(model_or_path, arch=arch, model=None, factory=factory, weights=weights, lenient=True)
+    loaded = open_model(
+        model_or_path,
+        arch=arch,
+        model=None,
+        factory=factory,
+        weights=weights,
+        trust_pickle=trust_pickle,
+        edits=edits,
+        lenient=True,
+    )
     return inspect_loaded(model_or_path, loaded, example, forward, device)
 
 
@@ -90,30 +103,91 @@ def diff(before: nn.Module | Source, after: nn.Module | Source, *, weights: str 
     """
     from normtools.inspection.comparison import compare
 
-    (name_a, norms_a), (name_b, norms_b) = _norms(before, weights), _norms(after, weights)
-    return compare((name_a, name_b), norms_a, norms_b)
+    sides = [_side(before, weights), _side(after, weights)]
+    first, second = ({norm.info.name for norm in side.norms} for side in sides)
+    if first - second and second - first:
+        sides = _under_one_naming(sides)
+    a, b = sides
+    return compare((a.name, b.name), _without_lookalikes(a, b), _without_lookalikes(b, a))
 
 
-def _norms(subject: nn.Module | Source, weights: str | None) -> tuple[str, list[StoredNorm]]:
+class _Side(NamedTuple):
+    """`others` are the layers with tensors that are known to be no norms."""
+
+    name: str
+    norms: list[StoredNorm]
+    others: set[str]
+    subject: nn.Module | Contents
+
+
+def _side(subject: nn.Module | Source, weights: str | None) -> _Side:
     name = os.fspath(subject) if isinstance(subject, (str, os.PathLike)) else type(subject).__name__
     if isinstance(subject, (str, os.PathLike)):
         if path := locate(subject):
-            return name, norms_in_file(*_contents(path, weights))
+            contents = _contents(path, weights)
+            found = norms_in_file(contents)
+            return _Side(name, found, _others(by_module(contents.weights.tensors), found), contents)
         from normtools.checkpoints.loading import load
 
         subject = load(subject)
     from normtools.inspection.modules import describe
-    from normtools.layers.walk import norms
+    from normtools.layers.walk import norms, walk
 
-    return name, [describe(norm) for norm in norms(subject)]
+    found = [describe(norm) for norm in norms(subject)]
+    paths = [path for path, module in walk(subject) if list(module.parameters(recurse=False))]
+    return _Side(name, found, _others(paths, found), subject)
 
 
-def _contents(path: Path, weights: str | None) -> tuple[Tensors, Manifest | None, Description]:
+def _others(paths: Iterable[str], norms: list[StoredNorm]) -> set[str]:
+    return set(paths) - {name for norm in norms for name in (norm.info.name, *norm.info.aliases)}
+
+
+def _without_lookalikes(side: _Side, other: _Side) -> list[StoredNorm]:
+    """Bare keys make a norm of any lone vector. The other side may know better."""
+    return [norm for norm in side.norms if norm.info.kind != "unknown" or norm.info.name not in other.others]
+
+
+def _under_one_naming(sides: list[_Side]) -> list[_Side]:
+    """A transformers model has other paths in a published file than in memory."""
+    published = next(filter(None, (_published_paths(side.subject) for side in sides)), {})
+    own = {path: name for name, path in published.items()}
+    renamed = []
+    for side in sides:
+        names = {norm.info.name for norm in side.norms}
+        if len(names & own.keys()) > len(names & published.keys()):
+            norms = [n._replace(info=replace(n.info, name=own.get(n.info.name, n.info.name))) for n in side.norms]
+            side = side._replace(norms=norms)
+        renamed.append(side)
+    return renamed
+
+
+def _published_paths(subject: nn.Module | Contents) -> dict[str, str]:
+    if isinstance(subject, Contents):
+        architecture = subject.description.architecture
+        if subject.manifest and subject.manifest.published:
+            return subject.manifest.published
+        if architecture is None or architecture.library != "transformers":
+            return {}
+        from normtools.checkpoints.architectures import skeleton
+
+        try:
+            subject = skeleton(subject.description, architecture)
+        except CheckpointError:  # Without the library, the keys are all that there is to go by.
+            return {}
+    from normtools.checkpoints.published import published_paths
+
+    return published_paths(subject)
+
+
+def _contents(path: Path, weights: str | None) -> Contents:
     checkpoint = open_checkpoint(path)
-    tensors = checkpoint.tensors
-    if tensors is None:
-        from normtools.checkpoints.weights import read_state
-        from normtools.layers.records import stored
-
-        tensors = {key: stored(tensor) for key, tensor in read_state(checkpoint, weights).items()}
-    return tensors, checkpoint.manifest, checkpoint.describe()
+    contents = Contents(
+        checkpoint.weights(weights if checkpoint.is_torch else None), checkpoint.manifest, checkpoint.describe()
+    )
+    manifest = contents.manifest
+    if manifest and contents.description.architecture and not manifest.published:
+        stored = by_module(contents.weights.tensors)
+        if any(norm.name not in stored for norm in manifest.norms):  # A Trainer saves under the published keys.
+            paths = {name: path for name, path in _published_paths(contents).items() if path in stored}
+            return contents._replace(manifest=replace(manifest, published=paths))
+    return contents

@@ -7,25 +7,40 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normtools.checkpoints.architectures import build, from_published, sized_for, timm_pretrained
+from normtools.checkpoints.architectures import build, from_published, named, sized_for, timm_pretrained
+from normtools.checkpoints.describing import transformers_architecture
+from normtools.checkpoints.published import under_own_keys
 from normtools.checkpoints.replaying import replay
-from normtools.checkpoints.weights import State, fit_state, read_state
+from normtools.checkpoints.unpickled import TRUST, unpickled_module
+from normtools.checkpoints.weights import IF_EDITED, State, fit_keys, plain_keys, plain_state, read_state, remedy_for
 from normtools.errors import ArgumentError, CheckpointError, brief, some, warn
-from normtools.formats.checkpoint import Checkpoint, open_checkpoint
+from normtools.formats.checkpoint import open_checkpoint, open_edits
 from normtools.formats.config import Description
-from normtools.formats.keys import STATISTICS
+from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Architecture, Manifest
+from normtools.formats.state_dicts import Weights
 from normtools.layers.history import set_description
 from normtools.layers.state import transaction
-from normtools.layers.walk import require_eager
+from normtools.layers.walk import is_transformers, network_inside, require_eager, require_network, unwrap
 
 Factory = Callable[[], nn.Module]
+_CHECK = "check --arch, --factory or model="
 
 
 class Loaded(NamedTuple):
+    """`weights` names the set that was taken, if the source is a file."""
+
     model: nn.Module
     missing_statistics: list[str]
+    weights: str | None = None
+
+
+class _Contents(NamedTuple):
+    state: State
+    manifest: Manifest | None
+    description: Description
+    weights: Weights | None = None
 
 
 def load(
@@ -35,6 +50,8 @@ def load(
     model: nn.Module | None = None,
     factory: Factory | None = None,
     weights: str | None = None,
+    trust_pickle: bool = False,
+    edits: Source | None = None,
 ) -> nn.Module:
     """Return the model in a checkpoint, with any saved edits replayed. Every tensor must be in the file.
 
@@ -42,16 +59,21 @@ def load(
 
     Args:
         source: A safetensors or torch file, a model folder, a hub id, or the name of a pretrained timm model.
-        arch: A timm architecture, for a file that names none. Head size and input channels come from the weights.
+        arch: A timm architecture or `torchvision:NAME`, for a file that names none. The head size comes from
+            the weights.
         model: Load into this model instead. It keeps its device, dtype and mode, and is unchanged after an error.
-        factory: A function that builds the model, for architectures that timm does not have.
+        factory: A function that builds the model, for any other architecture.
         weights: Which state dict of a training checkpoint to take: `ema`, `model`, or its key.
+        trust_pickle: Unpickle a module that was saved whole. That runs whatever code the file names.
+        edits: A file that `save` wrote after a swap or fold, for a checkpoint from later training.
 
     Example:
         >>> nt.save(model, "model.safetensors")
         >>> model = nt.load("model.safetensors", model=model)
     """
-    return open_model(source, arch=arch, model=model, factory=factory, weights=weights).model
+    return open_model(
+        source, arch=arch, model=model, factory=factory, weights=weights, trust_pickle=trust_pickle, edits=edits
+    ).model
 
 
 def open_model(
@@ -61,87 +83,132 @@ def open_model(
     model: nn.Module | None,
     factory: Factory | None,
     weights: str | None,
+    trust_pickle: bool,
+    edits: Source | None,
     lenient: bool = False,
 ) -> Loaded:
     """`lenient` reports missing running statistics instead of refusing them."""
-    if sum(option is not None for option in (arch, model, factory)) > 1:
+    given = sum(option is not None for option in (arch, model, factory))
+    if given > 1:
         raise ArgumentError("arch, model and factory each say what the network is; give only one")
+    if not isinstance(trust_pickle, bool):
+        raise ArgumentError(f"trust_pickle is {trust_pickle!r}; give True or False")
     path = locate(source)
     if path is None:
         pretrained = timm_pretrained(os.fspath(source)).eval()
-        if arch is None and model is None and factory is None:
+        if not given and edits is None:
             return Loaded(pretrained, [])
-        state, manifest, description = pretrained.state_dict(), None, Description()
+        contents = _Contents(pretrained.state_dict(), None, Description())
     else:
         checkpoint = open_checkpoint(path)
-        manifest = checkpoint.manifest
-        if manifest and manifest.content == "statistics":
+        if checkpoint.manifest and checkpoint.manifest.content == "statistics":
             raise CheckpointError(
                 f"{source} holds only statistics; add them to their model with 'normtools apply' or nt.apply"
             )
-        state, description = (
-            read_state(checkpoint, weights),
-            _description(checkpoint, model is None and factory is None),
-        )
+        chosen = checkpoint.weights(weights)
+        if chosen.modules and trust_pickle and not given:
+            return Loaded(_network(unpickled_module(path, chosen)).eval(), [], chosen.name)
+        # A config.json that happens to lie beside the file says nothing about a model that the caller builds.
+        described = checkpoint.manifest or (model is None and factory is None)
+        description = checkpoint.describe() if described else Description()
+        contents = _Contents(read_state(checkpoint, chosen), checkpoint.manifest_for(chosen), description, chosen)
+    if edits is not None:
+        contents = _with_edits(contents, open_edits(edits)[0])
 
     if model is not None:
-        require_eager(model)
-        missing = _fill(model, state, manifest, source, built=False, lenient=lenient)
-    else:
-        description = description if factory else _settle_architecture(description, arch, state, source)
-        architecture = None if factory else description.architecture
-        if architecture and architecture.library == "transformers" and manifest is None:
-            model, missing = from_published(architecture, state, source)
-            _require_complete(missing, source, lenient)
-        else:
-            model = build(description, architecture) if architecture else _from_factory(factory)
-            missing = _fill(model, state, manifest, source, built=True, lenient=lenient)
-        if arch and architecture and architecture.args.get("num_classes") == 0:
-            warn(f"{source} has no classifier, so the model is built without one and returns features")
+        missing = _fill(_network(model), contents, source, built=False, lenient=lenient)
+    elif factory is not None:
+        model = _from_factory(factory)
+        missing = _fill(model, contents, source, built=True, lenient=lenient)
         model.eval()
-    if any(description):
-        set_description(model, description)
-    return Loaded(model, missing)
+    else:
+        architecture, description = _settle_architecture(contents, arch, source)
+        contents = contents._replace(description=description)
+        model, missing = _build(architecture, contents, source, lenient)
+        if arch:
+            _warn_of_guesses(architecture, source)
+    if any(contents.description):
+        set_description(model, contents.description)
+    return Loaded(model, missing, contents.weights and contents.weights.name)
 
 
-def _description(checkpoint: Checkpoint, needed: bool) -> Description:
-    """A config.json that happens to lie beside the file says nothing about a model that the runner built."""
-    return checkpoint.describe() if needed or checkpoint.manifest else Description()
+def _with_edits(contents: _Contents, manifest: Manifest) -> _Contents:
+    """The edited file also says what the network is, unless the checkpoint does."""
+    architecture, preprocessing, labels = contents.description
+    description = Description(architecture or manifest.architecture, preprocessing or manifest.preprocessing, labels)
+    return contents._replace(manifest=manifest, description=description)
 
 
-def _settle_architecture(description: Description, arch: str | None, state: State, source: Source) -> Description:
+def _settle_architecture(contents: _Contents, arch: str | None, source: Source) -> tuple[Architecture, Description]:
+    description = contents.description
     known = description.architecture
-    if arch is not None and (known is None or known.name.split(".")[0] != arch):
-        description = Description(Architecture("timm", arch))
+    if arch is not None and (known is None or arch != _short_name(known)):
+        description = named(arch)
     if description.architecture is None:
+        pickled = contents.weights and contents.weights.modules.get("")
+        if pickled:
+            raise CheckpointError(
+                f"{source} holds a pickled {pickled.cls.name}, which needs its code to run; build the network with "
+                f"--arch, --factory or model= to take only its state_dict. Or {TRUST}"
+            )
         raise CheckpointError(
-            f"{source} does not say what network it belongs to; give --arch NAME or --factory module:callable "
-            "(arch= or model= in Python)"
+            f"{source} does not say what network it belongs to; give --arch NAME, --arch torchvision:NAME or "
+            "--factory module:callable (arch= or model= in Python)"
         )
-    return sized_for(description, description.architecture, state)
+    return sized_for(description, description.architecture, contents.state)
 
 
-def _from_factory(factory: Factory | None) -> nn.Module:
-    model = factory() if factory else None
+def _warn_of_guesses(architecture: Architecture, source: Source) -> None:
+    if architecture.args.get("num_classes") == 0:
+        warn(f"{source} has no classifier, so the model is built without one and returns features")
+    if architecture.args.get("transform_input"):
+        warn(f"{architecture.name} gets transform_input=True, as its published weights do; otherwise use --factory")
+
+
+def _short_name(architecture: Architecture) -> str:
+    name = architecture.name.split(".")[0]
+    return f"torchvision:{name}" if architecture.library == "torchvision" else name
+
+
+def _build(
+    architecture: Architecture, contents: _Contents, source: Source, lenient: bool
+) -> tuple[nn.Module, list[str]]:
+    if architecture.library == "transformers" and contents.manifest is None:
+        model, missing = from_published(architecture, contents.state, source)
+        _require_complete(missing, source, lenient)
+    else:
+        model = build(contents.description, architecture)
+        missing = _fill(model, contents, source, built=True, lenient=lenient)
+    return model.eval(), missing
+
+
+def _from_factory(factory: Factory) -> nn.Module:
+    model: object = factory()
     if not isinstance(model, nn.Module):
-        raise ArgumentError(f"the factory returned {type(model).__name__}; make it return a torch.nn.Module")
+        remedy = network_inside(model) or "make it return a torch.nn.Module"
+        raise ArgumentError(f"the factory returned {type(model).__name__}; {remedy}")
+    return _network(model)
+
+
+def _network(model: nn.Module) -> nn.Module:
     require_eager(model)
+    require_network(model)
     return model
 
 
-def _fill(
-    model: nn.Module, state: State, manifest: Manifest | None, source: Source, *, built: bool, lenient: bool
-) -> list[str]:
+def _fill(model: nn.Module, contents: _Contents, source: Source, *, built: bool, lenient: bool) -> list[str]:
     with transaction(model) as changes:
-        if manifest:
-            replay(changes, model, manifest, momentum=built)
-        fitted, missing = fit_state(state, model, source)
+        if contents.manifest:
+            replay(changes, model, contents.manifest, momentum=built)
+        plain = plain_state(model)
+        state = _converted(model, plain, contents, source)
+        keys, missing, unused = fit_keys(state, plain, source, _CHECK)
         _require_complete(missing, source, lenient)
-        own = {
-            key: t
-            for key, t in model.state_dict(keep_vars=True).items()
-            if key in fitted and not nn.parameter.is_lazy(t)
-        }
+        if unused:
+            warn(f"took the model's tensors from {source}, and left {some(unused)}")
+        names = plain_keys(model, model.state_dict(keep_vars=True))
+        fitted = {key: state[keys[name]] for key, name in names.items() if name in keys}
+        own = {key: plain[names[key]] for key in fitted if not nn.parameter.is_lazy(plain[names[key]])}
         if hollow := [key for key, tensor in own.items() if tensor.is_meta or fitted[key].is_meta]:
             raise CheckpointError(f"{hollow[0]} is on the meta device, which holds no values; use a real device")
         if built:
@@ -153,21 +220,35 @@ def _fill(
             with torch.inference_mode(any(tensor.is_inference() for tensor in own.values())), torch.no_grad():
                 model.load_state_dict(fitted, strict=False)
         except RuntimeError as error:
-            raise CheckpointError(
-                f"{source} does not fit the model ({brief(error)}); check --arch, --factory or model="
-            ) from None
+            raise CheckpointError(f"{source} does not fit the model ({brief(error)}); {_CHECK}") from None
     return missing
+
+
+def _converted(model: nn.Module, own: State, contents: _Contents, source: Source) -> State:
+    """The file's tensors as a transformers model names them. Its library also splits and joins some."""
+    if not is_transformers(model):
+        return contents.state
+    state = under_own_keys(model, contents.state)
+    lacking = any(key not in state and not key.endswith((*STATISTICS, COUNTER)) for key in own)
+    spare = any(key not in own and not key.endswith(COUNTER) for key in state)
+    if not (lacking and spare) or (contents.manifest and contents.manifest.changes_tensors):
+        return state
+    try:
+        converted, missing = from_published(transformers_architecture(unwrap(model)), contents.state, source)
+    except CheckpointError:
+        return state
+    return state if missing else plain_state(converted)
 
 
 def _require_complete(missing: list[str], source: Source, lenient: bool) -> None:
     if others := [key for key in missing if not key.endswith(STATISTICS)]:
         raise CheckpointError(
-            f"{source} does not fit the model: it lacks {some(others)}; check --arch, --factory or model="
+            f"{source} does not fit the model: it lacks {some(others)}; {remedy_for(missing, _CHECK)}"
         )
     if missing and not lenient:
         raise CheckpointError(
-            f"{source} lacks running statistics ({some(missing, 2)}); save state_dict() rather than the parameters, "
-            "or load it with load_state_dict(strict=False) and recalibrate"
+            f"{source} lacks running statistics ({some(missing, 2)}); {IF_EDITED}. "
+            "If only parameters were saved, save state_dict(), or load it with strict=False and recalibrate"
         )
 
 

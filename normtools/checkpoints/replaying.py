@@ -1,12 +1,16 @@
 """Bring a model's structure and norm settings to what a manifest describes."""
 
+from collections import Counter
 from dataclasses import replace
 
 from torch import nn
 
 from normtools.errors import CheckpointError
+from normtools.formats import classes
+from normtools.formats.keys import join, unwrapped
 from normtools.formats.manifest import Edit, Manifest
 from normtools.layers import catalog, history
+from normtools.layers.config_edits import note_edits
 from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm, norms, unwrap, walk
 from normtools.surgery.inplace import switch_off
@@ -18,6 +22,7 @@ _REMEDY = "pass the architecture that it was saved from, without edits of its ow
 
 def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, momentum: bool) -> None:
     """`momentum` also restores that training setting, which a runner's own model may have chosen anew."""
+    manifest = _under_own_paths(model, manifest)
     chains: dict[str, list[Edit]] = {}
     for edit in manifest.edits:
         chains.setdefault(edit.layer, []).append(replace(edit, layer=""))
@@ -36,20 +41,56 @@ def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, moment
     for record in manifest.norms:
         if (norm := found.get(record.name)) is None:
             continue  # A class that was registered only in the process that saved it; its keys are still checked.
-        groups = catalog.groups_of(norm.module, norm.entry)
+        groups = classes.groups_of(norm.module, norm.entry)
         kinds = {norm.entry.kind, record.kind}
-        if (len(kinds) > 1 and kinds != set(catalog.BATCH_KINDS)) or groups != record.groups:
+        if (len(kinds) > 1 and kinds != set(classes.BATCH_KINDS)) or groups != record.groups:
             saved, built = (
                 f"{k} norm{f' with {g} groups' if g else ''}"
                 for k, g in ((record.kind, record.groups), (norm.entry.kind, groups))
             )
             raise CheckpointError(f"{record.name} was saved as a {saved}, but the model has a {built}; {_REMEDY}")
-        if record.eps not in (None, norm.eps) and (attribute := catalog.eps_attribute(norm.module, norm.entry)):
+        if record.eps not in (None, norm.eps) and (attribute := classes.eps_attribute(norm.module, norm.entry)):
             setattr(norm.module, attribute, record.eps)
         if momentum and isinstance(vars(norm.module).get("momentum", ""), (int, float, type(None))):
             vars(norm.module)["momentum"] = record.momentum
         if record.recalibrated:
             history.mark_recalibrated(norm.module)
+    note_edits(model)
+
+
+def same_structure(model: nn.Module, manifest: Manifest) -> bool:
+    """Whether the model has the manifest's edits, and its norms the same settings."""
+    manifest = _under_own_paths(model, manifest)
+    found = {name: norm for norm in norms(model) for name in norm.names}
+    for record in manifest.norms:
+        if norm := found.get(record.name):
+            same_kind = norm.entry.kind == record.kind and classes.groups_of(norm.module, norm.entry) == record.groups
+            if not same_kind or record.eps not in (None, norm.eps):
+                return False
+    return Counter(history.all_edits(model)) == Counter(manifest.edits)
+
+
+def _under_own_paths(model: nn.Module, manifest: Manifest) -> Manifest:
+    """The saved network may have been inside a wrapper or a trainer's module, or the model may be so now."""
+    names = {record.name for record in manifest.norms} | {edit.layer for edit in manifest.edits}
+    paths = {path for path, _ in walk(model)}
+    if names <= paths:
+        return manifest
+    bare = {name: unwrapped(name) for name in names}
+    parts = min(bare.values()).split(".")
+    choices = [{name: join(path, short) for name, short in bare.items()} for path in sorted(paths)]
+    for outer in (".".join(parts[:cut]) + "." for cut in range(1, len(parts))):
+        if all(short.startswith(outer) for short in bare.values()):
+            choices.append({name: short.removeprefix(outer) for name, short in bare.items()})
+    fitting = [choice for choice in choices if paths.issuperset(choice.values())]
+    if len(fitting) != 1 and bare not in fitting:
+        return manifest
+    own = bare if bare in fitting else fitting[0]
+    return replace(
+        manifest,
+        norms=tuple(replace(record, name=own[record.name]) for record in manifest.norms),
+        edits=tuple(replace(edit, layer=own[edit.layer]) for edit in manifest.edits),
+    )
 
 
 def _step(changes: Transaction, model: nn.Module, name: str, module: nn.Module, edit: Edit) -> nn.Module:
@@ -61,7 +102,7 @@ def _step(changes: Transaction, model: nn.Module, name: str, module: nn.Module, 
         switch_off(module)
         return module
     entry = catalog.lookup(module)
-    kinds = catalog.PER_SAMPLE_KINDS if edit.to == "batch" else catalog.BATCH_KINDS
+    kinds = classes.PER_SAMPLE_KINDS if edit.to == "batch" else classes.BATCH_KINDS
     editable = entry and entry.kind in kinds and entry.trusted and module is not unwrap(model)
     if entry is None or not editable or edit.op in ("add_bias", "out_of_place"):
         raise CheckpointError(

@@ -1,9 +1,8 @@
 """Save a model as a plain safetensors file with one manifest entry."""
 
 import json
-import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,32 +11,52 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from normtools.checkpoints.describing import manifest_of
+from normtools.checkpoints.folders import config_files
+from normtools.checkpoints.published import as_published, published_paths
 from normtools.checkpoints.statistics import statistics_file
-from normtools.checkpoints.weights import State, plain_keys
-from normtools.data.traits import is_transformers
-from normtools.errors import CheckpointError, ModelError, warn
+from normtools.checkpoints.weights import State, cast_for_file, plain_state
+from normtools.checkpoints.writing_back import write_back
+from normtools.errors import ArgumentError, CheckpointError, ModelError, warn
 from normtools.formats.atomic import atomic
-from normtools.formats.config import CONFIG, PROCESSOR_CONFIG
+from normtools.formats.checkpoint import require_no_weights
 from normtools.formats.keys import join
-from normtools.formats.locate import WEIGHTS, Source
-from normtools.formats.manifest import KEY, Manifest
-from normtools.layers.walk import require_eager, require_values
+from normtools.formats.locate import WEIGHTS, Source, names_a_folder
+from normtools.formats.manifest import KEY, Manifest, version_for
+from normtools.layers.walk import is_transformers, require_eager, require_values
+from normtools.reports.saving import SaveReport
 
 Dtypes = Mapping[str, torch.dtype]
 
 
-def save(model: nn.Module, path: Source, *, stats_only: bool = False) -> None:
+def save(
+    model: nn.Module, path: Source, *, stats_only: bool = False, like: Source | None = None, weights: str | None = None
+) -> SaveReport | None:
     """Write the model's tensors under its own keys, atomically, with a manifest that `load` reads.
 
     Args:
         path: A file; or a folder, which also gets the config files that timm or `from_pretrained` need.
             A path is a folder if it is one already or ends in a slash or, for a transformers model, has no suffix.
         stats_only: Write only the running statistics, for `apply`.
+        like: Instead, write a copy of this checkpoint in which only the changed tensors differ, and report which.
+        weights: The set of weights in `like` to replace. Default: the one closest to the model.
 
     Example:
         >>> nt.save(model, "model.safetensors")
+        >>> torch.save({"state_dict": model.state_dict(), "epoch": 3}, "last.ckpt")
+        >>> _ = nt.recalibrate(model, loader)
+        >>> nt.save(model, "tuned.ckpt", like="last.ckpt").changed[:2]
+        ('1.running_mean', '1.running_var')
     """
-    write(model, path, stats_only, {})
+    if like is None:
+        if weights is not None:
+            raise ArgumentError("weights names a part of the file given as like; give that too, or neither")
+        write(model, path, stats_only, {})
+        return None
+    if stats_only:
+        raise ArgumentError("like writes a whole checkpoint, and stats_only a small file; give only one")
+    require_eager(model)
+    require_values(model)
+    return write_back(model, path, like, weights)
 
 
 def widen(model: nn.Module) -> Dtypes:
@@ -52,22 +71,24 @@ def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes) -> N
     require_eager(model)
     require_values(model)
     target, state = Path(path).expanduser(), _state(model)
-    folder = (
-        target.is_dir() or os.fspath(path).endswith(("/", os.sep)) or (is_transformers(model) and not target.suffix)
-    )
+    folder = names_a_folder(path) or (is_transformers(model) and not target.suffix)
     if stats_only and folder:
         raise CheckpointError(
             f"{path} is a folder, but statistics go in one file; give a name that ends in .safetensors"
         )
-    if target.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+    if stats_only:
+        require_no_weights(target)
+    if target.suffix in (".pt", ".pth", ".bin", ".ckpt", ".tar") and not folder:
         warn(
-            f"{path} is written as safetensors whatever its extension; "
-            "other loaders expect the name to end in .safetensors"
+            f"{path} is written as safetensors whatever its extension; end the name in .safetensors, "
+            "or keep the source's own format with --keep-format (like= in Python)"
         )
     state = {key: _stored(key, tensor, dtypes) for key, tensor in state.items()}
     manifest, state = statistics_file(model, state) if stats_only else (manifest_of(model, state), state)
+    if folder and not manifest.changes_tensors:  # Otherwise from_pretrained cannot open it anyway.
+        manifest, state = _for_publishing(model, manifest, state)
     metadata = {KEY: manifest.dumps()} | ({"format": "pt"} if is_transformers(model) else {})
-    configs = _configs(manifest, path) if folder else {}
+    configs = config_files(model, manifest, target) if folder else {}
     with atomic(target) as scratch:
         if folder:
             scratch.mkdir()
@@ -80,7 +101,7 @@ def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes) -> N
 
 
 def _state(model: nn.Module) -> State:
-    state = model.state_dict()
+    state = plain_state(model)
     for key, value in state.items():
         if (
             not isinstance(value, Tensor)
@@ -91,37 +112,23 @@ def _state(model: nn.Module) -> State:
             raise ModelError(
                 f"{key} is not a plain tensor, so safetensors cannot hold it; use torch.save for this model"
             )
-    return {name: state[key] for key, name in plain_keys(model, state).items()}
+    return state
 
 
 def _stored(key: str, tensor: Tensor, dtypes: Dtypes) -> Tensor:
-    """A contiguous copy, since safetensors takes neither channels-last nor tied tensors."""
-    added_bias = (
-        dtypes.get(join(key.rpartition(".")[0], "weight"), tensor.dtype) if tensor.is_floating_point() else tensor.dtype
-    )
-    dtype = dtypes.get(key, added_bias)
-    copy = tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-    if dtype != tensor.dtype and (copy.float().isfinite() != tensor.isfinite().cpu()).any():
-        raise ModelError(
-            f"{key} reaches {float(tensor.abs().max()):.3g}, which overflows the checkpoint's {dtype}; "
-            "convert it to float32 first"
-        )
-    return copy
+    weight = join(key.rpartition(".")[0], "weight")  # A tensor that an edit added takes the dtype of its layer.
+    usual = dtypes.get(weight, tensor.dtype) if tensor.is_floating_point() else tensor.dtype
+    return cast_for_file(key, tensor, dtypes.get(key, usual))
 
 
-def _configs(manifest: Manifest, path: Source) -> dict[str, object]:
-    architecture, settings = manifest.architecture, manifest.preprocessing
-    if architecture is None or any(edit.op in ("swap", "fold", "add_bias") for edit in manifest.edits):
-        warn(
-            f"a config cannot describe this model's layers, so open {path} with normtools rather than timm or "
-            "transformers"
-        )
-    if architecture is None:
-        return {}
-    if architecture.library == "transformers":
-        configs: dict[str, object] = {CONFIG: architecture.args | {"architectures": [architecture.name]}}
-        return configs | ({PROCESSOR_CONFIG: settings.processor} if settings and settings.processor else {})
-    pretrained = {key: value for key, value in asdict(settings).items() if value is not None} if settings else {}
-    config = {"architecture": architecture.name, "model_args": architecture.args, "pretrained_cfg": pretrained}
-    config |= {key: value for key, value in architecture.args.items() if key == "num_classes"}
-    return {CONFIG: config | ({"label_names": manifest.labels} if manifest.labels else {})}
+def _for_publishing(model: nn.Module, manifest: Manifest, state: State) -> tuple[Manifest, State]:
+    published = as_published(model, state)
+    if published.keys() == state.keys():
+        return manifest, state
+    names = {name for norm in manifest.norms for name in (norm.name, *norm.aliases)}
+    paths = {own: path for own, path in published_paths(model).items() if own in names}
+    split = {
+        key: t if t is state.get(key) else t.clone(memory_format=torch.contiguous_format)
+        for key, t in published.items()
+    }
+    return replace(manifest, version=version_for(renamed=True), published=paths), split

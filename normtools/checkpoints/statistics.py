@@ -33,7 +33,9 @@ def apply(model: nn.Module, source: Source) -> ApplyReport:
         raise CheckpointError(f"{source} does not exist; give a file saved with --stats-only")
     checkpoint, layers = open_checkpoint(path), _layers(model)
     require_values(model)
-    state = {key: tensor for key, tensor in read_state(checkpoint, None).items() if key.endswith(STATISTICS)}
+    state = {
+        key: tensor for key, tensor in read_state(checkpoint, checkpoint.weights()).items() if key.endswith(STATISTICS)
+    }
     wanted = [join(name, leaf) for norm in layers for name in norm.names for leaf in STATISTICS]
     matches = match_keys(state, wanted)
     unfit = f"{source} does not fit the model"

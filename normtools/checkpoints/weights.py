@@ -3,72 +3,54 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from normtools.errors import CheckpointError, brief, some, warn
+from normtools.errors import CheckpointError, ModelError, brief, some
 from normtools.formats.checkpoint import Checkpoint
-from normtools.formats.keys import COUNTER, join, unwrapped
-from normtools.layers.pickles import read_torch_file
+from normtools.formats.keys import COUNTER, STATISTICS, join, unwrapped
+from normtools.formats.state_dicts import Weights
+from normtools.formats.storage import StoredTensor
+from normtools.layers.reading import read_tensor
 from normtools.layers.walk import wrapped_child
 
 State = dict[str, Tensor]
-# Averaged weights first, as timm takes them.
-_PREFERRED = ("state_dict_ema", "model_ema", "ema_state_dict", "ema", "state_dict", "model_state_dict", "model", "net")
-_NOT_WEIGHTS = re.compile("optim|sched|scaler|rng|callbacks|loops", re.IGNORECASE)
+IF_EDITED = "if its norms were swapped or folded, give the file that normtools saved then as --edits (edits= in Python)"
 
 
-def read_state(checkpoint: Checkpoint, weights: str | None) -> State:
+def read_state(checkpoint: Checkpoint, weights: Weights) -> State:
+    if checkpoint.is_torch:
+        return {key: read_tensor(tensor, f"{key} in {checkpoint.path}") for key, tensor in weights.tensors.items()}
     state: State = {}
     for file in checkpoint.files:
         try:
-            content = read_torch_file(file) if checkpoint.tensors is None else load_file(file)
+            state.update(load_file(file))  # It maps the file, so large weights are not held twice.
         except SafetensorError as error:
             raise CheckpointError(
                 f"{file} is not valid safetensors ({brief(error)}); download or save it again"
             ) from None
-        state.update(_choose(_state_dicts(content), weights, file))
     return state
 
 
-def _state_dicts(content: object, path: str = "", depth: int = 0) -> dict[str, State]:
-    """Every mapping of names to tensors in a training checkpoint, by its path."""
-    if not isinstance(content, Mapping) or depth > 3:
-        return {}
-    found: dict[str, State] = {}
-    for key, value in content.items():
-        if isinstance(key, str) and not _NOT_WEIGHTS.search(key):
-            found |= _state_dicts(value, join(path, key), depth + 1)
-    own = {key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}
-    # A score or a random state beside the weights is no model.
-    return {path: own} if len(own) > max(map(len, found.values()), default=0) else found
+def plain_state(model: nn.Module) -> State:
+    """The model's very tensors, under `plain_keys`."""
+    state = model.state_dict(keep_vars=True)
+    return {name: state[key] for key, name in plain_keys(model, state).items()}
 
 
-def _choose(found: dict[str, State], weights: str | None, file: object) -> State:
-    if not found:
-        raise CheckpointError(f"{file} holds no state dict; save model.state_dict() to it")
-    ranked = [name for name in _PREFERRED if name in found] + [name for name in found if name not in _PREFERRED]
-    if weights is not None:
-        averaged = {name for name in ranked if "ema" in name}
-        short = {"ema": [n for n in ranked if n in averaged], "model": [n for n in ranked if n not in averaged]}
-        matches = [weights] if weights in found else short.get(weights, [])
-        if not matches:
-            raise CheckpointError(
-                f"{file} has no weights called {weights}; it holds {some([n or 'model' for n in ranked], 8)}"
-            )
-        return found[matches[0]]
-    if len(ranked) > 1:
-        if ranked[0] not in _PREFERRED:
-            raise CheckpointError(
-                f"{file} holds several state dicts ({some(ranked, 8)}); choose one with --weights or weights="
-            )
-        warn(
-            f"took {ranked[0]} from {file}, which also holds {some(ranked[1:])}; --weights (weights= in Python) chooses"
+def cast_for_file(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous copy, since safetensors takes neither channels-last nor tied tensors."""
+    copy = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    if dtype != tensor.dtype and (copy.double().isfinite() != tensor.isfinite().cpu()).any():
+        raise ModelError(
+            f"{key} reaches {float(tensor.detach().abs().max()):.3g}, which overflows the checkpoint's {dtype}; "
+            "convert it to float32 first"
         )
-    return found[ranked[0]]
+    return copy
 
 
 def plain_keys(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
@@ -87,7 +69,7 @@ def plain_keys(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
 def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str]:
     """For each wanted key that the file has, the file's key: the same, or but for wrappers and a prefix."""
     # Whole-model wrappers first, since only that can tell them from a real child called `module`.
-    for wrapper in ("", "module.", "_orig_mod.", "_orig_mod.module.", "module._orig_mod."):
+    for wrapper in ("", "module.", "_module.", "_orig_mod.", "_orig_mod.module.", "module._orig_mod."):
         if all(wrapper + key in state for key in wanted if not key.endswith(COUNTER)):
             return {key: wrapper + key for key in wanted if wrapper + key in state}
     short: dict[str, list[str]] = {}
@@ -112,34 +94,43 @@ def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str
     return matches
 
 
-def find_tensor(state: State, key: str) -> Tensor | None:
+def find_tensor(state: Mapping[str, Tensor], key: str) -> Tensor | None:
     """The tensor with this key under whatever prefix the file uses."""
     found = [name for name in state if f".{unwrapped(name)}".endswith(f".{key}")]
     return state[min(found, key=len)] if found else None
 
 
-def fit_state(state: State, model: nn.Module, source: object) -> tuple[State, list[str]]:
-    """The file's tensors under the model's keys, and the keys that it lacks. Any other mismatch is an error."""
-    own: dict[str, Any] = model.state_dict(keep_vars=True)
-    names = plain_keys(model, own)
-    matches = match_keys(state, list(names.values()))
-    fitted = {key: state[matches[name]] for key, name in names.items() if name in matches}
-    by_tensor = {id(own[key]): tensor for key, tensor in fitted.items()}  # Savers may drop tied aliases.
-    fitted |= {key: by_tensor[id(t)] for key, t in own.items() if key not in fitted and id(t) in by_tensor}
-    remedy = "check --arch, --factory or model="
-    for key, tensor in fitted.items():
-        if not nn.parameter.is_lazy(own[key]) and own[key].shape != tensor.shape and not key.endswith(COUNTER):
+class Fit(NamedTuple):
+    """The file's key for each of the model's, the model's that it lacks, and the file's outside their prefix."""
+
+    keys: dict[str, str]
+    missing: list[str]
+    unused: list[str]
+
+
+def fit_keys(stored: Mapping[str, Tensor | StoredTensor], own: Mapping[str, Any], source: object, remedy: str) -> Fit:
+    """`own` is a `plain_state`. A wrong shape is an error, and so is a spare tensor among the model's."""
+    keys = match_keys(stored, list(own))
+    for name, key in keys.items():
+        shape, lazy = tuple(stored[key].shape), nn.parameter.is_lazy(own[name])
+        if not lazy and tuple(own[name].shape) != shape and not name.endswith(COUNTER):
             raise CheckpointError(
-                f"{source} does not fit the model: {names[key]} is {tuple(tensor.shape)} in the file and "
-                f"{tuple(own[key].shape)} in the model; {remedy}"
+                f"{source} does not fit the model: {name} is {shape} in the file and "
+                f"{tuple(own[name].shape)} in the model; {remedy}"
             )
-    missing = [names[key] for key in own if key not in fitted and not key.endswith(COUNTER)]
-    used = set(matches.values())
-    unused = [key for key in state if key not in used and not key.endswith((COUNTER, "n_averaged"))]
-    prefix = next((unwrapped(key).removesuffix(unwrapped(name)) for name, key in matches.items()), "")
+    prefix = next((unwrapped(key).removesuffix(unwrapped(name)) for name, key in keys.items()), "")
+    by_tensor = {id(own[name]): key for name, key in keys.items()}  # Savers may drop tied aliases.
+    keys |= {name: by_tensor[id(t)] for name, t in own.items() if name not in keys and id(t) in by_tensor}
+    missing = [name for name in own if name not in keys and not name.endswith(COUNTER)]
+    used = set(keys.values())
+    unused = [key for key in stored if key not in used and not key.endswith((COUNTER, "n_averaged"))]
     if extra := [key for key in unused if unwrapped(key).startswith(prefix)]:
         lacks = f", and lacks {some(missing)}" if missing else ""
-        raise CheckpointError(f"{source} does not fit the model: it has {some(extra)} to spare{lacks}; {remedy}")
-    if unused:
-        warn(f"took the tensors under {prefix} from {source}, and left {some(unused)}")
-    return fitted, missing
+        raise CheckpointError(
+            f"{source} does not fit the model: it has {some(extra)} to spare{lacks}; {remedy_for(missing, remedy)}"
+        )
+    return Fit(keys, missing, unused)
+
+
+def remedy_for(missing: Collection[str], otherwise: str) -> str:
+    return f"{IF_EDITED}. Otherwise {otherwise}" if any(key.endswith(STATISTICS) for key in missing) else otherwise

@@ -1,31 +1,26 @@
 """Datasets from array files, for any kind of model."""
 
-import zipfile
-import zlib
-from collections.abc import Mapping
+import inspect
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from normtools.data.array_files import Array, SampleFiles, read_arrays
 from normtools.data.batches import LABEL_KEYS, MASK_KEYS
+from normtools.data.depth import require_white
 from normtools.data.samples import BATCH_SIZE, Samples, require_positive
 from normtools.data.traits import first_layer, image_channels, preprocessing_of
 from normtools.data.transforms import normalise, resolve_preprocessing
-from normtools.errors import CheckpointError, DataError, brief, some, warn
+from normtools.errors import DataError, some, warn
+from normtools.formats.listing import LABEL_NAMES
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Preprocessing
-from normtools.formats.sniff import sniff
-from normtools.formats.tensors import read_header
-from normtools.layers.pickles import read_torch_file
+from normtools.layers.walk import unwrap
 
-ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 _INPUT_KEYS = ("x", "images", "image", "pixel_values", "inputs", "input", "data", "features", "arr_0")
-
-Array = Tensor | np.ndarray[Any, Any]
 
 
 def arrays(
@@ -38,21 +33,26 @@ def arrays(
     shard: tuple[int, int] = (0, 1),
     mean: float | tuple[float, ...] | None = None,
     std: float | tuple[float, ...] | None = None,
+    pixel_max: float | None = None,
 ) -> "ArraySet":
     """Open a `.npy`, `.npz`, `.safetensors` or `.pt` file as a Dataset, with samples on axis 0.
+
+    `path` may also be a folder with one `.npy` file for each sample, in class folders if there are labels.
 
     Floats go to the model as they are. For an image model, uint8 pixels are normalised with its mean and
     deviation, or with `mean` and `std`, and channels-last images are transposed. In a file of several
     arrays, `y` or `labels` holds the labels, and the others are named as the model's arguments.
+    With `pixel_max`, pixels of any type are divided by it and then normalised.
     The other options are those of `images`.
 
     Example:
         >>> data = nt.arrays("samples.npz", model)
     """
     require_positive("max_samples", max_samples)
+    require_white(pixel_max)
     file = Path(path).expanduser()
-    named = _read(file)
-    labels = next((named.pop(key) for key in list(named) if key.lower() in (*LABEL_KEYS, "arr_1")), None)
+    named = read_arrays(file)
+    labels = _take_labels(named, model, file)
     sizes = {key: len(array) if array.ndim else 0 for key, array in named.items()}
     sizes |= {} if labels is None else {"labels": len(labels) if labels.ndim else 0}
     if not named or not min(sizes.values()) or len(set(sizes.values())) > 1:
@@ -63,13 +63,25 @@ def arrays(
     inputs = [key for key in named if key not in MASK_KEYS] or list(named)
     main = next((key for key in inputs if key.lower() in _INPUT_KEYS), inputs[0])
     dataset = ArraySet(named, main, labels, seed, batch_size)
-    dataset._fit(file, model, {"mean": mean, "std": std})
+    dataset._fit(file, model, {"mean": mean, "std": std}, pixel_max)
     chosen = dataset.shuffled(sizes[main])[:max_samples]
     dataset.identities = {(str(file.resolve()), index) for index in chosen}
     dataset._rows = dataset.share(chosen, shard)
-    if labels is None:
+    if isinstance(rows := named[main], SampleFiles):
+        dataset._from_folder(rows, model, chosen)
+    elif labels is None:
         dataset.label_problem = f"{file} has no labels; save them in it as y, next to x"
     return dataset
+
+
+def _take_labels(named: dict[str, Array], model: nn.Module, file: Path) -> Array | None:
+    """An array that the model takes by name is an input, unless it is plainly called labels."""
+    arguments = inspect.signature(unwrap(model).forward).parameters
+    plain = [key for key in named if key.lower() in (*LABEL_KEYS, "arr_1")]
+    similar = [key for key in named if LABEL_NAMES.fullmatch(key.lower()) and key not in arguments]
+    if len(similar) > 1 and not plain:
+        raise DataError(f"{file} has several arrays of labels ({some(similar)}); save one split in it")
+    return named.pop((plain or similar)[0]) if plain or similar else None
 
 
 class ArraySet(Samples):
@@ -79,6 +91,7 @@ class ArraySet(Samples):
         self._rows: list[int] = []
         self._channels_last = self._add_channel = False
         self._pixels: Preprocessing | None = None
+        self._white = 255.0
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -88,41 +101,51 @@ class ArraySet(Samples):
         values = {key: _tensor(array[row]) for key, array in self._named.items()}
         x = values[self._main]
         x = x.movedim(-1, 0) if self._channels_last else x[None] if self._add_channel else x
-        values[self._main] = normalise(x, self._pixels) if self._pixels else x
+        values[self._main] = normalise(x, self._pixels, self._white) if self._pixels else x
         inputs = values if len(values) > 1 else values[self._main]
         return (inputs,) if self._labels is None else (inputs, _tensor(self._labels[row]))
 
-    def _fit(self, file: Path, model: nn.Module, overrides: dict[str, Any]) -> None:
+    def _from_folder(self, rows: SampleFiles, model: nn.Module, chosen: list[int]) -> None:
+        labels = self.label(
+            [(str(f), classes) for f, classes in zip(rows.files, rows.classes, strict=True)], model, True
+        )
+        self._labels = None if labels is None else np.array(labels)
+        self.identities = {str(rows.files[index].resolve()) for index in chosen}
+        if not rows.alike and self.batch_size > 1:
+            self.batch_size = 1
+            self.notes.append("The samples differ in shape, so they were read one at a time.")
+
+    def _fit(self, file: Path, model: nn.Module, overrides: dict[str, Any], pixel_max: float | None) -> None:
         """Decide how to read the main array, or refuse it."""
-        x = self._named[self._main]
-        first, shape = _tensor(x[:16]), tuple(x.shape)
-        channels = image_channels(model) if isinstance(first_layer(model), nn.Conv2d) else None
-        settings = preprocessing_of(model)
-        if channels and len(shape) == 4 and shape[3] == channels:
-            if shape[1] == channels and channels > 1:
-                raise DataError(
-                    f"{file} has shape {shape}, with {channels} channels first or last; pass the arrays from Python"
-                )
-            self._channels_last = shape[1] != channels
-        self._add_channel = channels == 1 and len(shape) == 3 and settings is not None
-        if settings and channels and not (self._channels_last or self._add_channel or shape[1:-2] == (channels,)):
-            raise DataError(f"{file} has shape {shape}; the model takes images shaped (N, {channels}, height, width)")
-        if self._channels_last:
-            self.notes.append(f"{file.name} was read as channels-last images.")
-        given = any(value is not None for value in overrides.values())
-        if first.dtype == torch.uint8 and channels and len(shape) + self._add_channel == 4 and (settings or given):
+        x, layer, settings = self._named[self._main], first_layer(model), preprocessing_of(model)
+        first = torch.cat([_tensor(x[row]).flatten() for row in range(min(len(x), 16))])
+        channels, rank = None, 4
+        if isinstance(layer, nn.Conv2d):
+            channels = image_channels(model)
+        elif isinstance(layer, nn.Conv3d):
+            channels, rank = layer.in_channels, 5
+        if channels:
+            self._fit_layout(file, channels, rank, declared=settings is not None and rank == 4)
+        given = any(value is not None for value in (*overrides.values(), pixel_max))
+        pixels = first.dtype == torch.uint8 or pixel_max is not None
+        if pixels and channels and x.ndim + self._add_channel == rank and (settings or given):
             self._pixels = resolve_preprocessing(model, overrides | {"input_size": (channels, 1, 1)})
+            self._white = float(pixel_max or 255)
+            depth = "8-bit pixels" if pixel_max is None else f"pixels up to {pixel_max:g}"
             self.notes.append(
-                f"{file.name} was read as 8-bit pixels, with mean {self._pixels.mean} and std {self._pixels.std}."
+                f"{file.name} was read as {depth}, with mean {self._pixels.mean} and std {self._pixels.std}."
             )
         elif given:
-            raise DataError(f"mean and std apply to uint8 images, which {file} does not hold; leave them out")
+            raise DataError(
+                f"mean and std apply to uint8 images, which {file} does not hold; "
+                "leave them out, or for other images give pixel_max too"
+            )
         elif not first.is_floating_point() and not any(
             isinstance(m, (nn.Embedding, nn.EmbeddingBag)) for m in model.modules()
         ):
-            remedy = (
-                "give mean and std" if first.dtype == torch.uint8 and channels else "save floats, scaled as in training"
-            )
+            remedy = "save floats, scaled as in training"
+            if channels:
+                remedy = "give mean and std" if first.dtype == torch.uint8 else f"give pixel_max, or {remedy}"
             raise DataError(
                 f"{file} holds {first.dtype} values, and the model does not say how to scale them; {remedy}"
             )
@@ -132,40 +155,25 @@ class ArraySet(Samples):
                 "save uint8 to have them normalised"
             )
 
+    def _fit_layout(self, file: Path, channels: int, rank: int, declared: bool) -> None:
+        """For a model that starts with a convolution. Unless it `declared` images, it may reshape its input."""
+        x = self._named[self._main]
+        shape = tuple(x.shape)
+        if len(shape) == rank and shape[-1] == channels:
+            if shape[1] == channels and channels > 1:
+                raise DataError(
+                    f"{file} has shape {shape}, with {channels} channels first or last; pass the arrays from Python"
+                )
+            self._channels_last = shape[1] != channels
+        self._add_channel = channels == 1 and len(shape) == rank - 1 and (declared or isinstance(x, SampleFiles))
+        if declared and not (self._channels_last or self._add_channel or shape[1:-2] == (channels,)):
+            raise DataError(f"{file} has shape {shape}; the model takes images shaped (N, {channels}, height, width)")
+        if self._channels_last:
+            self.notes.append(f"{file.name} was read as channels-last images.")
+
 
 def _tensor(array: Any) -> Tensor:
     if isinstance(array, Tensor):
         return array.detach()
     array = np.asarray(array)
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-
-
-def _read(file: Path) -> dict[str, Array]:
-    try:
-        with file.open("rb") as handle:
-            numpy_file = handle.read(6) == b"\x93NUMPY" or file.suffix.lower() in (".npy", ".npz")
-        if numpy_file:
-            content: Any = np.load(file, mmap_mode="r", allow_pickle=False)
-            if isinstance(content, np.lib.npyio.NpzFile):
-                with content:
-                    content = dict(content)
-        elif sniff(file) == "safetensors":
-            read_header(file)
-            content = load_file(file)
-        else:
-            content = read_torch_file(file)
-    except CheckpointError as error:
-        raise DataError(str(error)) from None
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise DataError(
-            f"cannot read {file} ({brief(error)[:100]}); check the path, and save plain numeric arrays"
-        ) from None
-    if isinstance(content, (list, tuple)) and len(content) == 2 and getattr(content[1], "ndim", None) == 1:
-        content = dict(zip("xy", content, strict=True))
-    named = {str(key): value for key, value in content.items()} if isinstance(content, Mapping) else {"x": content}
-    for key, array in named.items():
-        if not (isinstance(array, Tensor) or (isinstance(array, np.ndarray) and array.dtype.kind in "fiub")):
-            raise DataError(
-                f"{key} in {file} is not a numeric array; save one array, an (x, y) pair or a dict of arrays"
-            )
-    return named

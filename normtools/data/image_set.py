@@ -5,17 +5,18 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normtools.data.labels import match_labels
+from normtools.data.depth import Extent, Scale, choose_scale, extent, loses_low_bits, require_white
 from normtools.data.picture_files import Picture, decode, find_pictures, open_image
 from normtools.data.progress import progress_bar
 from normtools.data.samples import BATCH_SIZE, Samples, require_positive
 from normtools.data.transforms import Transform, resolve_preprocessing
-from normtools.errors import DataError, count, some, warn
+from normtools.errors import DataError, count, some
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Preprocessing
 
@@ -38,6 +39,7 @@ def images(
     interpolation: str | None = None,
     crop_pct: float | None = None,
     crop_mode: str | None = None,
+    pixel_max: float | None = None,
     progress: bool = False,
 ) -> "ImageSet":
     """Open images as a Dataset of `(image, label)` pairs, preprocessed as the model expects.
@@ -50,19 +52,32 @@ def images(
         max_samples: Take this many at random, as `seed` decides.
         shard: `(rank, ranks)`: this process's share, without padding.
         input_size: Like `mean`, `std`, `interpolation`, `crop_pct` and `crop_mode`, overrides the model's.
+        pixel_max: The value of white in float and 16-bit images, such as 4095.
 
     Example:
         >>> data = nt.images("photos", model, max_samples=512, input_size=32, mean=0.5, std=0.25)
     """
     require_positive("max_samples", max_samples)
+    require_white(pixel_max)
     overrides = {"input_size": input_size, "mean": mean, "std": std, "interpolation": interpolation}
     settings = resolve_preprocessing(model, overrides | {"crop_pct": crop_pct, "crop_mode": crop_mode})
     dataset = ImageSet(Transform(model, settings), settings, seed, batch_size)
     pictures, problem = find_pictures(path)
-    labels = dataset._label(pictures, model, problem)
+    by_folder = all(picture.by_folder for picture in pictures)
+    labels = dataset.label([(picture.name, picture.classes) for picture in pictures], model, by_folder, problem)
     chosen = dataset._readable(pictures, max_samples, progress)
-    dataset._items = [(pictures[i], labels[i]) for i in dataset.share(chosen, shard)]
+    dataset._settle_depth({pictures[i].name: checked for i, checked in chosen.items()}, pixel_max)
+    dataset._items = [(pictures[i], labels[i] if labels else NO_LABEL) for i in dataset.share(list(chosen), shard)]
     return dataset
+
+
+class _Checked(NamedTuple):
+    """`dark_colour`: 16-bit colour that uses few of the bits that Pillow keeps."""
+
+    digest: bytes
+    extent: Extent | None
+    several_pages: bool
+    dark_colour: bool
 
 
 class ImageSet(Samples):
@@ -70,6 +85,7 @@ class ImageSet(Samples):
         super().__init__(seed, batch_size)
         self._transform, self.preprocessing = transform, preprocessing
         self._items: list[tuple[Picture, int]] = []
+        self._scale = Scale()
 
     def __len__(self) -> int:
         return len(self._items)
@@ -82,7 +98,7 @@ class ImageSet(Samples):
 
         def load(picture: Picture) -> Any:
             try:
-                return self._transform.resize(decode(picture, self._transform.mode))
+                return self._transform.resize(decode(picture, self._transform.mode, self._scale))
             except (OSError, ValueError) as error:
                 raise DataError(f"cannot decode {picture.name} ({error}); remove it and try again") from None
 
@@ -102,34 +118,34 @@ class ImageSet(Samples):
             pixels[i, :, :h, :w], mask[i, :h, :w] = image, 1
         return {"pixel_values": pixels, "pixel_mask": mask}, torch.tensor([label for _, label in items])
 
-    def _label(self, pictures: list[Picture], model: nn.Module, problem: str | None) -> list[int]:
-        if loose := [picture.name for picture in pictures if not picture.classes]:
-            problem = f"{loose[0]} is in no class folder; use class folders, or a CSV of paths and labels"
-        for level in () if loose else (0, -1):  # The top folder, then the one around the file.
-            try:
-                labels, how = match_labels([picture.classes[level] for picture in pictures], model)
-            except DataError as error:
-                problem = problem or str(error)
-            else:
-                self.label_note = f"Labels were read as {how}."
-                return labels
-        self.label_problem = problem
-        return [NO_LABEL] * len(pictures)
+    def _settle_depth(self, checked: dict[str, _Checked], pixel_max: float | None) -> None:
+        self._scale, problems = choose_scale([each.extent for each in checked.values() if each.extent], pixel_max)
+        if paged := sorted(name for name, each in checked.items() if each.several_pages):
+            problems.append(
+                f"only the first page of {some(paged)} is read; split the pages into files, or save volumes as .npy"
+            )
+        if all(each.dark_colour for each in checked.values()):
+            problems.append(
+                "the 16-bit colour images are dark, as 12-bit values are, and only their upper 8 bits are read; "
+                "save them as .npy files, and give --pixel-max (pixel_max= in Python)"
+            )
+        for problem in problems:
+            self.caution(problem)
 
-    def _readable(self, pictures: list[Picture], limit: int | None, progress: bool) -> list[int]:
+    def _readable(self, pictures: list[Picture], limit: int | None, progress: bool) -> dict[int, _Checked]:
         """Check a random sample now, so that a bad file cannot stop long work later."""
         queue, wanted = self.shuffled(len(pictures)), min(limit or len(pictures), len(pictures))
-        good: list[int] = []
+        good: dict[int, _Checked] = {}
         bad: list[str] = []
         with progress_bar(progress, "Checking images", wanted) as bar:
             while len(good) < wanted and (done := len(good) + len(bad)) < len(queue):
                 chunk = queue[done : done + min(wanted - len(good), 256)]
-                for index, digest in zip(chunk, _in_threads(_digest, [pictures[i] for i in chunk]), strict=True):
-                    if digest is None:
+                for index, checked in zip(chunk, _in_threads(_check, [pictures[i] for i in chunk]), strict=True):
+                    if checked is None:
                         bad.append(pictures[index].name)
                     else:
-                        good.append(index)
-                        self.identities.add(digest)
+                        good[index] = checked
+                        self.identities.add(checked.digest)
                         bar.update()
         bad.sort()
         if not good or len(bad) > max(2, _MOST_CORRUPT * (len(good) + len(bad))):
@@ -137,22 +153,23 @@ class ImageSet(Samples):
                 f"{len(bad)} of {len(good) + len(bad)} images are unreadable ({some(bad)}); repair or remove them"
             )
         if bad:
-            warn(f"skipped {count(len(bad), 'unreadable image')}: {some(bad, 20)}")
-            self.notes.append(f"Skipped {count(len(bad), 'unreadable image')}: {some(bad, 20)}.")
+            self.caution(f"skipped {count(len(bad), 'unreadable image')}: {some(bad, 20)}")
         return good
 
 
-def _digest(picture: Picture) -> bytes | None:
+def _check(picture: Picture) -> _Checked | None:
     try:
         raw = picture.read()
         image = open_image(picture.name, raw)
+        truncated, pages = loses_low_bits(image), image.format == "TIFF" and getattr(image, "is_animated", False)
         image.draft(None, (1, 1))  # A JPEG at an eighth of its size shows the same faults, sooner.
         image.load()
     except DataError:
         raise
     except Exception:  # Pillow's decoders raise many types.
         return None
-    return hashlib.blake2b(raw, digest_size=12).digest()
+    dark = truncated and int(np.asarray(image.convert("RGB")).max()) < 64
+    return _Checked(hashlib.blake2b(raw, digest_size=12).digest(), extent(image), pages, dark)
 
 
 def _in_threads(function: Callable[[Picture], Result], pictures: list[Picture]) -> list[Result]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from torch import nn
 
@@ -10,35 +11,49 @@ from normtools.errors import DataError, some
 from normtools.formats.listing import fold
 
 _IMAGENET = {1000: "imagenet-1k", 11821: "imagenet-12k", 21841: "imagenet-22k"}
-_NUMBER = re.compile(r"\d{1,9}([.,]0*|[.,]\d+e\+?\d\d?)?")  # Spreadsheets write 12 as 12.0 or 1.2E+01.
+_NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d*)?(e[+-]?\d\d?)?")  # Spreadsheets write 12 as 12.0 or 1.2E+01.
+_INDICES, _SORTED = "class indices", "class names in sorted order"
 
 
-def match_labels(names: Sequence[str], model: nn.Module) -> tuple[list[int], str]:
-    """The output index of each name, and in words how they were read."""
+class Matched(NamedTuple):
+    """The output index of each name, in words how they were read, and any other reading that is as likely."""
+
+    indices: list[int]
+    how: str
+    doubt: str | None = None
+
+
+def match_labels(names: Sequence[str], model: nn.Module, by_folder: bool) -> Matched:
     head = head_size(model)
     distinct = sorted(set(names))
+    numbers = _numbers(distinct)
     unknown = distinct
-    for how, index in _schemes(distinct, model, head):
+    for how, index in _schemes(distinct, numbers, model, head, by_folder):
         missing = [name for name in distinct if _plain(name) not in index]
         if not missing:
-            return [index[_plain(name)] for name in names], how
+            doubt = _doubt(distinct, numbers, how, head) if by_folder else None
+            if how == _INDICES and head and min(numbers.values()) > 0:
+                how += ", counted from 0 though none is 0"
+            return Matched([index[_plain(name)] for name in names], how, doubt)
         unknown = min(unknown, missing, key=len)
-    if len(distinct) == len(set(map(_plain, distinct))) == head:
-        order = {name: i for i, name in enumerate(distinct)}
-        return [order[name] for name in names], "class names in sorted order"
     raise DataError(
         f"cannot match the classes {some(unknown)} to the model's {head or 'unknown number of'} outputs; "
         "use WordNet ids, the model's label names, indices from 0, or one name for every output"
     )
 
 
-def _schemes(distinct: list[str], model: nn.Module, head: int | None) -> Iterator[tuple[str, dict[str, int]]]:
+def _numbers(names: list[str]) -> dict[str, int]:
+    texts = {text: text.replace(",", ".") for text in map(_plain, names) if _NUMBER.fullmatch(text)}
+    return {name: int(float(text)) for name, text in texts.items() if float(text).is_integer()}
+
+
+def _schemes(
+    distinct: list[str], numbers: dict[str, int], model: nn.Module, head: int | None, by_folder: bool
+) -> Iterator[tuple[str, dict[str, int]]]:
     own = class_names(model)
     if own and len(own) == head:
         yield "the model's label names", _index(own)
-    texts = {text: text.replace(",", ".") for text in map(_plain, distinct) if _NUMBER.fullmatch(text)}
-    numbers = {name: int(float(text)) for name, text in texts.items() if float(text).is_integer()}
-    yield "class indices", {name: n for name, n in numbers.items() if head is None or n < head}
+    yield _INDICES, {name: n for name, n in numbers.items() if n >= 0 and (head is None or n < head)}
     if head in _IMAGENET:
         from timm.data import ImageNetInfo
 
@@ -46,6 +61,32 @@ def _schemes(distinct: list[str], model: nn.Module, head: int | None) -> Iterato
         yield "WordNet ids", _index(info.label_names())
         if not own:
             yield "ImageNet class names", _index(info.label_descriptions())
+    complete = len(distinct) == len(set(map(_plain, distinct))) == head
+    in_order = {_plain(name): i for i, name in enumerate(distinct)} if complete else {}
+    if by_folder:  # As torchvision's ImageFolder numbers them.
+        yield _SORTED, in_order
+    ranks = {value: i for i, value in enumerate(sorted(set(numbers.values())))}
+    if ranks and min(ranks) > 0 and max(ranks) == head:
+        yield "class numbers from 1", {name: n - 1 for name, n in numbers.items()}
+    if len(ranks) == head:
+        yield "class numbers in numeric order", {name: ranks[n] for name, n in numbers.items()}
+    yield _SORTED, in_order
+
+
+def _doubt(distinct: list[str], numbers: dict[str, int], how: str, head: int | None) -> str | None:
+    """ImageFolder puts 10 before 2, and a dataset of one's own would not."""
+    values = [numbers.get(_plain(name), -1) for name in distinct]
+    if how not in (_INDICES, _SORTED) or len(numbers) < len(distinct) or len(distinct) != head:
+        return None
+    if values == sorted(values):
+        return None
+    taken = "by their numbers, but ImageFolder puts 10 before 2"
+    if how == _SORTED:
+        taken = "as text, with 10 before 2 as in ImageFolder, and not by their numbers"
+    return (
+        f"the order of the numbered class folders is ambiguous: they were taken {taken}; "
+        "if training did otherwise, give a CSV of paths and class indices"
+    )
 
 
 def _plain(name: str) -> str:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
+from normtools.data.depth import Scale, is_deep
 from normtools.errors import DataError, brief
 from normtools.formats.listing import IMAGE_SUFFIXES, LISTING_SUFFIXES, is_image_name, read_listing
 from normtools.formats.locate import Source
@@ -21,6 +21,16 @@ _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # By content, but never a format such as EPS, for which Pillow would run another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 
+_TURNS = {  # By EXIF orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
 
 class Picture(NamedTuple):
     """An image file, or a member of a tar.
@@ -28,12 +38,14 @@ class Picture(NamedTuple):
     Attributes:
         classes: Texts that may be its label, the likeliest first.
         content: Its offset and size in a plain tar, or its bytes from a compressed one.
+        by_folder: Its classes are names of folders.
     """
 
     name: str
     path: Path
     classes: tuple[str, ...] = ()
     content: tuple[int, int] | bytes | None = None
+    by_folder: bool = True
 
     def read(self) -> bytes:
         if isinstance(self.content, bytes):
@@ -65,7 +77,8 @@ def find_pictures(sources: Source | Sequence[Source]) -> tuple[list[Picture], st
                 elif path.suffix.lower() in LISTING_SUFFIXES:
                     paths, labels, problem = read_listing(path)
                     pictures += [
-                        Picture(str(p), p, (labels[i],) if labels else (p.parent.name,)) for i, p in enumerate(paths)
+                        Picture(str(p), p, (labels[i],) if labels else (p.parent.name,), by_folder=not labels)
+                        for i, p in enumerate(paths)
                     ]
                 elif is_image_name(path.name):
                     pictures.append(Picture(str(path), path, (path.parent.name,)))
@@ -76,7 +89,8 @@ def find_pictures(sources: Source | Sequence[Source]) -> tuple[list[Picture], st
     if not pictures:
         kinds = ", ".join(IMAGE_SUFFIXES[:5])
         raise DataError(
-            f"found no images in {', '.join(map(str, sources))}; give a folder, tar or list with {kinds} files"
+            f"found no images in {', '.join(map(str, sources))}; give a folder, tar or list with {kinds} files. "
+            "For a folder of .npy files, use nt.arrays"
         )
     return pictures, problem
 
@@ -86,15 +100,16 @@ def _wanted(parts: Sequence[str]) -> bool:
     return not any((part.startswith(".") and part not in (".", "..")) or part == "__MACOSX" for part in parts)
 
 
-def _classes(parts: Sequence[str]) -> tuple[str, ...]:
+def class_folders(parts: Sequence[str]) -> tuple[str, ...]:
     return (parts[0], parts[-2]) if len(parts) > 1 else ()
 
 
-def _in_folder(root: Path) -> list[Picture]:
+def files_in(root: Path) -> Iterator[Path]:
+    """In a stable order, following each link to a folder once."""
+
     def fail(error: OSError) -> None:
         raise error
 
-    files: list[Path] = []
     seen, top = set(), root.resolve()
     for folder, children, names in os.walk(root, onerror=fail, followlinks=True):
         real = Path(folder).resolve()
@@ -107,8 +122,12 @@ def _in_folder(root: Path) -> list[Picture]:
             continue
         seen.add(real)
         children[:] = sorted(child for child in children if _wanted([child]))
-        files += [Path(folder, name) for name in sorted(names) if _wanted([name])]
-    pictures = [Picture(str(f), f, _classes(f.relative_to(root).parts)) for f in files if is_image_name(f.name)]
+        yield from (Path(folder, name) for name in sorted(names) if _wanted([name]))
+
+
+def _in_folder(root: Path) -> list[Picture]:
+    files = list(files_in(root))
+    pictures = [Picture(str(f), f, class_folders(f.relative_to(root).parts)) for f in files if is_image_name(f.name)]
     return pictures or [p for file in files if file.name.lower().endswith(_TAR_SUFFIXES) for p in _in_tar(file)]
 
 
@@ -129,7 +148,7 @@ def _in_tar(path: Path) -> Iterator[Picture]:
                 found.append((name, (member.offset_data, member.size) if seekable else file.read()))
     for name, content in found:
         label = labels.get(name.with_suffix(""))
-        yield Picture(f"{path}:{name}", path, (label,) if label else _classes(name.parts), content)
+        yield Picture(f"{path}:{name}", path, (label,) if label else class_folders(name.parts), content, not label)
 
 
 def open_image(name: str, raw: bytes) -> Image.Image:
@@ -144,14 +163,21 @@ def open_image(name: str, raw: bytes) -> Image.Image:
     return image
 
 
-def decode(picture: Picture, mode: str) -> Image.Image:
+def decode(picture: Picture, mode: str, scale: Scale) -> Image.Image:
     """Upright, with 8 bits in each channel."""
-    image = open_image(picture.name, picture.read())
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these to white.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        full = 65535 if image.mode != "F" or values.max() > 255 else 255 if values.max() > 1 else 1
-        image = Image.fromarray((values * (255 / full)).round().clip(0, 255).astype(np.uint8))
+    image = _upright(open_image(picture.name, picture.read()))
+    if is_deep(image):  # convert() would clip these to white.
+        image = scale.to_8_bits(image)
     elif image.mode == "P":
         image = image.convert("RGBA")
     return image.convert(mode)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's exif_transpose also rewrites the other tags, and fails on any that a camera wrote badly."""
+    image.load()  # This turns a TIFF, and drops its tag.
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Damaged EXIF fails in many ways.
+        turn = None
+    return image if turn is None else image.transpose(turn)

@@ -1,12 +1,14 @@
 """The base of the datasets that normtools opens itself."""
 
 import random
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+from torch import nn
 from torch.utils.data import Dataset, default_collate
 
-from normtools.errors import ArgumentError
+from normtools.data.labels import match_labels
+from normtools.errors import ArgumentError, DataError, capitalised, warn
 
 BATCH_SIZE = 32
 
@@ -35,6 +37,34 @@ class Samples(Dataset[Any]):
 
     def collate(self, items: list[Any]) -> Any:
         return default_collate(items)
+
+    def caution(self, text: str) -> None:
+        """Warn now, and say it again in the report."""
+        warn(text)
+        self.notes.append(f"{capitalised(text)}.")
+
+    def label(
+        self,
+        files: Sequence[tuple[str, tuple[str, ...]]],
+        model: nn.Module,
+        by_folder: bool,
+        problem: str | None = None,
+    ) -> list[int] | None:
+        """From each file's name and the texts that may be its label. `problem` is why a listing had none."""
+        if loose := [name for name, classes in files if not classes]:
+            problem = f"{loose[0]} is in no class folder; use class folders, or a CSV of paths and labels"
+        for level in () if loose else (0, -1):  # The top folder, then the one around the file.
+            try:
+                labels, how, doubt = match_labels([classes[level] for _, classes in files], model, by_folder)
+            except DataError as error:
+                problem = problem or str(error)
+            else:
+                self.label_note = f"Labels were read as {how}."
+                if doubt:
+                    self.caution(doubt)
+                return labels
+        self.label_problem = problem
+        return None
 
     def shuffled(self, size: int) -> list[int]:
         """Operations read in this order, so that any first part of the data is a fair sample."""

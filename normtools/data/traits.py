@@ -6,15 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normtools.errors import DataError, brief
+from normtools.errors import DataError, brief, warn
 from normtools.formats.config import label_names
 from normtools.formats.manifest import Preprocessing, from_json
 from normtools.layers.history import description_of
-from normtools.layers.walk import unwrap
-
-
-def is_transformers(model: nn.Module) -> bool:
-    return any(cls.__name__ == "PreTrainedModel" for cls in type(unwrap(model)).__mro__)
+from normtools.layers.walk import is_transformers, unwrap
 
 
 def first_layer(model: nn.Module) -> nn.Module | None:
@@ -89,11 +85,7 @@ def image_processor(model: nn.Module) -> Any:
 
     settings = description_of(model).preprocessing
     if not (settings and settings.processor):
-        try:
-            source = str(unwrap(model).name_or_path)
-            return transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False) if source else None
-        except (OSError, ValueError):
-            return None
+        return _published_processor(str(unwrap(model).name_or_path))
     config = {key: value for key, value in settings.processor.items() if key != "auto_map"}
     name = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
     name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
@@ -103,6 +95,20 @@ def image_processor(model: nn.Module) -> Any:
         return getattr(transformers, name).from_dict(config)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise DataError(f"the image processor's config is malformed ({brief(error)}); correct it") from None
+
+
+def _published_processor(name: str) -> Any:
+    import transformers
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    if name in ("", "None"):  # The second is what from_pretrained makes of no name.
+        return None
+    try:
+        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        if isinstance(error.__cause__, LocalEntryNotFoundError):
+            warn(f"the hub could not be reached, so any image processor of {name} is unknown; check the connection")
+        return None
 
 
 def declared_example(model: nn.Module, shape: tuple[int, ...] | None = None, samples: int = 2) -> Tensor | None:

@@ -23,10 +23,10 @@ def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any]) -> Prepro
     """The model's own settings with the given ones on top."""
     overrides = {name: value for name, value in overrides.items() if value is not None}
     processor = image_processor(model)
-    if processor is not None and not overrides:
-        return Preprocessing(processor=processor.to_dict())
     settings = replace(preprocessing_of(model) or Preprocessing(), processor=None)
-    if processor is not None:
+    if processor is not None and settings.input_size is None:
+        if not overrides:
+            return Preprocessing(processor=processor.to_dict())
         settings = replace(settings, mean=_numbers(processor.image_mean), std=_numbers(processor.image_std))
     if "input_size" in overrides:
         size = tuple(int(n) for n in _numbers(overrides["input_size"]))
@@ -59,10 +59,11 @@ def _numbers(values: Any) -> tuple[float, ...]:
     return tuple(np.atleast_1d(np.asarray(values, dtype=float)).tolist())
 
 
-def normalise(pixels: Tensor, settings: Preprocessing) -> Tensor:
-    """8-bit channels-first pixels as the model's input."""
-    mean, std = (torch.tensor(values, device=pixels.device).view(-1, 1, 1) for values in (settings.mean, settings.std))
-    return pixels.float().div_(255).sub_(mean).div_(std)
+def normalise(pixels: Tensor, settings: Preprocessing, white: float = 255) -> Tensor:
+    """Channels-first pixels as the model's input."""
+    shape = (-1, *[1] * (pixels.ndim - 1))
+    mean, std = (torch.tensor(values, device=pixels.device).view(shape) for values in (settings.mean, settings.std))
+    return pixels.float().div(white).sub_(mean).div_(std)
 
 
 class Transform:

@@ -1,22 +1,37 @@
 """A checkpoint on disk, checked and described without loading its weights."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from normtools.errors import CheckpointError
-from normtools.formats.config import Description, read_description
+from normtools.formats.config import Description, read_description, read_edits
+from normtools.formats.keys import STATISTICS
+from normtools.formats.locate import STANDARD_NAMES, Source, locate
 from normtools.formats.manifest import Manifest, read_manifest
+from normtools.formats.pickled_modules import pickled_manifest
 from normtools.formats.sniff import sniff
-from normtools.formats.tensors import StoredTensor, read_header, read_index
+from normtools.formats.state_dicts import Weights, choose, find_weights
+from normtools.formats.storage import StoredTensor
+from normtools.formats.tensors import read_header, read_index
+from normtools.formats.torch_archive import open_archive
 
 
 class Checkpoint(NamedTuple):
-    """`tensors` is None for torch files, which only torch can list."""
+    """`path` is the file or the shard index. `sets` has the likeliest weights first."""
 
     path: Path
     files: list[Path]
-    tensors: dict[str, StoredTensor] | None
+    is_torch: bool
+    sets: list[Weights]
     manifest: Manifest | None
+
+    def weights(self, name: str | None = None) -> Weights:
+        return choose(self.sets, name, self.path)
+
+    def manifest_for(self, weights: Weights) -> Manifest | None:
+        """What the file says about these weights' layers."""
+        return pickled_manifest(weights.modules, self.path) if weights.modules else self.manifest
 
     def describe(self) -> Description:
         """A manifest outranks a config.json, which may belong to another file in the folder."""
@@ -28,15 +43,58 @@ class Checkpoint(NamedTuple):
 def open_checkpoint(path: Path) -> Checkpoint:
     shards = read_index(path) if sniff(path) == "index" else {path: []}
     formats = {sniff(shard) for shard in shards}
-    if formats == {"torch"}:
-        return Checkpoint(path, list(shards), None, None)
-    if formats != {"safetensors"}:
+    if formats not in ({"torch"}, {"safetensors"}):
         raise CheckpointError(f"{path} does not list shards of one checkpoint format; download it again")
-    tensors, metadata = {}, {}
-    for shard, keys in shards.items():
-        header = read_header(shard)
-        if missing := [key for key in keys if key not in header.tensors]:
-            raise CheckpointError(f"{shard} lacks {missing[0]}, which its index lists; download both again")
-        tensors.update(header.tensors)
-        metadata.update(header.metadata)
-    return Checkpoint(path, list(shards), tensors, read_manifest(metadata, path))
+    is_torch = formats == {"torch"}
+    tensors: dict[str, StoredTensor] = {}
+    metadata: dict[str, str] = {}
+    if is_torch and path in shards:
+        sets = find_weights(open_archive(path))
+    else:
+        for shard, keys in shards.items():
+            own, more = (find_weights(open_archive(shard))[0].tensors, {}) if is_torch else read_header(shard)
+            if missing := [key for key in keys if key not in own]:
+                raise CheckpointError(f"{shard} lacks {missing[0]}, which its index lists; download both again")
+            tensors.update(own)
+            metadata.update(more)
+        sets = [Weights((), tensors)]
+    manifest = read_manifest(metadata, path) or _from_config(path, sets[0])
+    return Checkpoint(path, list(shards), is_torch, sets, manifest)
+
+
+def open_edits(source: Source) -> tuple[Manifest, Weights]:
+    """A file that is named for the sake of its edits."""
+    path = locate(source)
+    if path is None:
+        raise CheckpointError(f"{source} does not exist; give the file that the edited model was saved to")
+    checkpoint = open_checkpoint(path)
+    manifest = checkpoint.manifest_for(checkpoint.sets[0])
+    if manifest is None or manifest.content != "model":
+        raise CheckpointError(
+            f"{source} is no model that normtools saved, so it records no edits; "
+            "give the file that swap, fold or nt.save wrote"
+        )
+    return manifest, checkpoint.sets[0]
+
+
+def require_no_weights(path: Path) -> None:
+    """Before statistics alone are written there."""
+    try:
+        checkpoint = open_checkpoint(path)
+    except CheckpointError:
+        return
+    if not all(key.endswith(STATISTICS) for weights in checkpoint.sets for key in weights.tensors):
+        raise CheckpointError(f"{path} holds a model, which statistics alone would destroy; give them their own name")
+
+
+def _from_config(path: Path, weights: Weights) -> Manifest | None:
+    """An edited transformers model notes its edits in its config, which a Trainer saves with each checkpoint."""
+    manifest = read_edits(path.parent) if path.name in STANDARD_NAMES else None
+    if manifest is None:
+        return None
+    # A model that was built from that config without the edits saves them again, beside all its statistics.
+    possible = sum(1 + len(norm.aliases) for norm in manifest.norms if norm.kind in ("batch", "frozen_batch", "other"))
+    if sum(key.endswith("running_var") for key in weights.tensors) > possible:
+        return None
+    architecture, preprocessing, _ = read_description(path.parent)
+    return replace(manifest, architecture=architecture, preprocessing=preprocessing)

@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from normtools.errors import CheckpointError
-from normtools.formats.manifest import Architecture, Preprocessing, from_json
+from normtools.formats.manifest import KEY, Architecture, Manifest, Preprocessing, from_json, read_manifest
 from normtools.formats.text import read_object
 
 CONFIG, PROCESSOR_CONFIG = "config.json", "preprocessor_config.json"
+COMBINED_CONFIG, IMAGE_PART = "processor_config.json", "image_processor"  # transformers looks here first.
 
 
 class Description(NamedTuple):
@@ -27,11 +28,28 @@ def read_description(folder: Path) -> Description:
         if "architecture" in config:
             return describe_timm(config)
         if "model_type" in config:
-            processor = _find(folder, PROCESSOR_CONFIG)
-            return _describe_transformers(config, read_object(processor) if processor else None)
+            return _describe_transformers(config, _read_processor(folder))
     except ValueError as error:
         raise CheckpointError(f"{path} is malformed: {error}; repair it or move it away") from None
     return Description()
+
+
+def _read_processor(folder: Path) -> dict[str, Any] | None:
+    combined, own = _find(folder, COMBINED_CONFIG), _find(folder, PROCESSOR_CONFIG)
+    part = _normalised(read_object(combined)).get(IMAGE_PART) if combined else None
+    if isinstance(part, dict):
+        return _normalised(part)
+    return _normalised(read_object(own)) if own else None
+
+
+def read_edits(folder: Path) -> Manifest | None:
+    """Those in a transformers config. A config that cannot be read is an error only where it is needed."""
+    path = _find(folder, CONFIG)
+    try:
+        text = read_object(path).get(KEY) if path else None
+    except CheckpointError:
+        return None
+    return read_manifest({KEY: text}, path) if isinstance(text, str) else None
 
 
 def describe_timm(config: dict[str, Any]) -> Description:

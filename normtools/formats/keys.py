@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 
-from normtools.formats.tensors import StoredTensor
+from normtools.formats.storage import StoredTensor
 
 STATISTICS = ("running_mean", "running_var")
 COUNTER = "num_batches_tracked"
-_WRAPPERS = ("module", "_orig_mod")
+_WRAPPERS = ("module", "_orig_mod", "_module")
 _SYNONYMS = {"gamma": "weight", "beta": "bias"}
 
 
@@ -16,7 +16,7 @@ def join(*parts: str) -> str:
 
 
 def unwrapped(key: str) -> str:
-    """The key without the segments that DataParallel and torch.compile add."""
+    """The key without the segments that DataParallel, torch.compile and Opacus add."""
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 

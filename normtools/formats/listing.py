@@ -12,7 +12,10 @@ from normtools.formats.text import decode
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 LISTING_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
-_LABEL_HEADERS = re.compile(r"(label|class|target|category|wnid|synset|y)(e?s)?([ _-]?(id|idx|index|name))?")
+_SPLIT = "(train(ing)?|test|val(id(ation)?)?|dev|eval|calib(ration)?|true|gt)"
+LABEL_NAMES = re.compile(
+    rf"({_SPLIT}[ _-]?)?(label|class|target|category|wnid|synset|y)(e?s)?([ _-]?(id|idx|index|name|{_SPLIT}))?"
+)
 _ROW_NUMBER_HEADERS = re.compile(r"((image|file|row)[ _-]?)?(id|idx|index|no\.?|number)|#|unnamed.*|")
 _PATH_THEN_LABEL = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:\s+(\S.*))?", re.IGNORECASE)
 
@@ -60,7 +63,7 @@ def read_listing(path: Path) -> Listing:
     paths = [finder.find(row[column]) for _, row in data]
 
     titles = {c: header[c].lower() if c < len(header) else "" for c in range(width) if c != column}
-    named = [c for c, title in titles.items() if _LABEL_HEADERS.fullmatch(title)]
+    named = [c for c, title in titles.items() if LABEL_NAMES.fullmatch(title)]
     filled = [c for c in titles if any(row[c] for _, row in data)]
     others = [c for c in filled if not (header and _ROW_NUMBER_HEADERS.fullmatch(titles[c]))]
     candidates = [c for c in named if titles[c] == "label"] or named or others

@@ -4,13 +4,14 @@ import os
 import re
 from pathlib import Path
 
-from normtools.errors import CheckpointError, brief, some
-from normtools.formats.config import CONFIG, PROCESSOR_CONFIG
+from normtools.errors import CheckpointError, brief, some, warn
+from normtools.formats.config import COMBINED_CONFIG, CONFIG, PROCESSOR_CONFIG
 from normtools.formats.tensors import read_index
 
 WEIGHTS = "model.safetensors"
-_STANDARD_NAMES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+STANDARD_NAMES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".json")
+_OTHER_SUFFIXES = (".onnx", ".pt2")
 _HUB_ID = re.compile(r"(?:hf[-_]hub:)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 
 Source = str | os.PathLike[str]
@@ -24,7 +25,7 @@ def locate(source: Source) -> Path | None:
         return _in_folder(path)
     if path.is_file():
         return path
-    if isinstance(source, str) and not text.lower().endswith(_SUFFIXES):
+    if isinstance(source, str) and not text.lower().endswith(_SUFFIXES + _OTHER_SUFFIXES):
         if match := _HUB_ID.fullmatch(text):
             return _download(match[1], match[2])
         if re.fullmatch(r"\w[\w.-]*", text):
@@ -32,8 +33,13 @@ def locate(source: Source) -> Path | None:
     raise CheckpointError(f"{text} does not exist; give a checkpoint file, a model folder, a hub id or a timm name")
 
 
+def names_a_folder(path: Source) -> bool:
+    """For an output."""
+    return Path(path).expanduser().is_dir() or os.fspath(path).endswith(("/", os.sep))
+
+
 def _in_folder(folder: Path) -> Path:
-    for name in _STANDARD_NAMES:
+    for name in STANDARD_NAMES:
         if (folder / name).is_file():
             return folder / name
     files = sorted(p for p in folder.iterdir() if p.suffix.lower() in _SUFFIXES and not p.name.startswith("."))
@@ -47,27 +53,51 @@ def _in_folder(folder: Path) -> Path:
 
 def _download(repo: str, revision: str | None) -> Path:
     """Fetch configs and one set of weights, and never a repository's code."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    hub = _Repository(repo, revision)
+    weights = next(filter(None, map(hub.fetch, STANDARD_NAMES)), None)
+    if weights is None:
+        raise hub.failure("no weights were found on the hub; check the name")
+    hub.unreachable.clear()
+    config = hub.fetch(CONFIG)
+    if config and b"model_type" in config.read_bytes() and any([*map(hub.fetch, (COMBINED_CONFIG, PROCESSOR_CONFIG))]):
+        hub.unreachable.clear()
+    if hub.unreachable:
+        warn(f"the hub could not be reached, and {some(hub.unreachable)} of {repo} is not in the cache, if it has one")
+    if weights.suffix == ".json":
+        read_index(weights, hub.require)
+    return weights
 
-    def fetch(name: str) -> Path | None:
+
+class _Repository:
+    """Tells a file that the hub does not have from one that it could not be asked for."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self._name, self._revision = name, revision
+        self.unreachable: list[str] = []
+
+    def fetch(self, file: str) -> Path | None:
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
         try:
-            return Path(hf_hub_download(repo, name, revision=revision))
+            return Path(hf_hub_download(self._name, file, revision=self._revision))
+        except LocalEntryNotFoundError:
+            if try_to_load_from_cache(self._name, file, revision=self._revision) is None:  # Else known to be absent.
+                self.unreachable.append(file)
+            return None
         except EntryNotFoundError:
             return None
         except Exception as error:  # The client's network errors share no base class.
             raise CheckpointError(
-                f"{repo} is not a local path, and the hub did not provide it ({brief(error)}); "
+                f"{self._name} is not a local path, and the hub did not provide it ({brief(error)}); "
                 "check the name, your connection and your access"
             ) from None
 
-    weights = next(filter(None, map(fetch, _STANDARD_NAMES)), None)
-    if weights is None:
-        raise CheckpointError(
-            f"{repo} is not a local path, and no weights were found on the hub; check the name and your connection"
-        )
-    if (config := fetch(CONFIG)) and b"model_type" in config.read_bytes():
-        fetch(PROCESSOR_CONFIG)
-    if weights.suffix == ".json":
-        read_index(weights, fetch)
-    return weights
+    def require(self, file: str) -> None:
+        self.unreachable.clear()
+        if self.fetch(file) is None:
+            raise self.failure(f"it lacks the shard {file}; ask its owner")
+
+    def failure(self, otherwise: str) -> CheckpointError:
+        outage = "the hub could not be reached, nor is the model in its cache; check the connection and HF_HUB_OFFLINE"
+        return CheckpointError(f"{self._name} is not a local path, and {outage if self.unreachable else otherwise}")

@@ -14,7 +14,9 @@ from normtools.reports.base import plain
 from normtools.reports.inspection import Kind
 
 KEY = "normtools"
-VERSION = 2  # The newest that can be read. It adds swaps to batch.
+VERSION = 2  # The newest that can be read. `version_for` says what it adds.
+# Where a module keeps its history, and so where a pickle of it does.
+EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE = "_normtools_edits", "_normtools_recalibrated"
 MAX_MANIFEST_BYTES = 16_000_000
 MAX_INPUT_SIDE = 16_384
 
@@ -24,16 +26,16 @@ Record = TypeVar("Record")
 
 @dataclass(frozen=True)
 class Architecture:
-    """A name in a library's own registry, with timm's arguments or transformers' config."""
+    """A name in a library's own registry, with its arguments or transformers' config."""
 
-    library: Literal["timm", "transformers"]
+    library: Literal["timm", "transformers", "torchvision"]
     name: str
     args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """timm's evaluation settings, or the config of a transformers image processor."""
+    """timm's evaluation settings, or the config of a transformers image processor. With both, the first count."""
 
     input_size: tuple[int, ...] | None = None
     mean: tuple[float, ...] | None = None
@@ -92,6 +94,16 @@ class Manifest:
     norms: tuple[NormRecord, ...] = ()
     edits: tuple[Edit, ...] = ()
     weights_digest: str | None = None
+    published: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(path, str) for path in self.published.values()):
+            raise ValueError("published must map paths to paths")
+
+    @property
+    def changes_tensors(self) -> bool:
+        """Whether the weights no longer fit the original architecture."""
+        return any(edit.op in ("swap", "fold", "add_bias") for edit in self.edits)
 
     def dumps(self) -> str:
         text = json.dumps(plain(self), separators=(",", ":"))
@@ -100,9 +112,10 @@ class Manifest:
         return text
 
 
-def version_for(edits: Iterable[Edit] = ()) -> int:
+def version_for(edits: Iterable[Edit] = (), architecture: Architecture | None = None, renamed: bool = False) -> int:
     """The oldest version that can hold a manifest, so that older releases open whatever they can."""
-    return 2 if any(edit.to == "batch" for edit in edits) else 1
+    torchvision = architecture is not None and architecture.library == "torchvision"
+    return 2 if renamed or torchvision or any(edit.to == "batch" for edit in edits) else 1
 
 
 def read_manifest(metadata: Mapping[str, str], source: object) -> Manifest | None:

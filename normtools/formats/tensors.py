@@ -1,43 +1,41 @@
-"""Read safetensors headers and small tensors with the standard library alone.
+"""Read safetensors headers and shard indexes."""
 
-The safetensors package needs numpy or torch to return values. Importing either takes longer than all of
-a file inspection, and its numpy backend cannot read bfloat16.
-"""
-
+import json
 import math
-import struct
-from collections.abc import Callable, Sequence
-from functools import partial
+import shutil
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 from normtools.errors import CheckpointError
+from normtools.formats.storage import (
+    DTYPES,
+    Place,
+    Storage,
+    StoredTensor,
+    are_sizes,
+    contiguous_strides,
+    tensor_at,
+    undecoded,
+)
 from normtools.formats.text import parse_object, read_object
 
 MAX_HEADER_BYTES = 100_000_000
 _REMEDY = "download or save it again"
 
-# Format name: torch's name, bytes per value, struct code.
+# The format's names, and torch's.
 _DTYPES = {
-    "F64": ("float64", 8, "d"),
-    "F32": ("float32", 4, "f"),
-    "F16": ("float16", 2, "e"),
-    "BF16": ("bfloat16", 2, "H"),
-    "I64": ("int64", 8, "q"),
-    "I32": ("int32", 4, "i"),
-    "I16": ("int16", 2, "h"),
-    "I8": ("int8", 1, "b"),
-    "U8": ("uint8", 1, "B"),
-    "BOOL": ("bool", 1, "B"),
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    "C64": "complex64",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
 }
-
-
-class StoredTensor(NamedTuple):
-    """A tensor in a file or a module. `values` reads it, flattened; None for a dtype we cannot decode."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    values: Callable[[], Sequence[float] | None]
 
 
 class Header(NamedTuple):
@@ -63,10 +61,12 @@ def read_header(path: Path) -> Header:
     for key, entry in entries.items():
         if not _well_formed(entry):
             raise CheckpointError(f"the header of {path} has a wrong shape, dtype or offsets for {key}; {_REMEDY}")
-        dtype, (start, end) = entry["dtype"], entry["data_offsets"]
-        name = _DTYPES[dtype][0] if dtype in _DTYPES else dtype.lower()
-        values = partial(_read_values, path, dtype, 8 + length + start, end - start)
-        tensors[key] = StoredTensor(tuple(entry["shape"]), name, values)
+        dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        if dtype in _DTYPES:
+            storage = Storage(path, 8 + length + start, end - start)
+            tensors[key] = tensor_at(Place(storage, _DTYPES[dtype], shape, 0, contiguous_strides(shape)))
+        else:
+            tensors[key] = undecoded(shape, dtype.lower())
         spans.append((start, end, key))
     position = 0
     for start, end, key in sorted(spans):
@@ -82,27 +82,23 @@ def read_header(path: Path) -> Header:
 def _well_formed(entry: Any) -> bool:
     if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
         return False
-    shape, offsets = entry.get("shape"), entry.get("data_offsets")
-    if not (isinstance(shape, list) and len(shape) <= 64 and isinstance(offsets, list) and len(offsets) == 2):
-        return False
-    if not all(type(n) is int and 0 <= n < 2**63 for n in shape + offsets) or offsets[1] < offsets[0]:
+    shape: Any = entry.get("shape")
+    offsets: Any = entry.get("data_offsets")
+    if not (are_sizes(shape) and are_sizes(offsets) and len(offsets) == 2 and offsets[0] <= offsets[1]):
         return False
     known = _DTYPES.get(entry["dtype"])
-    return known is None or bool(offsets[1] - offsets[0] == math.prod(shape) * known[1])
+    return known is None or bool(offsets[1] - offsets[0] == math.prod(shape) * DTYPES[known][0])
 
 
-def _read_values(path: Path, dtype: str, start: int, length: int) -> Sequence[float] | None:
-    if dtype not in _DTYPES:
-        return None
-    _, size, code = _DTYPES[dtype]
-    with path.open("rb") as file:
-        file.seek(start)
-        raw = file.read(length)
-    if dtype == "BF16":  # The upper half of a float32.
-        wide = bytearray(2 * length)
-        wide[2::4], wide[3::4] = raw[0::2], raw[1::2]
-        raw, code = bytes(wide), "f"
-    return struct.unpack(f"<{length // size}{code}", raw)
+def copy_with_metadata(source: Path, target: Path, metadata: dict[str, str]) -> None:
+    """For a file that `read_header` has accepted. Its other metadata stays."""
+    with source.open("rb") as old, target.open("wb") as new:
+        entries = json.loads(old.read(int.from_bytes(old.read(8), "little")).decode("utf-8", "replace"))
+        entries["__metadata__"] = (entries.get("__metadata__") or {}) | metadata
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)  # Keeps the tensors aligned.
+        new.write(len(header).to_bytes(8, "little") + header)
+        shutil.copyfileobj(old, new)
 
 
 def read_index(path: Path, fetch: Callable[[str], object] | None = None) -> dict[Path, list[str]]:

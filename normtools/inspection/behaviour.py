@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from normtools.data.batches import Forward, example_call
+from normtools.formats import classes
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.inspection.findings import finding
 from normtools.inspection.placement import dropout_before, origin, placements
@@ -51,7 +52,7 @@ class Observation:
         shape, source = call.layout.shape, origin(call.input)
         info = replace(
             info,
-            axes=catalog.axes_of(norm.module, norm.entry, len(shape)),
+            axes=classes.axes_of(norm.module, norm.entry, len(shape), norm.channels or None),
             input_shape=shape,
             calls=len(self.calls[norm.module]),
             fed_by=self._describe(source.module, source.op),
@@ -125,7 +126,7 @@ def observe(
                 probed[key] = probe(module, call.arguments)
             behaviour[module], normalises = probed[key]
             if normalises and module not in by_module:
-                by_module[module] = Norm(tuple(names[module]), module, catalog.Entry("unknown", trusted=False))
+                by_module[module] = Norm(tuple(names[module]), module, classes.Entry("unknown", trusted=False))
     # A wrapper around a norm behaves like one, but it is the inner module that normalises.
     found = [by_module[m] for m in names if m in by_module]
     found = [n for n in found if n in known or not any(c in by_module for c in list(n.module.modules())[1:])]

@@ -1,40 +1,84 @@
 """File-level inspection: what keys, shapes, a manifest and a config can tell."""
 
 import math
+import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from normtools.formats.config import Description
-from normtools.formats.keys import STATISTICS, by_module, could_be_norm, natural_order
+from normtools.formats.keys import STATISTICS, by_module, could_be_norm, join, natural_order
 from normtools.formats.manifest import Manifest, NormRecord
-from normtools.formats.tensors import StoredTensor
+from normtools.formats.pickled_modules import pickled_norms
+from normtools.formats.state_dicts import PickledModule, Weights
+from normtools.formats.storage import StoredTensor
 from normtools.inspection.findings import StoredNorm, check_buffers, stored_norm
 from normtools.reports.inspection import InspectionReport, Kind
 
 Tensors = Mapping[str, StoredTensor]
+_NORM_NAME = re.compile(r"norm|rms|(^|_)(ln|bn|gn)", re.IGNORECASE)
+_ACTIVATION_NAME = re.compile(r"relu|nonlin|(^|_)act(iv|s?$|[_\d])|^(?-i:A)$", re.IGNORECASE)  # The last as in MONAI.
+_INITIAL_SLOPE = 0.25
 
 
-def norms_in_file(tensors: Tensors, manifest: Manifest | None, description: Description) -> list[StoredNorm]:
+class Contents(NamedTuple):
+    weights: Weights
+    manifest: Manifest | None
+    description: Description
+
+
+def norms_in_file(contents: Contents) -> list[StoredNorm]:
+    (_, tensors, pickled), manifest, description = contents
+    if pickled:
+        return [_from_pickle(record, pickled[record.name]) for record in pickled_norms(pickled)]
     modules = by_module(tensors)
     known: list[StoredNorm] = []
     if manifest:
-        known = [stored_norm(record, modules.get(record.name, {})) for record in manifest.norms]
         for record in manifest.norms:
-            for name in (record.name, *record.aliases):
-                modules.pop(name, None)
+            paths = [manifest.published.get(name, name) for name in (record.name, *record.aliases)]
+            found = [modules.pop(path) for path in paths if path in modules]
+            known.append(stored_norm(record, found[0] if found else {}))
         # The manifest lists every norm that the catalog knew; only statistics prove that it missed one.
         modules = {name: own for name, own in modules.items() if "running_var" in own}
     config = _norm_config(description, tensors)
-    names = sorted((name for name, own in modules.items() if could_be_norm(own)), key=natural_order)
-    return known + [_from_keys(name, modules[name], config) for name in names]
+    names = [name for name, own in modules.items() if could_be_norm(own) and not _is_prelu(name, modules, description)]
+    return known + [_from_keys(name, modules[name], config) for name in sorted(names, key=natural_order)]
 
 
-def inspect_tensors(
-    source: str, tensors: Tensors, manifest: Manifest | None, description: Description
-) -> InspectionReport:
-    norms = norms_in_file(tensors, manifest, description)
+def _from_pickle(record: NormRecord, module: PickledModule) -> StoredNorm:
+    candidates: tuple[Kind, ...] = ()
+    if record.kind == "unknown":
+        tracked = "track_running_stats" in module.settings
+        candidates = ("batch", "instance") if tracked else ("layer", "rms", "other")
+    info, tensors = stored_norm(record, module.tensors, candidates)
+    training = module.settings.get("training")
+    return StoredNorm(replace(info, mode="train" if training else "eval") if type(training) is bool else info, tensors)
+
+
+def _is_prelu(name: str, modules: Mapping[str, Tensors], description: Description) -> bool:
+    """A lone vector may also be the weight of an RMSNorm. Its name, place or value, or a config, can tell."""
+    own = modules[name]
+    parent, _, last = name.rpartition(".")
+    if own.keys() != {"weight"} or _NORM_NAME.search(last):
+        return False
+    if _ACTIVATION_NAME.search(last) or (last.isdecimal() and _ACTIVATION_NAME.search(parent.rpartition(".")[2])):
+        return True
+    if last.isdecimal() and len(last) < 9:
+        before = modules.get(join(parent, str(int(last) - 1)), {})
+        if "running_var" in before or ("bias" in before and could_be_norm(before)):  # No norm follows a norm.
+            return True
+    args = description.architecture.args if description.architecture else {}
+    if any("act" in key and str(value).lower() == "prelu" for key, value in args.items()):
+        return True
+    return set(own["weight"].values() or ()) == {_INITIAL_SLOPE}
+
+
+def inspect_contents(source: str, contents: Contents) -> InspectionReport:
+    (weights, manifest, description), norms = contents, norms_in_file(contents)
     notes = []
-    if manifest is None and any(norm.info.eps is not None for norm in norms):
+    if weights.modules:
+        notes.append(f"Classes and settings come from the pickled {weights.modules[''].cls.name}. None of it was run.")
+    elif manifest is None and any(norm.info.eps is not None for norm in norms):
         notes.append("Kinds and eps of layers without statistics come from config.json.")
     if any(norm.info.kind == "unknown" for norm in norms):
         notes.append(

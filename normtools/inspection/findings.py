@@ -8,12 +8,13 @@ from typing import NamedTuple
 from normtools.errors import count
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.manifest import NormRecord
-from normtools.formats.tensors import StoredTensor
+from normtools.formats.storage import StoredTensor
 from normtools.reports.inspection import BufferState, Finding, Kind, LayerInfo, Severity
 
 CODES: dict[str, Severity] = {
     "non-finite-statistics": "error",
     "negative-variance": "error",
+    "zero-variance": "error",
     "non-finite-affine": "error",
     "missing-buffers": "error",
     "mismatched-shapes": "error",
@@ -33,6 +34,8 @@ CODES: dict[str, Severity] = {
     "padding-may-count": "info",
 }
 _FP16_MAX = 65504
+# Up to here a value rounds to 0 in float16. In the wider types it is subnormal, which accelerators may flush to 0.
+_LEAST = {"float16": 2**-25, "bfloat16": 2**-127, "float32": 2**-127}
 _USUAL_MOMENTUM = 0.1
 _MOST_INITIAL_WEIGHT = 0.05
 _RECALIBRATE = "'normtools recalibrate' measures them afresh."
@@ -117,8 +120,9 @@ def _shapes(norm: StoredNorm) -> Iterator[tuple[str, str]]:
 
 def missing_buffers(names: Sequence[str]) -> tuple[str, str]:
     return "missing-buffers", (
-        f"The checkpoint lacks its {' and '.join(names)}, as when only parameters are saved. Save state_dict() "
-        "instead, or load it with strict=False and recalibrate."
+        f"The checkpoint lacks its {' and '.join(names)}. If the layer was swapped, give the file that normtools "
+        "saved then as --edits. If only parameters were saved, save state_dict(), or load it with strict=False "
+        "and recalibrate."
     )
 
 
@@ -134,6 +138,12 @@ def _statistics(norm: StoredNorm, trained: bool) -> Iterator[tuple[str, str]]:
         )
     if negative := sum(v < 0 for v in var):
         yield ("negative-variance", f"Its statistics hold {count(negative, 'negative variance')}. {_RECALIBRATE}")
+    if info.eps == 0 and (zeros := _underflowing(norm, var)):
+        yield (
+            "zero-variance",
+            f"Its eps is 0, and it has {count(zeros, 'variance')} that is 0 or too small for its dtype, "
+            "so it divides by zero. Set a small eps, such as 1e-5.",
+        )
     if buffers.state == "initial":
         if trained:
             yield (
@@ -174,6 +184,11 @@ def _statistics(norm: StoredNorm, trained: bool) -> Iterator[tuple[str, str]]:
             "tiny-variance",
             f"It has {count(tiny, 'variance')} below eps: dead channels, usual after training. No action is needed.",
         )
+
+
+def _underflowing(norm: StoredNorm, var: Sequence[float]) -> int:
+    least = max(_LEAST.get(norm.tensors[name].dtype, 0) for name in ("running_var", "weight") if name in norm.tensors)
+    return sum(0 <= v <= least for v in var)
 
 
 def _settings(info: LayerInfo) -> Iterator[tuple[str, str]]:

@@ -1,116 +1,14 @@
-"""The one catalog of norm classes. It lists classes by name, so that it imports none of their libraries."""
+"""Look a module up among the known and the registered norm classes."""
 
-import re
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from dataclasses import replace
+from typing import get_args
 
 from torch import Tensor, nn
 
 from normtools.errors import ArgumentError
+from normtools.formats.classes import USUAL, Entry, Reduces, built_in, declared_channels
 from normtools.reports.inspection import Kind
 
-Reduces = Literal["all but C", "C", "last", "spatial", "group", "none"]
-BATCH_KINDS: tuple[Kind, ...] = ("batch", "frozen_batch")
-PER_SAMPLE_KINDS: tuple[Kind, ...] = ("instance", "group", "batch")  # The last, if it tracks no statistics.
-FUSED = ("drop", "act")
-_EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
-
-
-@dataclass(frozen=True)
-class Entry:
-    """What a class computes.
-
-    Attributes:
-        rank: The rank of its input, if there is only one.
-        eps: The attribute that holds eps, or its fixed value. None looks under the usual names.
-        fused: It applies its children `drop` and `act` after normalising.
-        trusted: The module's forward is the one that this entry describes.
-        untouchable: Why no operation may change it.
-    """
-
-    kind: Kind
-    reduces: Reduces | None = None
-    centered: bool | None = None
-    rank: int | None = None
-    eps: str | float | None = None
-    groups: str | None = None
-    fused: bool = False
-    trusted: bool = True
-    untouchable: str | None = None
-
-
-USUAL: dict[Kind, Entry] = {
-    "batch": Entry("batch", "all but C", True),
-    "frozen_batch": Entry("frozen_batch", "none", True),
-    "layer": Entry("layer", "last", True),
-    "rms": Entry("rms", "last", False),
-    "group": Entry("group", "group", True, groups="num_groups"),
-    "instance": Entry("instance", "spatial", True),
-    "other": Entry("other"),
-}
-_BATCH, _FROZEN, _LAYER, _RMS, _GROUP, _INSTANCE, _OTHER = USUAL.values()
-_LAYER_2D, _RMS_2D = replace(_LAYER, reduces="C", rank=4), replace(_RMS, reduces="C", rank=4)
-_QUANTISED = replace(_FROZEN, untouchable="it is quantised; run this before quantising")
-
-
-def _fused(entry: Entry) -> Entry:
-    return replace(entry, fused=True)
-
-
-# Package, then a pattern for the names of its classes.
-_BUILT_IN: dict[str, dict[str, Entry]] = {
-    "torch.ao": {r"_?BatchNorm(\dd)?|BNReLU\dd": _QUANTISED},
-    "torch.nn": {
-        "_BatchNorm|BatchNorm1d|SyncBatchNorm": _BATCH,
-        "BatchNorm2d": replace(_BATCH, rank=4),
-        "BatchNorm3d": replace(_BATCH, rank=5),
-        "_InstanceNorm": _INSTANCE,
-        "InstanceNorm1d": replace(_INSTANCE, rank=3),
-        "InstanceNorm2d": replace(_INSTANCE, rank=4),
-        "InstanceNorm3d": replace(_INSTANCE, rank=5),
-        "GroupNorm": _GROUP,
-        "LayerNorm": _LAYER,
-        "RMSNorm": _RMS,
-        "LocalResponseNorm|CrossMapLRN2d": Entry("other", "C", False),
-    },
-    "torchvision": {"FrozenBatchNorm2d": replace(_FROZEN, rank=4), "LayerNorm2d": _LAYER_2D},
-    "timm": {
-        "BatchNormAct2d": replace(_BATCH, rank=4, fused=True),
-        "SyncBatchNormAct": _fused(_BATCH),
-        "FrozenBatchNormAct2d": replace(_FROZEN, rank=4, fused=True),
-        # These two do more than one plain norm, so they are described but never replaced.
-        "SplitBatchNorm2d|InplaceAbn": replace(_BATCH, rank=4, trusted=False),
-        "GroupNorm1?": _GROUP,
-        "GroupNorm1?Act": _fused(_GROUP),
-        "LayerNorm(Fp32)?": _LAYER,
-        "LayerNormAct(Fp32)?": _fused(_LAYER),
-        "LayerNorm(Exp)?2d(Fp32)?": _LAYER_2D,
-        "LayerNormAct2d(Fp32)?": _fused(_LAYER_2D),
-        "RmsNorm(Fp32)?": _RMS,
-        "RmsNormAct(Fp32)?": _fused(_RMS),
-        "RmsNorm2d(Fp32)?": _RMS_2D,
-        "RmsNormAct2d(Fp32)?": _fused(_RMS_2D),
-        "SimpleNorm(Fp32)?": Entry("other", "last", False),
-        "SimpleNorm2d(Fp32)?": Entry("other", "C", False, rank=4),
-        r"EvoNorm2dB\d": Entry("other", "all but C", False, rank=4),
-        r"EvoNorm2dS\da?": Entry("other", "group", False, rank=4, groups="groups"),
-        "FilterResponseNorm(Tlu|Act)2d": Entry("other", "spatial", False, rank=4),
-        "GlobalResponseNorm": Entry("other", None, False, rank=4),
-    },
-    "transformers": {
-        r"\w+FrozenBatchNorm2d": replace(_FROZEN, rank=4, eps=1e-5),
-        "(Llama|Mamba|Gemma)RMSNorm|T5LayerNorm": _RMS,
-        "(Cohere|Olmo)LayerNorm": _LAYER,
-    },
-    "normtools": {
-        "FrozenBatchNorm": _fused(_FROZEN),
-        "AnyRankBatchNorm|SyncBatchNormAct": _fused(_BATCH),
-        "GroupNormAct": _fused(_GROUP),
-        "InstanceNormAct": _fused(_INSTANCE),
-        "ChannelLayerNorm": replace(_LAYER, reduces="C", fused=True),
-        "ChannelRMSNorm": replace(_RMS, reduces="C", fused=True),
-    },
-}
 _registered: dict[type, Entry] = {}
 
 
@@ -156,9 +54,9 @@ def register(
 
 def lookup(module: nn.Module) -> Entry | None:
     """The entry of the most specific known class, or a tentative one for a module with running statistics."""
-    overridden = "forward" in vars(module)
+    overridden = has_own_forward(module)
     for cls in type(module).__mro__:
-        if entry := _registered.get(cls) or _built_in(cls):
+        if entry := _registered.get(cls) or built_in(cls.__module__, cls.__name__):
             # A base class proves nothing about a new forward: LayerNorm2d reduces C, not the last axis.
             return replace(entry, reduces=None, centered=None, rank=None, trusted=False) if overridden else entry
         overridden |= "forward" in vars(cls)
@@ -167,11 +65,19 @@ def lookup(module: nn.Module) -> Entry | None:
     return None
 
 
-def _built_in(cls: type) -> Entry | None:
-    for package, entries in _BUILT_IN.items():
-        if cls.__module__.startswith(package + "."):
-            return next((entry for names, entry in entries.items() if re.fullmatch(names, cls.__name__)), None)
-    return None
+def accelerate_hook(module: nn.Module) -> object:
+    hook = vars(module).get("_hf_hook")
+    return hook if type(hook).__module__.startswith("accelerate.") else None
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether the instance overrides its class's forward. accelerate does so only to place or cast tensors."""
+    forward = vars(module).get("forward")
+    if accelerate_hook(module):
+        forward = vars(module).get("_old_forward")
+    if forward is not None and forward is vars(module).get("forward"):
+        forward = vars(module).get("_original_forward", forward)
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
 def own_tensor(module: nn.Module, *names: str) -> Tensor | None:
@@ -188,45 +94,8 @@ def running_statistics(module: nn.Module) -> tuple[Tensor, Tensor] | None:
     return None if mean is None or var is None else (mean, var)
 
 
-def eps_attribute(module: nn.Module, entry: Entry) -> str | None:
-    names = (entry.eps,) if isinstance(entry.eps, str) else _EPS_NAMES
-    return next((name for name in names if isinstance(getattr(module, name, None), (int, float))), None)
-
-
-def eps_of(module: nn.Module, entry: Entry) -> float | None:
-    if name := eps_attribute(module, entry):
-        return float(getattr(module, name))
-    return None if isinstance(entry.eps, str) else entry.eps
-
-
-def axes_of(module: nn.Module, entry: Entry, rank: int | None) -> tuple[int, ...] | None:
-    """The axes that the layer reduces in training, for an input of this rank."""
-    if entry.reduces in ("none", "C"):
-        return () if entry.reduces == "none" else (1,)
-    if rank is None or entry.reduces is None:
-        return None
-    if entry.reduces == "last":
-        return tuple(range(rank - trailing_dims(module), rank))
-    if entry.reduces == "group" and groups_of(module, entry) != channels_of(module):
-        return tuple(range(1, rank))
-    return ((0,) if entry.reduces == "all but C" else ()) + tuple(range(2, rank))
-
-
-def trailing_dims(module: nn.Module) -> int:
-    shape = getattr(module, "normalized_shape", None)
-    return len(shape) if isinstance(shape, (tuple, list)) else 1
-
-
-def groups_of(module: nn.Module, entry: Entry) -> int | None:
-    groups = getattr(module, entry.groups, None) if entry.groups else None
-    return groups if isinstance(groups, int) else None
-
-
 def channels_of(module: nn.Module) -> int | None:
-    for name in ("num_features", "num_channels", "normalized_shape"):
-        size = getattr(module, name, None)
-        size = size[-1] if isinstance(size, (tuple, list)) and size else size
-        if isinstance(size, int):
-            return size or None  # A lazy layer has 0 until it has run.
+    if (size := declared_channels(module)) is not None:
+        return size or None  # A lazy layer has 0 until it has run.
     vector = own_tensor(module, "running_var", "weight", "gamma")
     return None if vector is None else vector.numel()

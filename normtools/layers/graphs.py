@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from normtools.layers import catalog
+from normtools.formats import classes
 from normtools.layers.operators import BATCH_NORMS, INFERENCE_ONLY, is_aten, operator_name
 from normtools.reports.inspection import Kind
 
@@ -26,7 +26,7 @@ class GraphNorm(NamedTuple):
 
     module: nn.Module
     operator: str
-    entry: catalog.Entry
+    entry: classes.Entry
     training: bool | None
     momentum: float | None
     groups: int | None
@@ -54,7 +54,7 @@ def graph_norms(model: nn.Module) -> Iterator[GraphNorm]:
             if tensor is None or tensor.op != "get_attr":
                 continue
             rank = getattr(given["input"].meta.get("val"), "ndim", None)
-            entry = replace(catalog.USUAL[_KINDS[name]], rank=rank, eps=given.get("eps"), trusted=False)
+            entry = replace(classes.USUAL[_KINDS[name]], rank=rank, eps=given.get("eps"), trusted=False)
             if isinstance(shape := given.get("normalized_shape", [0]), fx.Node) or len(shape) > 1:
                 entry = replace(entry, reduces=None)
             yield GraphNorm(

@@ -8,21 +8,21 @@ from dataclasses import asdict, replace
 from torch import nn
 
 from normtools.formats.config import Description
-from normtools.formats.manifest import Architecture, Edit, Preprocessing
+from normtools.formats.manifest import EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE, Architecture, Edit, Preprocessing
 from normtools.layers.walk import paths, unwrap
 
-_EDITS, _RECALIBRATED, _DESCRIPTION = "_normtools_edits", "_normtools_recalibrated", "_normtools_description"
+_DESCRIPTION = "_normtools_description"
 
 
 def edits_of(module: nn.Module) -> tuple[Edit, ...]:
     """The steps that led from the architecture's own layer to this one."""
-    return tuple(edit if isinstance(edit, Edit) else Edit(**edit) for edit in vars(module).get(_EDITS, ()))
+    return tuple(edit if isinstance(edit, Edit) else Edit(**edit) for edit in vars(module).get(EDITS_ATTRIBUTE, ()))
 
 
 def set_edits(module: nn.Module, edits: tuple[Edit, ...]) -> None:
-    vars(module).pop(_EDITS, None)
+    vars(module).pop(EDITS_ATTRIBUTE, None)
     if edits:
-        vars(module)[_EDITS] = tuple(map(asdict, edits))
+        vars(module)[EDITS_ATTRIBUTE] = tuple(map(asdict, edits))
 
 
 def all_edits(model: nn.Module) -> tuple[Edit, ...]:
@@ -31,11 +31,11 @@ def all_edits(model: nn.Module) -> tuple[Edit, ...]:
 
 def is_recalibrated(module: nn.Module) -> bool:
     """If so, its batch counter no longer says how much of the initial value is left."""
-    return _RECALIBRATED in vars(module)
+    return RECALIBRATED_ATTRIBUTE in vars(module)
 
 
 def mark_recalibrated(module: nn.Module) -> None:
-    vars(module)[_RECALIBRATED] = True
+    vars(module)[RECALIBRATED_ATTRIBUTE] = True
 
 
 def description_of(model: nn.Module) -> Description:

@@ -9,7 +9,8 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-from normtools.layers.catalog import FUSED, own_tensor, running_statistics
+from normtools.formats.classes import FUSED
+from normtools.layers.catalog import own_tensor, running_statistics
 from normtools.layers.devices import CPU
 from normtools.layers.state import sandbox, set_mode, substitute
 from normtools.layers.trees import map_tensors, tensors

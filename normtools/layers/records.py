@@ -1,36 +1,27 @@
 """Describe modules in the torch-free terms of manifests and file inspection."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from normtools.formats import classes
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.manifest import NormRecord
-from normtools.formats.tensors import StoredTensor
+from normtools.formats.storage import StoredTensor
 from normtools.layers import catalog
 from normtools.layers.history import is_recalibrated
 from normtools.layers.walk import Norm
 
 
 def record(norm: Norm, rank: int | None = None) -> NormRecord:
-    module, entry = norm.module, norm.entry
-    momentum = getattr(module, "momentum", None)
-    depth = catalog.trailing_dims(module)
-    return NormRecord(
-        name=norm.name,
-        kind=entry.kind,
-        class_name=type(module).__name__,
+    return replace(
+        classes.settings_of(norm.name, norm.module, norm.entry, norm.channels or None, rank),
+        class_name=type(norm.module).__name__,
         aliases=norm.names[1:],
-        channels=norm.channels or None,
-        axes=catalog.axes_of(module, entry, rank or entry.rank),
-        reduces=f"last {depth}" if entry.reduces == "last" and depth > 1 else entry.reduces,
-        centered=entry.centered,
-        eps=norm.eps,
-        groups=catalog.groups_of(module, entry),
-        momentum=float(momentum) if isinstance(momentum, (int, float)) else None,
         activation=norm.activation,
-        recalibrated=is_recalibrated(module) if entry.kind in catalog.BATCH_KINDS else None,
+        recalibrated=is_recalibrated(norm.module) if norm.entry.kind in classes.BATCH_KINDS else None,
     )
 
 

@@ -12,7 +12,7 @@ from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, run_as_in_eval
 from normtools.layers.process import exclusive, running_eagerly
 from normtools.layers.snapshot import Slot, Snapshot, slots, stores
-from normtools.layers.walk import unwrap, wrapped_child
+from normtools.layers.walk import require_network, unwrap, wrapped_child
 
 _HUGE_MODEL = 2**30  # Bytes of weights.
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState)
@@ -26,6 +26,7 @@ def sandbox(model: nn.Module, device: Device = None) -> Iterator[None]:
     Inside, it holds scratch copies of its tensors, so whatever a forward pass or an operation writes never
     reaches the real ones.
     """
+    require_network(model)
     target = None if device is None else resolve_device(device)
     with (
         exclusive(model),

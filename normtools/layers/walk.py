@@ -1,5 +1,6 @@
 """Find a model's norm layers under the names that its checkpoint would give them."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from normtools.errors import ArgumentError, ModelError, some
+from normtools.formats import classes
 from normtools.formats.keys import join
 from normtools.layers import catalog
 from normtools.layers.graphs import exported_graph, graph_norms, is_holder
@@ -26,7 +28,7 @@ class Norm:
 
     names: tuple[str, ...]
     module: nn.Module
-    entry: catalog.Entry
+    entry: classes.Entry
 
     @property
     def name(self) -> str:
@@ -34,7 +36,7 @@ class Norm:
 
     @property
     def eps(self) -> float | None:
-        return catalog.eps_of(self.module, self.entry)
+        return classes.eps_of(self.module, self.entry)
 
     @property
     def channels(self) -> int:
@@ -64,7 +66,7 @@ class Norm:
     @property
     def fused_children(self) -> dict[str, nn.Module]:
         """The dropout and activation that the layer applies, leaving out those that do nothing."""
-        children = {name: self.module._modules.get(name) for name in catalog.FUSED if self.entry.fused}
+        children = {name: self.module._modules.get(name) for name in classes.FUSED if self.entry.fused}
         return {name: child for name, child in children.items() if child is not None and type(child) is not nn.Identity}
 
     @property
@@ -73,10 +75,23 @@ class Norm:
 
 
 def wrapped_child(module: nn.Module) -> str | None:
-    """The name of the child that a DataParallel, DDP, averaging or torch.compile wrapper holds."""
+    """The name of the child that a DataParallel, DDP, torch.compile or Opacus wrapper holds."""
     if "_orig_mod" in module._modules:
         return "_orig_mod"
-    return "module" if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else None
+    if "_module" in module._modules and _derives_from(module, "AbstractGradSampleModule"):
+        return "_module"
+    parallel = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+    private = "module" in module._modules and _derives_from(module, "DifferentiallyPrivateDistributedDataParallel")
+    return "module" if parallel or private else None
+
+
+def _derives_from(module: nn.Module, name: str) -> bool:
+    """By name, so that the class's library need not be imported."""
+    return any(cls.__name__ == name for cls in type(module).__mro__)
+
+
+def is_transformers(model: nn.Module) -> bool:
+    return _derives_from(unwrap(model), "PreTrainedModel")
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -127,7 +142,8 @@ def require_module(model: object) -> None:
     if isinstance(model, torch.export.ExportedProgram):
         raise ModelError("the model is an exported program, which cannot be called; pass its module()")
     if not isinstance(model, nn.Module):
-        raise ModelError(f"expected a torch.nn.Module, not {type(model).__name__}; nt.load(source) opens a checkpoint")
+        remedy = network_inside(model) or "nt.load(source) opens a checkpoint"
+        raise ModelError(f"expected a torch.nn.Module, not {type(model).__name__}; {remedy}")
     for path, module in walk(model):
         if isinstance(module, torch.jit.ScriptModule):
             held = (name.rpartition(".")[2] for name, _ in module.named_buffers())
@@ -143,10 +159,25 @@ def require_module(model: object) -> None:
             )
 
 
+def network_inside(wrapper: object) -> str | None:
+    """A remedy, if the object holds a module."""
+    held = getattr(wrapper, "_modules", None) or getattr(wrapper, "__dict__", {})
+    names = [name for name, value in held.items() if isinstance(value, nn.Module)]
+    return f"use the network inside it, its .{'model' if 'model' in names else names[0]}" if names else None
+
+
+def require_network(model: nn.Module) -> None:
+    """Some modules only manage a network. They have no forward, and their train() starts a training run."""
+    mode = next(iter(inspect.signature(model.train).parameters.values()), None)
+    sets_mode = mode is not None and (mode.default is mode.empty or isinstance(mode.default, bool))
+    if not sets_mode and type(model).forward is nn.Module.forward and (remedy := network_inside(model)):
+        raise ModelError(f"{type(model).__name__} is a wrapper and not the network itself; {remedy}")
+
+
 def _is_sharded(module: nn.Module) -> bool:
     """FSDP swaps parameters around each forward, and breaks if they are copied or restored behind its back."""
-    classes = [*type(module).__mro__, *map(type, module._parameters.values())]
-    return any(cls.__name__ in ("FSDPModule", "FullyShardedDataParallel", "DTensor") for cls in classes)
+    types = [*type(module).__mro__, *map(type, module._parameters.values())]
+    return any(cls.__name__ in ("FSDPModule", "FullyShardedDataParallel", "DTensor") for cls in types)
 
 
 def require_eager(model: nn.Module) -> None:
@@ -191,7 +222,7 @@ def batch_norms(model: nn.Module, patterns: Patterns, verb: str) -> tuple[list[N
     found = [
         norm
         for norm in norms(model)
-        if norm.entry.kind in catalog.BATCH_KINDS or catalog.own_tensor(norm.module, "running_var") is not None
+        if norm.entry.kind in classes.BATCH_KINDS or catalog.own_tensor(norm.module, "running_var") is not None
     ]
     if not found:
         raise ModelError(
@@ -200,7 +231,7 @@ def batch_norms(model: nn.Module, patterns: Patterns, verb: str) -> tuple[list[N
     require_values(model)
     usable, skipped = [], []
     for norm in select(found, patterns):
-        if norm.entry.kind not in catalog.BATCH_KINDS:
+        if norm.entry.kind not in classes.BATCH_KINDS:
             skipped.append(Skipped(norm.name, f"{type(norm.module).__name__} keeps statistics but is no BatchNorm"))
         elif norm.entry.untouchable:
             skipped.append(Skipped(norm.name, norm.entry.untouchable))
@@ -211,7 +242,7 @@ def batch_norms(model: nn.Module, patterns: Patterns, verb: str) -> tuple[list[N
 
 def without_fixed_statistics(model: nn.Module, patterns: Patterns) -> tuple[list[Norm], list[Skipped]]:
     """The selected instance, group and batch norms that normalise with their input's own statistics in eval mode."""
-    found = [norm for norm in norms(model) if norm.entry.kind in catalog.PER_SAMPLE_KINDS]
+    found = [norm for norm in norms(model) if norm.entry.kind in classes.PER_SAMPLE_KINDS]
     if not (found := [norm for norm in found if catalog.running_statistics(norm.module) is None]):
         raise ModelError(
             "the model has no instance, group or untracked BatchNorm layers to give statistics to; "

@@ -3,6 +3,7 @@
 from torch import nn
 
 from normtools.formats.manifest import Edit
+from normtools.layers.config_edits import note_edits
 from normtools.layers.state import transaction
 from normtools.layers.walk import Norm, Patterns
 from normtools.reports.surgery import LayerEdit, SurgeryReport
@@ -90,6 +91,7 @@ def _edit(
             if edit.op == "sync":
                 vars(new)["process_group"] = process_group
             done.append(edited(norm, new))
+        note_edits(model)
     return SurgeryReport(edit.op, tuple(done), tuple(skipped), notes=notes if done else (), outcome="same")
 
 

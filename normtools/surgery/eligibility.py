@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normtools.errors import ModelError
+from normtools.formats.classes import FUSED, groups_of
 from normtools.formats.keys import COUNTER, STATISTICS
-from normtools.layers.catalog import FUSED, groups_of, own_tensor, running_statistics
+from normtools.layers.catalog import own_tensor, running_statistics
 from normtools.layers.devices import CPU
 from normtools.layers.state import sandbox, substitute
 from normtools.layers.walk import (

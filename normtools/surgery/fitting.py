@@ -13,7 +13,8 @@ from normtools.engine.moments import Moments, measure, merge, per_sample, widene
 from normtools.engine.observers import Input, Observer, Observers
 from normtools.engine.plan import Engine, Sweep
 from normtools.engine.sites import ObserverHooks, Site
-from normtools.layers.catalog import BATCH_KINDS, own_tensor, running_statistics
+from normtools.formats.classes import BATCH_KINDS
+from normtools.layers.catalog import own_tensor, running_statistics
 from normtools.layers.devices import float64
 from normtools.layers.state import isolated
 from normtools.layers.walk import Norm

@@ -10,6 +10,7 @@ from normtools.data.batches import Forward, ModelRunner
 from normtools.engine.outputs import Comparison
 from normtools.errors import ModelError
 from normtools.formats.manifest import Edit
+from normtools.layers.config_edits import note_edits
 from normtools.layers.devices import float64, resolve_device
 from normtools.layers.state import Transaction, transaction
 from normtools.layers.walk import Norm, Patterns, paths
@@ -56,6 +57,7 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
         with transaction(model) as changes:
             done, notes = _fold_all(changes, model, foldable)
             agreement = Comparison().add(check.expected, check.verify("folding", foldable), batch.samples).result()
+            note_edits(model)
         left = (*skipped, *(Skipped(norm.name, wire.reason) for norm, wire in wires.items() if norm not in foldable))
         notes += check.notes if done else []
         return SurgeryReport(

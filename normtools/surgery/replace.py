@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from normtools.errors import ModelError
+from normtools.formats.classes import FUSED
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.manifest import Edit
 from normtools.layers import history, modules
-from normtools.layers.catalog import FUSED, own_tensor
+from normtools.layers.catalog import accelerate_hook, own_tensor
 from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm
 
@@ -45,6 +46,10 @@ def apply_edit(changes: Transaction, norm: Norm, edit: Edit) -> nn.Module:
     if edit.to == "batch":
         like = own_tensor(old, "weight")
         _add_statistics(new, next(changes.model.parameters(), None) if like is None else like)
+    if hook := accelerate_hook(old):  # It brings inputs to the layer's device.
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(new, hook)
     changes.replace(old, new)
     return new
 

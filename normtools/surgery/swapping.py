@@ -14,6 +14,7 @@ from normtools.data.traits import declared_example
 from normtools.engine.plan import Engine, engine_for
 from normtools.errors import ArgumentError, count, warn
 from normtools.formats.manifest import Target
+from normtools.layers.config_edits import note_edits
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.state import rehearsal, transaction
 from normtools.layers.walk import Norm, Patterns
@@ -250,6 +251,7 @@ class _Swap:
                 switch_off(module)
             if check:
                 check.verify("the swap", [step.norm for step in self.proposal.steps], made)
+            note_edits(self.model)
         self.notes += [*shared.notes, *(check.notes if check else ())]
         return made
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from normtools.formats.keys import STATISTICS
-from normtools.layers.catalog import own_tensor
+from normtools.layers.catalog import has_own_forward, own_tensor
 from normtools.layers.flow import Call, Flow, Layout, Value, trace
 from normtools.layers.modes import train_but_for_statistics
 from normtools.layers.operators import LINEAR_OPERATORS
@@ -132,7 +132,7 @@ class _Pass:
         for user in (user for output in outputs for user in output.users):
             results.setdefault(user.module, []).append(user)
         for layer, values in results.items():
-            plain = layer in self._layers and type(layer).forward in _PLAIN_FORWARDS and "forward" not in vars(layer)
+            plain = layer in self._layers and type(layer).forward in _PLAIN_FORWARDS and not has_own_forward(layer)
             if not plain or layer._forward_pre_hooks or _pads(layer):
                 return ()
             if not (self._uses_own_weights(layer, values) and self._used_only_for(layer, values)):

@@ -2,13 +2,13 @@ import click
 
 import normtools as nt
 from normtools_cli.options import ModelOptions, OutputOptions, model_options, output_options
-from normtools_cli.results import check_outputs
+from normtools_cli.outputs import check_outputs
 
 
 @click.command("apply")
 @model_options
 @click.argument("stats", type=click.Path(readable=False))
-@output_options(saves=True)
+@output_options(saves=True, keeps_format=True)
 def command(source: ModelOptions, stats: str, out: OutputOptions) -> None:
     """Put statistics saved with --stats-only into their model.
 
@@ -16,7 +16,7 @@ def command(source: ModelOptions, stats: str, out: OutputOptions) -> None:
     Example:
       normtools apply model.safetensors night.safetensors -o night-model.safetensors
     """
-    check_outputs(out, source.model)
+    check_outputs(out, source, (stats,))
     from normtools_cli.workbench import Workbench
 
     bench = Workbench(source)

@@ -2,7 +2,8 @@ import click
 
 import normtools as nt
 from normtools_cli.options import OutputOptions, output_options, weights_option
-from normtools_cli.results import check_outputs, deliver
+from normtools_cli.outputs import check_outputs
+from normtools_cli.results import deliver
 
 
 @click.command("diff")
@@ -17,5 +18,5 @@ def command(before: str, after: str, weights: str | None, out: OutputOptions) ->
     Example:
       normtools diff model.safetensors tuned.safetensors
     """
-    check_outputs(out, before, after)
+    check_outputs(out, None, (before, after))
     deliver(nt.diff(before, after, weights=weights), out)

@@ -13,9 +13,10 @@ from normtools_cli.options import (
     model_options,
     output_options,
 )
-from normtools_cli.results import check_outputs
+from normtools_cli.outputs import check_outputs
 
-_CARRIED = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "max_samples")
+_MODEL_OPTIONS = ("arch", "factory", "factory_arg", "weights", "trust_pickle", "edits")
+_CARRIED = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "pixel_max", "max_samples")
 
 
 @click.command("drift")
@@ -30,14 +31,14 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, data: DataOpti
     Example:
       normtools drift model.safetensors --data photos/ --html drift.html
     """
-    check_outputs(out, source.model)
+    check_outputs(out, source, data.data)
     from normtools_cli.workbench import Workbench
 
     bench = Workbench(source, data.device)
     bench.require_layers(layers, "measure")
     report = nt.drift(bench.model, layers=layers, **bench.data_arguments(data))
     typed = {
-        "MODEL": shlex.join([source.model, *_flags(source, ("arch", "factory", "weights"))]),
+        "MODEL": shlex.join([source.model, *_flags(source, _MODEL_OPTIONS)]),
         "DATA": " --data ".join(map(shlex.quote, data.data)),
     }
     typed["DATA"] = " ".join([typed["DATA"], *map(shlex.quote, _flags(data, _CARRIED))])
@@ -48,9 +49,11 @@ def _flags(options: object, names: tuple[str, ...]) -> list[str]:
     """The options that the suggested command needs too."""
     words = []
     for name in names:
-        if (value := getattr(options, name)) is not None:
-            words += [
-                f"--{name.replace('_', '-')}",
-                ",".join(map(str, value)) if isinstance(value, tuple) else str(value),
-            ]
+        flag, value = f"--{name.replace('_', '-')}", getattr(options, name)
+        if isinstance(value, bool):
+            words += [flag] if value else []
+        elif name == "factory_arg":
+            words += [word for each in value for word in (flag, each)]
+        elif value is not None:
+            words += [flag, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
     return words

@@ -9,7 +9,7 @@ from normtools_cli.options import (
     model_options,
     output_options,
 )
-from normtools_cli.results import check_outputs
+from normtools_cli.outputs import check_outputs, refuse_to_keep_format
 
 
 @click.command("fold")
@@ -26,7 +26,8 @@ def command(
     Example:
       normtools fold model.safetensors -o folded.safetensors
     """
-    check_outputs(out, source.model)
+    refuse_to_keep_format(out, "fold")
+    check_outputs(out, source)
     from normtools_cli.workbench import Workbench
 
     bench = Workbench(source)

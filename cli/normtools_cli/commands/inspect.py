@@ -9,7 +9,8 @@ from normtools_cli.options import (
     model_options,
     output_options,
 )
-from normtools_cli.results import check_outputs, deliver
+from normtools_cli.outputs import check_outputs
+from normtools_cli.results import deliver
 
 FOUND_AN_ERROR = 3
 
@@ -38,9 +39,9 @@ def command(
       normtools inspect model.safetensors --check
       normtools inspect timm/resnet18.a1_in1k --deep
     """
-    check_outputs(out, source.model)
+    check_outputs(out, source)
     deep = deep or input_shape is not None
-    if deep or source.arch or source.factory:
+    if deep or source.needs_model:
         from normtools.checkpoints.examining import inspect_loaded
         from normtools_cli.workbench import Workbench
 

@@ -15,7 +15,8 @@ from normtools_cli.options import (
     model_options,
     output_options,
 )
-from normtools_cli.results import check_outputs, stop_if_worse, with_command
+from normtools_cli.outputs import check_outputs
+from normtools_cli.results import stop_if_worse, with_command
 
 
 @click.command("recalibrate")
@@ -43,7 +44,7 @@ from normtools_cli.results import check_outputs, stop_if_worse, with_command
 @click.option("--stats-only", is_flag=True, help="Write only the statistics, for 'normtools apply'.")
 @check_option
 @data_options()
-@output_options(saves=True)
+@output_options(saves=True, keeps_format=True)
 def command(
     source: ModelOptions,
     validate: str | None,
@@ -63,7 +64,7 @@ def command(
     """
     leader = os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
     if leader:
-        check_outputs(out, source.model)
+        check_outputs(out, source, (*data.data, validate), stats_only)
     from normtools_cli.workbench import Workbench, process_group
 
     with process_group(data.device) as distributed:

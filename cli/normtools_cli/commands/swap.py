@@ -16,7 +16,8 @@ from normtools_cli.options import (
     model_options,
     output_options,
 )
-from normtools_cli.results import check_outputs, stop_if_worse, with_command
+from normtools_cli.outputs import check_outputs, refuse_to_keep_format
+from normtools_cli.results import stop_if_worse, with_command
 
 
 @click.command("swap")
@@ -68,7 +69,8 @@ def command(
         raise click.UsageError("give -o OUTPUT, or --dry-run to see the plan")
     if options["rebalance"] and not data.data:
         raise click.UsageError("--rebalance needs --data")
-    check_outputs(out, source.model)
+    refuse_to_keep_format(out, "swap")
+    check_outputs(out, source, (*data.data, validate))
     from normtools_cli.workbench import Workbench
 
     bench = Workbench(source, data.device)

@@ -2,7 +2,7 @@ import click
 
 import normtools as nt
 from normtools_cli.options import ModelOptions, OutputOptions, layers_option, model_options, output_options
-from normtools_cli.results import check_outputs
+from normtools_cli.outputs import check_outputs, refuse_to_keep_format
 
 
 @click.command("unfreeze")
@@ -16,7 +16,8 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, out: OutputOpt
     Example:
       normtools unfreeze frozen.safetensors -o model.safetensors
     """
-    check_outputs(out, source.model)
+    refuse_to_keep_format(out, "unfreeze")
+    check_outputs(out, source)
     from normtools_cli.workbench import Workbench
 
     bench = Workbench(source)

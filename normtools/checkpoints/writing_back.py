@@ -1,0 +1,196 @@
+"""Write a model into a copy of its checkpoint, replacing only the bytes of the tensors that changed.
+
+A torch file's pickle is copied as it is, so all that it holds besides survives, and nothing in it runs.
+"""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from normtools.checkpoints.published import as_published
+from normtools.checkpoints.replaying import same_structure
+from normtools.checkpoints.weights import State, cast_for_file, fit_keys, plain_state
+from normtools.errors import CheckpointError, some, warn
+from normtools.formats.atomic import atomic
+from normtools.formats.checkpoint import Checkpoint, open_checkpoint
+from normtools.formats.locate import STANDARD_NAMES, Source, locate, names_a_folder
+from normtools.formats.manifest import KEY
+from normtools.formats.state_dicts import Weights
+from normtools.formats.storage import Place, StoredTensor
+from normtools.formats.tensors import copy_with_metadata
+from normtools.formats.torch_archive import repair_checksums
+from normtools.layers.history import all_edits, is_recalibrated
+from normtools.layers.reading import overwritten, read_tensor
+from normtools.layers.walk import norms
+from normtools.reports.saving import SaveReport
+
+ALTERNATIVE = (
+    "save without --keep-format (like= in Python). That file records the edits, and 'normtools recipe' "
+    "gives plain torch code that makes them"
+)
+
+
+def write_back(model: nn.Module, path: Source, like: Source, weights: str | None) -> SaveReport:
+    checkpoint = open_original(like)
+    chosen = checkpoint.weights(weights or _closest(model, checkpoint))
+    _require_same_layers(model, checkpoint, chosen)
+    wanted = _under_file_keys(model, chosen, like)
+    changes = {
+        key: cast_for_file(key, value, old.dtype).reshape(old.shape)
+        for key, value in wanted.items()
+        if not _same(old := read_tensor(chosen.tensors[key], f"{key} in {like}"), value)
+    }
+    places = {key: _writable(chosen.tensors[key], key, like) for key in changes}
+    folder, files = _files(checkpoint, like, path)
+    with atomic(Path(path).expanduser()) as scratch:
+        if folder:
+            scratch.mkdir()
+        copies = {file: scratch / file.name if folder else scratch for file in files}
+        for file, copy in copies.items():
+            shutil.copyfile(file, copy)
+        for key, place in places.items():
+            _patch(copies[place.storage.path], place, changes[key], key)
+        storages = {place.storage for place in places.values()}
+
+        def in_copy(tensor: StoredTensor) -> Tensor | None:
+            """None if its storage was not written to."""
+            if not isinstance(place := tensor.place, Place) or place.storage not in storages:
+                return None
+            moved = place.storage._replace(path=copies[place.storage.path])
+            return read_tensor(tensor._replace(place=place._replace(storage=moved)), str(path))
+
+        def moved(tensor: StoredTensor, expected: Tensor | None = None) -> bool:
+            now = in_copy(tensor)
+            return now is not None and not _same(now, read_tensor(tensor, str(like)) if expected is None else expected)
+
+        if tied := [key for key, tensor in chosen.tensors.items() if moved(tensor, changes.get(key))]:
+            raise CheckpointError(
+                f"{like} stores {some(tied)} in the same memory as another tensor, but they now differ; {ALTERNATIVE}"
+            )
+        others = {each.name: any(map(moved, each.tensors.values())) for each in checkpoint.sets if each is not chosen}
+        for file in checkpoint.files:
+            if members := {storage.member for storage in storages if storage.path == file and storage.member}:
+                repair_checksums(copies[file], members)
+        _note_recalibration(model, checkpoint, copies)
+    others |= {file.name: False for file in files if file.name in STANDARD_NAMES and file != checkpoint.path}
+    also, unchanged = (tuple(name for name in others if others[name] is answer) for answer in (True, False))
+    return SaveReport(os.fspath(path), os.fspath(like), chosen.name, tuple(changes), also, unchanged)
+
+
+def open_original(like: Source) -> Checkpoint:
+    source = locate(like)
+    if source is None:
+        raise CheckpointError(f"{like} is no file or folder whose format could be kept; save without it")
+    return open_checkpoint(source)
+
+
+def _closest(model: nn.Module, checkpoint: Checkpoint) -> str | None:
+    """Of several sets, the one that the model came from: its parameters are still the same."""
+    if len(checkpoint.sets) == 1:
+        return None
+    equal: dict[str, int] = {}
+    for each in checkpoint.sets:
+        try:
+            wanted = _under_file_keys(model, each, checkpoint.path)
+        except CheckpointError:
+            continue
+        equal[each.name] = sum(_same(read_tensor(each.tensors[k], k), t) for k, t in wanted.items() if t.ndim)
+    best = [name for name in equal if equal[name] == max(equal.values())]
+    if len(best) > 1:
+        raise CheckpointError(
+            f"{checkpoint.path} holds several sets of weights that fit the model ({some(best, 8)}); "
+            "say which to replace with weights="
+        )
+    return best[0] if best else checkpoint.sets[0].name
+
+
+def _require_same_layers(model: nn.Module, checkpoint: Checkpoint, chosen: Weights) -> None:
+    manifest = checkpoint.manifest_for(chosen)
+    if manifest and manifest.content == "statistics":
+        raise CheckpointError(f"{checkpoint.path} holds only statistics; use stats_only=True instead")
+    if manifest and not same_structure(model, manifest):
+        raise CheckpointError(f"{checkpoint.path} describes other norm layers than the model now has; {ALTERNATIVE}")
+    unseen = [edit.layer for edit in all_edits(model) if edit.op in ("freeze", "unfreeze", "sync", "unsync")]
+    if unseen and not manifest:
+        warn(f"a state dict does not record that {some(unseen)} were frozen or converted; do that again after loading")
+
+
+def _under_file_keys(model: nn.Module, chosen: Weights, like: object) -> State:
+    state = plain_state(model)
+    state = max(state, as_published(model, state), key=lambda each: len(each.keys() & chosen.tensors.keys()))
+    remedy = f"if layers were swapped, folded or resized, {ALTERNATIVE}"
+    keys, missing, _ = fit_keys(chosen.tensors, state, like, remedy)
+    if missing:
+        raise CheckpointError(f"{like} has no place for {some(missing)}; {remedy}")
+    return {keys[name]: tensor.detach() for name, tensor in state.items() if name in keys}
+
+
+def _same(stored: Tensor, value: Tensor) -> bool:
+    """As far as the model's dtype can tell, since it may hold a rounded copy."""
+    a, b = (t.dequantize() if t.is_quantized else t.to_dense() for t in (stored, value.cpu()))
+    if a.is_meta or a.numel() != b.numel():
+        return False
+    a = a.to(b.dtype).reshape(b.shape)
+    if b.dtype.itemsize == 1:  # float8 has no comparisons.
+        a, b = a.float(), b.float()
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _writable(tensor: StoredTensor, key: str, like: Source) -> Place:
+    if not isinstance(tensor.place, Place):
+        raise CheckpointError(f"{key} has changed, but {like} does not store it as a plain tensor; {ALTERNATIVE}")
+    if tensor.place.storage.start is None:
+        raise CheckpointError(
+            f"{like} was compressed after it was saved, so it cannot be changed in place; "
+            "unpack it and zip it again with 'zip -0', or save without --keep-format (like= in Python)"
+        )
+    return tensor.place
+
+
+def _files(checkpoint: Checkpoint, like: Source, path: Source) -> tuple[bool, list[Path]]:
+    """Whether the copy is a folder, and the files to copy."""
+    whole, sharded = not Path(like).expanduser().is_file(), checkpoint.path not in checkpoint.files
+    suffix = Path(path).suffix
+    folder = names_a_folder(path) or ((whole or sharded) and not suffix)
+    home = checkpoint.path.parent
+    if sharded and (not folder or any(file.parent != home for file in checkpoint.files)):
+        raise CheckpointError(
+            f"{like} has shards, which are copied to one folder; name a folder, and use no subfolders"
+        )
+    if not folder and checkpoint.is_torch == (suffix == ".safetensors") and suffix != checkpoint.path.suffix:
+        warn(f"{path} is written in the format of {like}; other loaders expect it to end in {checkpoint.path.suffix}")
+    if not (folder and whole):
+        return folder, list({checkpoint.path, *checkpoint.files})
+    entries = sorted(entry for entry in home.iterdir() if not entry.name.startswith("."))
+    target = os.path.realpath(path)
+    if left := [e.name for e in entries if e.is_dir() and target not in (os.path.realpath(e), os.path.realpath(home))]:
+        warn(f"the subfolders of {like} are not copied ({some(left)}); copy them yourself if they are needed")
+    return True, [entry for entry in entries if entry.is_file()]
+
+
+def _patch(file: Path, place: Place, value: Tensor, key: str) -> None:
+    with file.open("rb+") as handle:
+        position = handle.seek((place.storage.start or 0) + place.span.start)
+        try:
+            raw = overwritten(place, handle.read(len(place.span)), value)
+        except RuntimeError:
+            raise CheckpointError(f"the file stores one value for many of {key}'s; {ALTERNATIVE}") from None
+        handle.seek(position)
+        handle.write(raw)
+
+
+def _note_recalibration(model: nn.Module, checkpoint: Checkpoint, copies: Mapping[Path, Path]) -> None:
+    """In a manifest of the file's own. Otherwise `inspect` would judge the new statistics by the old counters."""
+    manifest = checkpoint.manifest
+    if manifest is None or checkpoint.is_torch or checkpoint.path not in checkpoint.files:
+        return
+    fresh = {norm.name for norm in norms(model) if is_recalibrated(norm.module)}
+    records = tuple(replace(norm, recalibrated=True) if norm.name in fresh else norm for norm in manifest.norms)
+    if records != manifest.norms:
+        copy = copies[checkpoint.path]
+        copy_with_metadata(copy, new := copy.with_name(".header"), {KEY: replace(manifest, norms=records).dumps()})
+        new.replace(copy)

@@ -1,0 +1,80 @@
+"""The one scale that turns a dataset's float or 16-bit images into 8-bit ones."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from normtools.errors import ArgumentError
+
+_OVERSHOOT = 2  # Resampling and gains push some floats past the white that they were meant for.
+_REMEDY = "give the value of white as --pixel-max (pixel_max= in Python)"
+_AS_ARRAYS = "save the samples as .npy files, scaled as in training"
+
+
+class Extent(NamedTuple):
+    """The finite values of a deep image."""
+
+    floats: bool
+    low: float
+    high: float
+
+
+class Scale(NamedTuple):
+    """The value of white in float images, and in those of more than 8 bits."""
+
+    floats: float = 1.0
+    integers: float = 65535.0
+
+    def to_8_bits(self, image: Image.Image) -> Image.Image:
+        white = self.floats if image.mode == "F" else self.integers
+        values = np.nan_to_num(np.asarray(image, dtype=np.float64), posinf=white, neginf=0).clip(0, white)
+        return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def extent(image: Image.Image) -> Extent | None:
+    if not is_deep(image):
+        return None
+    values = np.asarray(image)
+    values = values[np.isfinite(values)]
+    return Extent(image.mode == "F", float(values.min(initial=0)), float(values.max(initial=0)))
+
+
+def require_white(pixel_max: object) -> None:
+    if pixel_max is not None and not (isinstance(pixel_max, Real) and 0 < float(pixel_max) < math.inf):
+        raise ArgumentError(f"pixel_max is {pixel_max!r}; give the value of white, such as 4095 for 12 bits")
+
+
+def choose_scale(extents: Sequence[Extent], pixel_max: float | None) -> tuple[Scale, list[str]]:
+    """Also returns what the user must be warned of."""
+    highest = {kind: max((e.high for e in extents if e.floats is kind), default=None) for kind in (True, False)}
+    usual = next((white for white in (1.0, 255.0) if (highest[True] or 0) <= _OVERSHOOT * white), 65535.0)
+    scale = Scale(usual) if pixel_max is None else Scale(float(pixel_max), float(pixel_max))
+    problems = []
+    for kind, high, white in zip(("float", "16-bit"), highest.values(), scale, strict=True):
+        if high is None:
+            continue
+        if high > 1.05 * white:
+            problems.append(f"the {kind} images reach {high:g}, and all above {white:g} becomes white; {_REMEDY}")
+        elif pixel_max is None and 0 < high < white / 4:
+            bits = f", as {int(high).bit_length()}-bit values do" if kind == "16-bit" else ""
+            problems.append(
+                f"the {kind} images reach only {high:g}{bits}, and are dark on a scale to {white:g}; {_REMEDY}"
+            )
+    if (low := min((e.low for e in extents), default=0)) < 0:
+        problems.append(f"the images have negative values, down to {low:g}, which become black; {_AS_ARRAYS}")
+    if pixel_max is not None and not extents:
+        problems.append(f"pixel_max applies to float and 16-bit greyscale images, and there are none; {_AS_ARRAYS}")
+    return scale, problems
+
+
+def loses_low_bits(image: Image.Image) -> bool:
+    """Before loading. Of 16-bit colour, Pillow keeps the upper 8 bits."""
+    return not is_deep(image) and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))

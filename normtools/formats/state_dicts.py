@@ -1,0 +1,149 @@
+"""Find the sets of weights in a torch file: state dicts and pickled modules, wherever a trainer has put them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from normtools.errors import CheckpointError, some, warn
+from normtools.formats.keys import join
+from normtools.formats.storage import StoredTensor
+from normtools.formats.torch_archive import Archive
+from normtools.formats.torch_tensors import tensor_in
+from normtools.formats.unpickling import MAX_NESTING, Global, Instance, as_mapping, attributes, class_of
+
+MAX_PLACES = 1_000_000  # An object that is held in two places counts twice.
+MAX_NAME_LENGTH = 4_096
+_DEEPEST = 3
+# Averaged weights first, as timm takes them.
+_PREFERRED = ("state_dict_ema", "model_ema", "ema_state_dict", "ema", "state_dict", "model_state_dict", "model", "net")
+_NOT_WEIGHTS = re.compile("optim|sched|scaler|rng|callbacks|loops|hyper_parameters", re.IGNORECASE)
+
+
+class PickledModule(NamedTuple):
+    """`tensors` also has those that a state dict leaves out."""
+
+    cls: Global
+    settings: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+    parameters: set[str]
+    children: dict[str, Global | None]
+    identity: int
+
+
+class Weights(NamedTuple):
+    """One model's tensors.
+
+    Attributes:
+        route: The keys, positions and attributes that lead to it from the top of the file.
+        modules: For a pickled module, each part by its path. Empty for a state dict.
+    """
+
+    route: tuple[str | int, ...]
+    tensors: dict[str, StoredTensor]
+    modules: Mapping[str, PickledModule] = {}
+
+    @property
+    def name(self) -> str:
+        return join(*map(str, self.route)) or "model"
+
+
+def find_weights(archive: Archive) -> list[Weights]:
+    """The likeliest first. Lists and other objects are searched only if no mapping leads to any weights."""
+    found = _Search(archive, False).at(archive.content, ()) or _Search(archive, True).at(archive.content, ())
+    if not found:
+        raise CheckpointError(f"{archive.path} holds no state dict; save model.state_dict() to it")
+    return sorted(found, key=lambda each: _PREFERRED.index(each.name) if each.name in _PREFERRED else len(_PREFERRED))
+
+
+def choose(found: list[Weights], name: str | None, source: object) -> Weights:
+    names = [each.name for each in found]
+    if name is not None:
+        averaged = [each for each in found if "ema" in each.name]
+        short = {"ema": averaged, "model": [each for each in found if "ema" not in each.name]}
+        matches = [each for each in found if each.name == (name or "model")] or short.get(name)
+        if not matches:
+            raise CheckpointError(f"{source} has no weights called {name}; it holds {some(names, 8)}")
+        return matches[0]
+    if len(found) > 1:
+        if names[0] not in _PREFERRED:
+            raise CheckpointError(
+                f"{source} holds several state dicts ({some(names, 8)}); choose one with --weights or weights="
+            )
+        warn(
+            f"took {names[0]} from {source}, which also holds {some(names[1:])}; --weights (weights= in Python) chooses"
+        )
+    return found[0]
+
+
+def _is_module(value: object) -> bool:
+    return {"_modules", "_parameters"} <= attributes(value).keys()
+
+
+class _Search:
+    def __init__(self, archive: Archive, everywhere: bool) -> None:
+        self._archive, self._everywhere, self._places = archive, everywhere, 0
+
+    def at(self, value: Any, route: tuple[str | int, ...]) -> list[Weights]:
+        if _is_module(value):
+            weights = self._module(value, route)
+            return [weights] if weights.tensors else []
+        if len(route) > _DEEPEST:
+            return []
+        own: dict[str, StoredTensor] = {}
+        found: list[Weights] = []
+        for key, item in self._parts(value):
+            if (tensor := tensor_in(self._archive, item)) is not None:
+                own |= {key: tensor} if isinstance(key, str) else {}
+            elif not _NOT_WEIGHTS.search(str(key)):
+                found += self.at(item, (*route, key))
+        # A score or a random state beside the weights is no model.
+        most = max((len(each.tensors) for each in found), default=0)
+        return [Weights(route, own)] if len(own) > most and as_mapping(value) else found
+
+    def _parts(self, value: Any) -> Iterator[tuple[Any, Any]]:
+        if self._everywhere and isinstance(value, (list, tuple)):
+            self._count(len(value))
+            return enumerate(value)
+        return iter(self._named(as_mapping(value) or (attributes(value) if self._everywhere else {})).items())
+
+    def _module(self, root: Instance, route: tuple[str | int, ...]) -> Weights:
+        """In the order of state_dict()."""
+        tensors: dict[str, StoredTensor] = {}
+        modules, pending = {}, [("", root)]
+        while pending:
+            path, instance = pending.pop()
+            if len(path) > MAX_NAME_LENGTH or path.count(".") > MAX_NESTING:
+                raise self._over_limit("modules that hold themselves, or are nested without end")
+            settings = self._named(attributes(instance))
+            parameters = self._named(settings.get("_parameters"))
+            held = parameters | self._named(settings.get("_buffers"))
+            own = {name: t for name, value in held.items() if (t := tensor_in(self._archive, value)) is not None}
+            unsaved = self._names(settings.get("_non_persistent_buffers_set"))
+            tensors |= {join(path, name): tensor for name, tensor in own.items() if name not in unsaved}
+            children = {n: c for n, c in self._named(settings.get("_modules")).items() if _is_module(c)}
+            classes = {name: class_of(child) for name, child in children.items()}
+            cls = class_of(instance) or Global("", "Module")
+            modules[path] = PickledModule(cls, settings, own, set(parameters), classes, id(instance))
+            pending += [(join(path, name), child) for name, child in reversed(children.items())]
+        return Weights(route, tensors, modules)
+
+    def _named(self, value: object) -> dict[str, Any]:
+        entries = as_mapping(value)
+        self._count(1 + len(entries))
+        return {key: item for key, item in entries.items() if type(key) is str and len(key) <= MAX_NAME_LENGTH}
+
+    def _names(self, value: object) -> set[str]:
+        """Before protocol 4, a set is pickled as a call on a list."""
+        items = value.args[0] if isinstance(value, Instance) and value.args else value
+        if not isinstance(items, list):
+            return set()
+        self._count(len(items))
+        return {item for item in items if type(item) is str}
+
+    def _count(self, places: int) -> None:
+        self._places += places
+        if self._places > MAX_PLACES:
+            raise self._over_limit(f"more than {MAX_PLACES:,} places to look for weights in")
+
+    def _over_limit(self, what: str) -> CheckpointError:
+        return CheckpointError(f"{self._archive.path} is over a limit: it has {what}; save the state_dict() by itself")

@@ -1,0 +1,148 @@
+"""Where a tensor's bytes lie in a file, and its values, with the standard library alone.
+
+The safetensors package needs numpy or torch to return values. Importing either takes longer than all of
+a file inspection, and its numpy backend cannot read bfloat16.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from normtools.errors import CheckpointError, brief
+
+# By torch's names: bytes per value, and the struct code if we can decode it.
+DTYPES: dict[str, tuple[int, str | None]] = {
+    "float64": (8, "d"),
+    "float32": (4, "f"),
+    "float16": (2, "e"),
+    "bfloat16": (2, "H"),
+    "int64": (8, "q"),
+    "int32": (4, "i"),
+    "int16": (2, "h"),
+    "int8": (1, "b"),
+    "uint64": (8, "Q"),
+    "uint32": (4, "I"),
+    "uint16": (2, "H"),
+    "uint8": (1, "B"),
+    "bool": (1, "B"),
+    "complex128": (16, None),
+    "complex64": (8, None),
+    "complex32": (4, None),
+    **{f"float8_{form}": (1, None) for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+}
+
+
+class Storage(NamedTuple):
+    """A run of bytes that one or more tensors view.
+
+    Attributes:
+        start: Its position in the file. None for a compressed member of a zip.
+    """
+
+    path: Path
+    start: int | None
+    size: int
+    member: str | None = None
+    big_endian: bool = False
+
+    def read(self, offset: int, size: int) -> bytes:
+        try:
+            if self.start is None:
+                import zipfile
+
+                with zipfile.ZipFile(self.path) as archive, archive.open(self.member or "") as member:
+                    member.seek(offset)
+                    raw = member.read(size)
+            else:
+                with self.path.open("rb") as file:
+                    file.seek(self.start + offset)
+                    raw = file.read(size)
+        except Exception as error:  # Each decompressor has errors of its own.
+            raise CheckpointError(f"cannot read {self.path} ({brief(error)}); download or save it again") from None
+        if len(raw) != size:
+            raise CheckpointError(f"{self.path} is truncated; download or save it again")
+        return raw
+
+
+class Place(NamedTuple):
+    """A strided view of a storage. The offset and strides count values."""
+
+    storage: Storage
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    strides: tuple[int, ...]
+
+    @property
+    def span(self) -> range:
+        """The bytes of the storage from its first value to its last."""
+        width = DTYPES[self.dtype][0]
+        values = 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return range(self.offset * width, (self.offset + values) * width) if math.prod(self.shape) else range(0)
+
+    def read(self) -> bytes:
+        """The span, with little-endian values."""
+        return self.reordered(self.storage.read(self.span.start, len(self.span)))
+
+    def reordered(self, raw: bytes) -> bytes:
+        """From the file's byte order to little-endian, or back."""
+        if not self.storage.big_endian:
+            return raw
+        width, swapped = DTYPES[self.dtype][0] // (2 if "complex" in self.dtype else 1), bytearray(len(raw))
+        for byte in range(width):
+            swapped[byte::width] = raw[width - 1 - byte :: width]
+        return bytes(swapped)
+
+    def values(self) -> Sequence[float] | None:
+        width, code = DTYPES[self.dtype]
+        if code is None:
+            return None
+        if not (raw := self.read()):
+            return ()
+        if self.dtype == "bfloat16":  # The upper half of a float32.
+            wide = bytearray(2 * len(raw))
+            wide[2::4], wide[3::4] = raw[0::2], raw[1::2]
+            raw, width, code = bytes(wide), 4, "f"
+        if self.strides == contiguous_strides(self.shape):
+            return struct.unpack(f"<{len(raw) // width}{code}", raw)
+        positions = [0]
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            positions = [position + i * stride for position in positions for i in range(size)]
+        return [struct.unpack_from(f"<{code}", raw, position * width)[0] for position in positions]
+
+
+class Packed(NamedTuple):
+    """A tensor that is made of others: its form (a sparse layout, or `quantised`) and its parts."""
+
+    form: str
+    parts: tuple[Any, ...] = ()
+
+
+class StoredTensor(NamedTuple):
+    """A tensor in a file or a module. `values` reads it, flattened; None for a dtype we cannot decode."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    values: Callable[[], Sequence[float] | None]
+    place: Place | Packed | None = None
+
+
+def tensor_at(place: Place) -> StoredTensor:
+    return StoredTensor(place.shape, place.dtype, place.values, place)
+
+
+def undecoded(shape: tuple[int, ...], dtype: str, packed: Packed | None = None) -> StoredTensor:
+    return StoredTensor(shape, dtype, lambda: None, packed)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def are_sizes(values: object) -> bool:
+    """Whether this could be a shape, or strides."""
+    if not isinstance(values, (list, tuple)) or len(values) > 64:
+        return False
+    return all(type(n) is int and 0 <= n < 2**63 for n in values)

@@ -1,0 +1,71 @@
+"""Recognise the calls by which a torch file rebuilds its tensors."""
+
+import math
+from typing import Any
+
+from normtools.errors import CheckpointError
+from normtools.formats.storage import DTYPES, Packed, Place, StoredTensor, are_sizes, tensor_at, undecoded
+from normtools.formats.torch_archive import Archive
+from normtools.formats.unpickling import Global, Instance, Reference
+
+MAX_EXPANDED_VALUES = 2**22  # For a view that repeats values, and so costs more to read than it does to store.
+_MOST_WRAPPERS = 8
+
+
+def tensor_in(archive: Archive, value: object, depth: int = 0) -> StoredTensor | None:
+    """None if the value is no tensor."""
+    match value:
+        case Instance(maker=Global(module=module, name=name), args=args) if module.startswith("torch._"):
+            if depth > _MOST_WRAPPERS:
+                raise _damaged(archive)
+            return _rebuilt(archive, name.removeprefix("_rebuild_"), args, depth + 1)
+    return None
+
+
+def _rebuilt(archive: Archive, kind: str, args: tuple[Any, ...], depth: int) -> StoredTensor | None:
+    def inner(value: object) -> Any:
+        return tensor_in(archive, value, depth) or value
+
+    match kind, args:
+        case "tensor_v2", [_, _, shape, _, _, _, dict() as flags] if flags and are_sizes(shape):
+            return undecoded(tuple(shape), "unknown", Packed("conjugated or negated"))
+        case (("tensor" | "tensor_v2"), [storage, offset, shape, strides, *_]):
+            return tensor_at(_place(archive, storage, offset, shape, strides))
+        case "tensor_v3", [storage, offset, shape, strides, _, _, Global(name=dtype), *_] if dtype in DTYPES:
+            return tensor_at(_place(archive, storage, offset, shape, strides, dtype))
+        case (("parameter" | "parameter_with_state" | "device_tensor_from_cpu_tensor"), [data, *_]):
+            return tensor_in(archive, data, depth)
+        case (("from_type" | "from_type_v2"), [function, _, tuple() as arguments, *_]):  # A subclass, or attributes.
+            return tensor_in(archive, Instance(function, arguments), depth)
+        case "qtensor", [storage, offset, shape, strides, [_, *parameters], *_] if len(parameters) < 4:
+            place = _place(archive, storage, offset, shape, strides)
+            parts = (tensor_at(place), *map(inner, parameters))
+            return undecoded(place.shape, f"q{place.dtype}", Packed("quantised", parts))
+        case "sparse_tensor", [Instance(args=[str() as layout]), tuple() as data] if len(data) < 5:
+            shape = next((n.args[0] for n in data if isinstance(n, Instance) and len(n.args) == 1), None)
+            if shape is None or not are_sizes(shape):
+                raise _damaged(archive)
+            parts = tuple(part for part in map(inner, data) if isinstance(part, StoredTensor))
+            return undecoded(tuple(shape), "sparse", Packed(layout.removeprefix("torch."), parts))
+        case "meta_tensor_no_storage", [Global(name=dtype), shape, *_] if are_sizes(shape):
+            return undecoded(tuple(shape), dtype, Packed("meta"))
+        case (("tensor_v3" | "wrapper_subclass"), [_, _, shape, *_]) if are_sizes(shape):
+            return undecoded(tuple(shape), "unknown", Packed("subclassed or packed"))
+    return None
+
+
+def _place(archive: Archive, reference: Any, offset: Any, shape: Any, strides: Any, dtype: str | None = None) -> Place:
+    typed = archive.storages.get(reference) if isinstance(reference, Reference) else None
+    if typed is None or not all(map(are_sizes, (shape, strides, [offset]))) or len(shape) != len(strides):
+        raise _damaged(archive)
+    place = Place(typed.storage, dtype or typed.dtype, tuple(shape), typed.offset + offset, tuple(strides))
+    most = max(typed.storage.size // DTYPES[place.dtype][0], MAX_EXPANDED_VALUES)
+    if place.span.stop > typed.storage.size or math.prod(shape) > most:
+        raise _damaged(archive)
+    return place
+
+
+def _damaged(archive: Archive) -> CheckpointError:
+    return CheckpointError(
+        f"{archive.path} is damaged: a tensor's shape or offset does not fit its storage; download or save it again"
+    )

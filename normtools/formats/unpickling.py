@@ -1,0 +1,228 @@
+"""Read a pickle as a description of objects, without making any of them.
+
+pickletools parses the opcodes, and this builds inert records from them. Python's own Unpickler is not used even
+with a harmless `find_class`: it hashes, calls and allocates as the file says.
+"""
+
+import pickletools
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple, cast
+
+MAX_PICKLE_BYTES = 256_000_000
+MAX_OPCODES = 5_000_000
+MAX_NESTING = 1_000
+
+
+class LimitError(ValueError):
+    """The pickle is larger than any that we read."""
+
+
+@dataclass(frozen=True)
+class Global:
+    """The name of a class or function."""
+
+    module: str
+    name: str
+
+
+@dataclass(eq=False, repr=False)
+class Instance:
+    """What a call would have made, with the state, items and entries that it would then have been given."""
+
+    maker: Any
+    args: tuple[Any, ...] = ()
+    state: Any = None
+    items: list[Any] = field(default_factory=list)
+    entries: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False, repr=False)
+class Reference:
+    """A persistent id: something that is stored outside the pickle."""
+
+    value: Any
+
+
+class Unpickled(NamedTuple):
+    content: Any
+    references: list[Reference]
+
+
+def unpickle(file: IO[bytes]) -> Unpickled:
+    """Read one pickle from where the file stands. Raises ValueError for a damaged one."""
+    machine = _Machine()
+    try:
+        opcodes = pickletools.genops(cast(IO[bytes], _Bounded(file)))
+        for number, (opcode, argument, _) in enumerate(opcodes):
+            if number >= MAX_OPCODES:
+                raise LimitError(f"more than {MAX_OPCODES:,} objects and steps")
+            machine.step(opcode, argument)
+        return Unpickled(machine.take(1)[0], machine.references)
+    except (IndexError, KeyError, DeprecationWarning):  # The last, for a bad escape, if warnings are errors.
+        raise ValueError("its opcodes do not fit together") from None
+
+
+class _Bounded:
+    """Refuses a length past the limit before anything is allocated for it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._left = file, MAX_PICKLE_BYTES
+
+    def read(self, size: int) -> bytes:
+        self._spend(size)
+        return self._file.read(size)
+
+    def readline(self) -> bytes:
+        line = self._file.readline(self._left + 1)
+        self._spend(len(line))
+        return line
+
+    def _spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise LimitError(f"more than {MAX_PICKLE_BYTES:,} bytes besides its tensors")
+
+
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_OPERANDS = {opcode.name: opcode.stack_before for opcode in pickletools.opcodes}
+
+
+class _Machine:
+    """The pickle stack machine. Beside each value, it keeps how deeply that is nested."""
+
+    def __init__(self) -> None:
+        self._stack: list[tuple[Any, int]] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+        self._depth = 0  # Of the values taken last.
+        self.references: list[Reference] = []
+
+    def step(self, opcode: pickletools.OpcodeInfo, argument: Any) -> None:
+        match opcode.name:
+            case "BINPUT" | "LONG_BINPUT" | "PUT":
+                self._memo[argument % 2**32] = self._stack[-1][0]
+            case "MEMOIZE":
+                self._memo[len(self._memo)] = self._stack[-1][0]
+            case "BINGET" | "LONG_BINGET" | "GET":
+                self._stack.append((self._memo[argument], 0))
+            case "MARK":
+                self._marks.append(len(self._stack))
+                _require_shallow(len(self._marks))
+            case "DUP":
+                self._stack.append(self._stack[-1])
+            case "POP" | "POP_MARK":
+                self._operands(opcode.name)
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case name:
+                value = self._build(name, argument, self._operands(name))
+                self._stack.append((value, self._depth))
+
+    def take(self, count: int) -> list[Any]:
+        if not 0 <= count <= len(self._stack):
+            raise IndexError(count)
+        taken = self._stack[len(self._stack) - count :]
+        del self._stack[len(self._stack) - count :]
+        self._depth = max((depth for _, depth in taken), default=0)
+        return [value for value, _ in taken]
+
+    def _operands(self, name: str) -> list[Any]:
+        wanted = _OPERANDS[name]
+        if not wanted:
+            self._depth = 0
+            return []
+        count = len(wanted)
+        if pickletools.markobject in wanted:
+            count = wanted.index(pickletools.markobject) + len(self._stack) - self._marks.pop()
+        # Filling a container does not make it deeper each time.
+        if name in ("APPEND", "APPENDS", "ADDITEMS", "SETITEM", "SETITEMS", "BUILD"):
+            self._stack[-count] = self._stack[-count][0], self._stack[-count][1] - 1
+        operands = self.take(count)
+        self._depth += 1
+        _require_shallow(self._depth)
+        return operands
+
+    def _build(self, name: str, argument: Any, operands: list[Any]) -> Any:
+        match name, operands:
+            case (("EMPTY_TUPLE" | "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3"), _):
+                return tuple(operands)
+            case (("EMPTY_LIST" | "LIST" | "EMPTY_SET" | "FROZENSET"), _):  # A real set would hash its items.
+                return operands
+            case (("EMPTY_DICT" | "DICT"), _):
+                return _set_entries({}, operands)
+            case (("SETITEM" | "SETITEMS"), [dict() | Instance() as target, *flat]):
+                _set_entries(target.entries if isinstance(target, Instance) else target, flat)
+                return target
+            case (("APPEND" | "APPENDS" | "ADDITEMS"), [list() | Instance() as target, *items]):
+                (target.items if isinstance(target, Instance) else target).extend(items)
+                return target
+            case "BUILD", [Instance() as target, state]:
+                target.state = state
+                return target
+            case "BUILD", [Reference() as target, _]:
+                return target
+            case (("REDUCE" | "NEWOBJ" | "NEWOBJ_EX"), [maker, args, *_]):
+                return Instance(maker, args if isinstance(args, tuple) else (args,))
+            case "OBJ", [maker, *args]:
+                return Instance(maker, tuple(args))
+            case "INST", _:
+                return Instance(_global(argument), tuple(operands))
+            case "GLOBAL", _:
+                return _global(argument)
+            case "STACK_GLOBAL", [str() as module, str() as qualified]:
+                return Global(module, qualified)
+            case (("EXT1" | "EXT2" | "EXT4"), _):
+                return Global("copyreg", f"extension {argument}")
+            case (("BINPERSID" | "PERSID"), _):
+                self.references.append(Reference(operands[0] if operands else argument))
+                return self.references[-1]
+            case _, [] if name in _CONSTANTS or argument is not None:
+                return _CONSTANTS.get(name, argument)
+        raise ValueError(f"{name} is given the wrong things")
+
+
+def _require_shallow(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise LimitError(f"objects nested more than {MAX_NESTING:,} levels deep")
+
+
+def _global(text: str) -> Global:
+    module, _, name = text.partition(" ")
+    return Global(module, name)
+
+
+def _set_entries(entries: dict[Any, Any], flat: list[Any]) -> dict[Any, Any]:
+    for key, value in zip(flat[::2], flat[1::2], strict=True):
+        simple = type(key) is str or (type(key) is int and abs(key) < 2**32)
+        entries[key if simple else Instance(None, (key,))] = value  # Hashing another key can take for ever.
+    return entries
+
+
+def as_mapping(value: object) -> dict[Any, Any]:
+    """The entries of a dict or of any subclass, such as OrderedDict. Empty for anything else."""
+    if not isinstance(value, Instance):
+        return value if isinstance(value, dict) else {}
+    match value.args:
+        case [list() as pairs] if not value.entries:  # As Python 2 wrote an OrderedDict.
+            return {p[0]: p[1] for p in pairs if isinstance(p, (list, tuple)) and len(p) == 2 and type(p[0]) is str}
+    return value.entries
+
+
+def attributes(value: object) -> dict[Any, Any]:
+    """What would have become an object's `__dict__`."""
+    match value:
+        case Instance(state=dict() as state) | Instance(state=[dict() as state, _]):
+            return state
+        case Instance(args=[dict() as state, *_]):  # As torch.fx rebuilds a GraphModule.
+            return state
+    return {}
+
+
+def class_of(value: Instance) -> Global | None:
+    maker = value.maker
+    if isinstance(maker, Global) and maker.name in ("_reconstructor", "__newobj__") and value.args:
+        maker = value.args[0]
+    match maker:
+        case Reference(value=["module", Global() as cls, *_]):  # Legacy torch files add each class's source.
+            return cls
+    return maker if isinstance(maker, Global) else None

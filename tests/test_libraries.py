@@ -1,0 +1,231 @@
+"""What we read and write is what timm, torchvision, transformers, Opacus and accelerate read and write."""
+
+import json
+import os
+from pathlib import Path
+
+import accelerate
+import opacus
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import normtools as nt
+from support import assert_exact, cnn, outputs, pictures, randomised, tiny_timm, write_images
+
+pytestmark = pytest.mark.filterwarnings("ignore:without data")
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(monkeypatch):
+    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *a, **k: pytest.fail("a download"))
+
+
+def test_a_torchvision_classifier(tmp_path, run):
+    model = randomised(torchvision.models.mobilenet_v3_small(num_classes=7)).eval()
+    torch.save(model.state_dict(), "net.pth")
+    loaded = nt.load("net.pth", arch="torchvision:mobilenet_v3_small")
+    nt.save(loaded, "ours.safetensors")
+    again, x = nt.load("ours.safetensors"), pictures(2, 32)
+    assert torch.equal(again(x), model(x))
+    write_images(tmp_path / "photos", 1)
+    theirs = torchvision.models.MobileNet_V3_Small_Weights.DEFAULT.transforms()(Image.open("photos/000.png"))
+    torch.testing.assert_close(nt.images("photos", again)[0][0], theirs)
+    assert "mobilenet_v2" in run("inspect net.pth --arch torchvision:mobilenet2", status=1).stderr
+
+
+def test_the_resize_of_every_torchvision_classifier():
+    from normtools.checkpoints.torchvision_models import preprocessing
+
+    for name in torchvision.models.list_models(torchvision.models):
+        ours, theirs = preprocessing(name), torchvision.models.get_model_weights(name).DEFAULT.transforms()
+        assert (ours.input_size[1], int(ours.input_size[1] / ours.crop_pct)) == (*theirs.crop_size, *theirs.resize_size)
+
+
+@pytest.mark.parametrize("aux_loss", [True, False])
+def test_a_torchvision_segmenter(aux_loss):
+    name = "deeplabv3_mobilenet_v3_large"
+    model = torchvision.models.get_model(name, weights_backbone=None, num_classes=5, aux_loss=aux_loss).eval()
+    torch.save({"model": model.state_dict()}, "net.pth")
+    x = pictures(1, 32)
+    torch.testing.assert_close(nt.load("net.pth", arch=f"torchvision:{name}")(x), model(x))
+
+
+def test_a_torchvision_detector_keeps_its_frozen_layers():
+    name = "fasterrcnn_mobilenet_v3_large_320_fpn"
+    state = torchvision.models.get_model(name, weights_backbone=None, num_classes=4).state_dict()
+    torch.save({key: value for key, value in state.items() if "tracked" not in key}, "net.pth")
+    model = nt.load("net.pth", arch=f"torchvision:{name}")
+    assert {layer.kind for layer in nt.inspect(model).layers} == {"frozen_batch"}
+    assert model.roi_heads.box_predictor.cls_score.out_features == 4
+
+
+def test_factory_arguments(run):
+    torch.save(nn.BatchNorm2d(5, affine=False).state_dict(), "net.pt")
+    line = "inspect net.pt --json --factory torch.nn:BatchNorm2d --factory-arg num_features=5 --factory-arg"
+    (layer,) = json.loads(run(f"{line} affine=false --factory-arg eps=1e-3 --factory-arg device=cpu").stdout)["layers"]
+    assert (layer["channels"], layer["eps"]) == (5, 1e-3)
+    assert "KEY=VALUE" in run(f"{line} affine", status=2).stderr
+    assert "colour" in run(f"{line} colour=red", status=1).stderr
+    assert "needs --factory" in run("inspect net.pt --factory-arg a=1", status=2).stderr
+
+
+class Manager(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = cnn()
+
+    def train(self, trainer=None, **options):
+        pytest.fail("a training run began")
+
+
+def test_a_wrapper_that_is_not_the_network_gets_a_hint():
+    torch.save(cnn().state_dict(), "net.pt")
+    learner = type("Learner", (), {})()
+    learner.net = cnn()
+    for attempt, hint in [
+        (lambda: nt.recalibrate(Manager(), pictures()), "model"),
+        (lambda: nt.swap(Manager(), data=pictures()), "model"),
+        (lambda: nt.load("net.pt", factory=Manager), "model"),
+        (lambda: nt.inspect(learner), "net"),
+        (lambda: nt.load("net.pt", factory=lambda: learner), "net"),
+    ]:
+        with pytest.raises(nt.NormToolsError, match=rf"its \.{hint}"):
+            attempt()
+
+
+@pytest.mark.parametrize("in_chans", [3, 4])
+def test_a_saved_timm_folder_is_adapted_as_timms_own_are(in_chans):
+    model = tiny_timm(num_classes=3, in_chans=in_chans)
+    nt.save(model, "ours/")
+    for options in ({}, {"num_classes": 10}):
+        loaded = timm.create_model("local-dir:ours", pretrained=True, **options)
+        assert torch.equal(loaded.conv1[0].weight, model.conv1[0].weight)
+        assert len(loaded.fc.weight) == 10 if options else torch.equal(loaded.fc.weight, model.fc.weight)
+    if in_chans == 3:
+        grey = timm.create_model("local-dir:ours", pretrained=True, in_chans=1)
+        torch.testing.assert_close(grey.conv1[0].weight, model.conv1[0].weight.sum(1, keepdim=True))
+
+
+def segformer():
+    sizes = {"depths": [1] * 4, "hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4, "decoder_hidden_size": 8}
+    return randomised(transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(**sizes))).eval()
+
+
+def test_published_keys_on_save_load_diff_and_write_back():
+    model, x = segformer(), pictures(4, 32)
+    model.save_pretrained("published")
+    published = load_file("published/model.safetensors")
+    assert published.keys() != model.state_dict().keys()
+    loaded = nt.load("published")
+    nt.save(loaded, "ours")
+    nt.save(loaded, "own-keys.safetensors")
+    torch.testing.assert_close(load_file("ours/model.safetensors"), published)
+    assert load_file("own-keys.safetensors").keys() == model.state_dict().keys()
+    for source in ("published", "ours", "own-keys.safetensors"):
+        assert not nt.diff("published", source).layers and not nt.diff(source, model).layers
+        for given in (None, segformer()):
+            assert torch.equal(nt.load(source, model=given)(x).logits, model(x).logits)
+    assert nt.inspect("ours").layers == nt.inspect("own-keys.safetensors").layers
+    nt.recalibrate(loaded, x)
+    assert len(nt.save(loaded, "kept", like="published").changed) == 2
+    assert torch.equal(type(model).from_pretrained("kept")(x).logits, loaded(x).logits)
+    nt.swap(loaded, groups=2)
+    loaded.save_pretrained("trained")
+    assert torch.equal(nt.load("trained")(x).logits, loaded(x).logits)
+    assert all(layer.weight_shape for layer in nt.inspect("trained").layers)
+
+
+def test_published_keys_that_only_transformers_can_convert():
+    config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=9)
+    model = transformers.BertModel(config)
+    nn.init.normal_(model.embeddings.LayerNorm.weight)
+    old = {
+        k.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): v
+        for k, v in model.state_dict().items()
+    }
+    save_file(old, "old.safetensors")
+    loaded = nt.load("old.safetensors", model=transformers.BertModel(config))
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+
+
+def resnet_folder(processor=None):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    randomised(transformers.ResNetForImageClassification(config)).save_pretrained("hf")
+    if processor:
+        Path("hf/processor_config.json").write_text(json.dumps({"image_processor": processor.to_dict(), "other": 1}))
+    return write_images(Path("photos"), 4)
+
+
+@pytest.mark.parametrize("processor", ["ConvNextImageProcessor", "ViTImageProcessor", None])
+def test_a_processor_config_follows_the_input_size(processor, run):
+    resnet_folder(processor and getattr(transformers, processor)(image_mean=[0.1, 0.2, 0.3]))
+    assert not processor or nt.images("photos", nt.load("hf"))[0][0].shape == (3, 224, 224)
+    run(f"recalibrate hf --data photos --input-size 28 {'' if processor else '--mean 0.4 --std 0.2'} -o hf --force")
+    saved = transformers.AutoImageProcessor.from_pretrained("hf")
+    assert not processor or type(saved).__name__.startswith(processor)
+    theirs = saved(Image.open("photos/000.png"), return_tensors="pt")["pixel_values"][0]
+    torch.testing.assert_close(theirs, nt.images("photos", nt.load("hf"))[0][0], atol=0.05, rtol=0)
+    assert theirs.shape == (3, 28, 28)
+
+
+def test_no_hub_look_up_for_a_model_without_a_name(monkeypatch):
+    resnet_folder()
+    monkeypatch.setattr(transformers.AutoImageProcessor, "from_pretrained", lambda *a, **k: pytest.fail("a look-up"))
+    nt.save(nt.load("hf"), "ours")
+
+
+def test_a_hub_outage_is_not_a_missing_file(monkeypatch):
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    def from_cache(repo, name, revision):
+        if not Path(name).exists():
+            raise LocalEntryNotFoundError("no connection")
+        return os.path.abspath(name)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", from_cache)
+    with pytest.raises(nt.CheckpointError, match="could not be reached"):
+        nt.inspect("someone/net")
+    torch.save(cnn().state_dict(), "pytorch_model.bin")
+    with pytest.warns(nt.NormToolsWarning, match=r"could not be reached.*config\.json"):
+        assert nt.inspect("someone/net").layers
+
+
+def test_opacus_wrappers():
+    model, x = tiny_timm(), pictures(4, 32)
+    nt.swap(model)
+    expected, private = outputs(model, x), opacus.GradSampleModule(model.train())
+    nt.save(private, "ours.safetensors")
+    torch.save(private.state_dict(), "theirs.pt")
+    assert torch.equal(nt.load("ours.safetensors")(x), expected)
+    assert torch.equal(nt.load("theirs.pt", edits="ours.safetensors")(x), expected)
+    nt.load("ours.safetensors", model=private)
+    assert not nt.diff(private, "theirs.pt").layers and nt.inspect(private).layers[0].name == "conv1.1"
+    private(x).sum().backward()
+    assert len(model.fc.weight.grad_sample) == 4
+
+
+@pytest.mark.parametrize("how", ["hooks", "removed", "mixed precision"])
+def test_accelerate(how):
+    model, x = tiny_timm(), pictures(8, 32)
+    if how == "mixed precision":
+        model = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
+        accelerate.state.AcceleratorState._reset_state(True)
+    else:
+        accelerate.hooks.attach_align_device_hook(model, torch.device("cpu"))
+    if how == "removed":
+        accelerate.hooks.remove_hook_from_submodules(model)
+    report = nt.recalibrate(model, x)
+    assert not report.notes
+    if how != "mixed precision":
+        assert_exact(model, [x])
+    nt.swap(model, layers="bn1")
+    assert hasattr(model.bn1, "_hf_hook") == (how == "hooks")
+    assert not nt.fold(model, x).skipped
+    nt.save(model, "model.safetensors")
+    torch.testing.assert_close(nt.load("model.safetensors")(x), model(x), atol=0.1 * ("mixed" in how), rtol=0)

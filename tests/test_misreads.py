@@ -1,0 +1,164 @@
+"""Deep images, folders of arrays and numeric labels are read as their owners mean them."""
+
+import json
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+from torch import nn
+
+import normtools as nt
+from support import assert_exact, tiny_timm
+
+RAMP = np.linspace(0, 1, 64).reshape(8, 8)
+
+
+def network(classes=2, channels=1):
+    return nn.Sequential(nn.Conv2d(channels, 2, 1), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(128, classes))
+
+
+def pixels(*arrays, source=".", **options):
+    for number, array in enumerate(arrays):
+        Image.fromarray(array).save(f"{number}.tif")
+    data = nt.images(source, network(), input_size=8, mean=0, std=1, crop_pct=1, **options)
+    return np.stack([data[i][0][0] for i in range(len(data))])
+
+
+@pytest.mark.parametrize("white", [1, 255, 65535])
+def test_one_scale_serves_the_folder(white):
+    shares = np.stack([RAMP, RAMP * 0.003, RAMP * 1.02])
+    np.testing.assert_allclose(pixels(*(shares * white).astype(np.float32)), shares.clip(0, 1), atol=0.003)
+
+
+@pytest.mark.parametrize(
+    ("image", "warning"),
+    [((RAMP * 4095).astype(np.uint16), "12-bit"), ((RAMP * 20).astype(np.float32), "dark"),
+     ((RAMP * 1.5).astype(np.float32), "becomes white"), ((RAMP * 1e6).astype(np.int32), "becomes white")],
+)  # fmt: skip
+def test_a_doubtful_scale_names_the_remedy_and_that_works(image, warning):
+    with pytest.warns(nt.NormToolsWarning, match=f"{warning}.*--pixel-max"):
+        pixels(image)
+    np.testing.assert_allclose(pixels(pixel_max=image.max().item())[0], RAMP, atol=0.003)
+
+
+def test_negative_values_pages_and_deep_colour():
+    with pytest.warns(nt.NormToolsWarning, match=r"negative.*\.npy"):
+        pixels((RAMP * 2 - 1).astype(np.float32))
+    page = Image.fromarray((RAMP * 255).astype(np.uint8))
+    page.save("0.tif", save_all=True, append_images=[page])
+    with pytest.warns(nt.NormToolsWarning, match=r"first page of 0\.tif.*split"):
+        pixels()
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    rows = b"".join(b"\0" + row.repeat(3).astype(">u2").tobytes() for row in RAMP * 4095)
+    head = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0))
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b""))
+    with pytest.warns(nt.NormToolsWarning, match="16-bit colour"):
+        pixels(source="a.png")
+
+
+def test_pixel_max_on_the_command_line(run):
+    model = tiny_timm(in_chans=1)
+    nt.save(model, "model.safetensors")
+    for number in range(2):
+        Image.fromarray((RAMP * 4095).astype(np.uint16)).save(f"{number}.png")
+    run("recalibrate model.safetensors --data *.png --pixel-max 4095 -o out.safetensors")
+    assert_exact(nt.load("out.safetensors"), [nt.images(".", model, pixel_max=4095)[0][0].repeat(2, 1, 1, 1)])
+    assert "pixel_max" in run("drift model.safetensors --data . --pixel-max 0", status=1).stderr
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation(orientation, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray((RAMP * 255).astype(np.uint8)).save(f"a.{suffix}", exif=exif)
+    np.testing.assert_allclose(pixels()[0] * 255, ImageOps.exif_transpose(Image.open(f"a.{suffix}")), atol=0.01)
+
+
+def test_bad_exif_does_not_stop_a_run():
+    entries = struct.pack("<HHII", 0x0112, 3, 1, 3) + struct.pack("<HHI4s", 0x011A, 2, 4, b"odd\0")
+    image = Image.fromarray((RAMP * 255).astype(np.uint8))
+    image.save("a.png", exif=b"II*\0\x08\0\0\0\x02\0" + entries + bytes(4))
+    image.save("b.png", exif=b"not EXIF at all")
+    np.testing.assert_allclose(pixels(), [RAMP[::-1, ::-1], RAMP], atol=0.005)
+
+
+@pytest.mark.parametrize("shapes", [[(4, 5, 6)] * 4, [(1, 4, 5, 6), (1, 5, 5, 5)] * 2, [(4, 5, 6, 1)] * 4])
+def test_a_folder_of_volumes(shapes, run):
+    def build():
+        return nn.Sequential(
+            nn.Conv3d(1, 2, 3), nn.BatchNorm3d(2), nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(2, 2)
+        )
+
+    volumes = [np.random.default_rng(number).normal(number, 1, shape) for number, shape in enumerate(shapes)]
+    for number, volume in enumerate(volumes):
+        Path("scans", "ab"[number // 2]).mkdir(parents=True, exist_ok=True)
+        np.save(f"scans/{'ab'[number // 2]}/{number}.npy", volume)
+    torch.save(build(), "net.pt")
+    report = run("recalibrate net.pt --trust-pickle --data scans --keep-format -o out.pt --json").stdout
+    assert json.loads(report)["samples"] == 4
+    assert_exact(
+        torch.load("out.pt", weights_only=False), [torch.tensor(v).squeeze().float()[None, None] for v in volumes]
+    )
+    assert [int(label) for _, label in nt.arrays("scans", build())] == [0, 0, 1, 1]
+    Path("scans/a/broken.npy").write_bytes(b"\x93NUMPY")
+    with pytest.raises(nt.DataError, match=r"broken\.npy"):
+        nt.arrays("scans", build())
+
+
+def test_deep_arrays_take_pixel_max():
+    np.save("x.npy", (RAMP * 4095).astype(np.uint16)[None, None])
+    with pytest.raises(nt.DataError, match="pixel_max"):
+        nt.arrays("x.npy", network())
+    (x,) = nt.arrays("x.npy", network(), pixel_max=4095, mean=0.5, std=2)[0]
+    np.testing.assert_allclose(x[0], (RAMP - 0.5) / 2, atol=1e-3)
+
+
+def labels_of(source, classes):
+    data = nt.images(source, network(classes), input_size=8, mean=0, std=1)
+    return [data[i][1] for i in range(len(data))]
+
+
+@pytest.mark.parametrize("header", ["label", "y_train", "Train Labels"])
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        (range(1, 12), range(11)),
+        ([f"{n:.0E}" for n in range(11)], range(11)),
+        ([f"{n:.2E}" for n in range(1, 12)], range(11)),
+        (range(-25, 30, 5), range(11)),
+        ([2, 11], [1, 10]),
+        ([2, 10], [2, 10]),
+    ],
+)
+def test_numeric_labels_keep_numeric_order(written, expected, header):
+    Image.new("L", (8, 8)).save("a.png")
+    Path("list.csv").write_text(f"path,width,{header}\n" + "".join(f"a.png,8,{label}\n" for label in written))
+    assert labels_of("list.csv", 11) == list(expected)
+
+
+@pytest.mark.parametrize(("first", "taken"), [(0, "by their numbers"), (1, "as text")])
+def test_numbered_folders_are_called_ambiguous_where_they_are(first, taken):
+    for number in range(first, first + 11):
+        for folder in (Path("bare", str(number)), Path("padded", f"{number:02}")):
+            folder.mkdir(parents=True)
+            Image.new("L", (8, 8)).save(folder / "a.png")
+    assert labels_of("padded", 11) == list(range(11))
+    with pytest.warns(nt.NormToolsWarning, match=f"ambiguous: they were taken {taken}"):
+        assert labels_of("bare", 11)[:3] == ([0, 1, 2] if first else [0, 1, 10])
+
+
+def test_y_train_is_labels():
+    x = np.zeros((3, 1, 8, 8), np.float32)
+    np.savez("train.npz", x_train=x, y_train=np.arange(3))
+    assert [int(label) for _, label in nt.arrays("train.npz", network())] == [0, 1, 2]
+    np.savez("both.npz", x_train=x, y_train=np.arange(3), x_test=x, y_test=np.arange(3))
+    with pytest.raises(nt.DataError, match="one split"):
+        nt.arrays("both.npz", network())
