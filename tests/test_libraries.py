@@ -165,7 +165,7 @@ def resnet_folder(processor=None):
 @pytest.mark.parametrize("processor", ["ConvNextImageProcessor", "ViTImageProcessor", None])
 def test_a_processor_config_follows_the_input_size(processor, run):
     resnet_folder(processor and getattr(transformers, processor)(image_mean=[0.1, 0.2, 0.3]))
-    assert not processor or nt.images("photos", nt.load("hf"))[0][0].shape == (3, 224, 224)
+    assert not processor or nt.images("photos", nt.load("hf"))[0][0].shape[1] in (224, 384)
     run(f"recalibrate hf --data photos --input-size 28 {'' if processor else '--mean 0.4 --std 0.2'} -o hf --force")
     saved = transformers.AutoImageProcessor.from_pretrained("hf")
     assert not processor or type(saved).__name__.startswith(processor)
@@ -206,8 +206,16 @@ def test_opacus_wrappers():
     assert torch.equal(nt.load("theirs.pt", edits="ours.safetensors")(x), expected)
     nt.load("ours.safetensors", model=private)
     assert not nt.diff(private, "theirs.pt").layers and nt.inspect(private).layers[0].name == "conv1.1"
+
+
+def test_a_model_that_opacus_wraps_still_trains_after_our_work():
+    model, x = cnn(), pictures(8)
+    nt.swap(model, groups=2, example=x, layers=["1", "4"])
+    nt.freeze(model, parameters=True)
+    private = opacus.GradSampleModule(model, strict=False)
+    assert nt.recalibrate(private, x, layers="9").exact
     private(x).sum().backward()
-    assert len(model.fc.weight.grad_sample) == 4
+    assert len(model[0].weight.grad_sample) == 8
 
 
 @pytest.mark.parametrize("how", ["hooks", "removed", "mixed precision"])

@@ -117,7 +117,8 @@ def test_foreign_objects_are_no_obstacle_and_nothing_runs(zipped, protocol, run)
     torch.testing.assert_close(nt.load("file.pt", model=cnn()).state_dict(), model.state_dict())
     nt.save(cnn(), "copy.pt", like="file.pt")
     assert nt.diff("file.pt", "copy.pt").layers
-    assert "not a numeric array" in str(pytest.raises(nt.DataError, nt.arrays, "file.pt", model).value)
+    with pytest.raises(nt.DataError, match="not a numeric array"):
+        nt.arrays("file.pt", model)
     assert sorted(os.listdir()) == ["copy.pt", "file.pt"]
 
 

@@ -29,7 +29,9 @@ STEPS = {
 
 def odd():
     shared = nn.BatchNorm2d(4, affine=False)
-    return randomised(nn.Sequential(nn.Conv2d(3, 4, 1), shared, nn.Conv2d(4, 4, 1), shared, nn.BatchNorm2d(4)))
+    return randomised(
+        nn.Sequential(nn.Conv2d(3, 4, 1), shared, nn.Conv2d(4, 4, 1), shared, nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+    )
 
 
 def edit_from(run, source):

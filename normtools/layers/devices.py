@@ -43,7 +43,8 @@ def float64(tensor: Tensor) -> Tensor:
 
 def float_bytes(model: nn.Module, device: torch.device) -> int:
     """The size of the narrowest floats that the model computes in."""
-    if torch.is_autocast_enabled(device.type):
+    # accelerate puts autocast around a model's forward, and keeps the original under this name.
+    if torch.is_autocast_enabled(device.type) or any("_original_forward" in vars(m) for m in model.modules()):
         return 2
     sizes = [t.element_size() for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
     return max(min(sizes, default=4), 2)
