@@ -16,7 +16,7 @@ import torch
 import normtools as nt
 from normtools.formats.manifest import Edit, Manifest, NormRecord
 from normtools.inspection.findings import CODES
-from normtools.reports import calibration, diagnosis, inspection, surgery
+from normtools.reports import calibration, diagnosis, inspection, saving, surgery
 from normtools_cli.main import cli
 from support import cnn, pictures, write_images
 
@@ -89,7 +89,7 @@ def test_every_finding_and_field_is_documented():
     assert dict(re.findall(r"^\| `([\w-]+)` \| (error|warning|info) \|", text("inspecting.md"), re.MULTILINE)) == CODES
     reports = [
         c
-        for m in (calibration, diagnosis, inspection, surgery)
+        for m in (calibration, diagnosis, inspection, saving, surgery)
         for c in vars(m).values()
         if dataclasses.is_dataclass(c)
     ]
