@@ -51,9 +51,11 @@ def test_the_resize_of_every_torchvision_classifier():
 def test_a_torchvision_segmenter(aux_loss):
     name = "deeplabv3_mobilenet_v3_large"
     model = torchvision.models.get_model(name, weights_backbone=None, num_classes=5, aux_loss=aux_loss).eval()
+    model.classifier[4], model.backbone["0"][0] = nn.Conv2d(256, 2, 1), nn.Conv2d(1, 16, 3, 2, 1, bias=False)
     torch.save({"model": model.state_dict()}, "net.pth")
-    x = pictures(1, 32)
-    torch.testing.assert_close(nt.load("net.pth", arch=f"torchvision:{name}")(x), model(x))
+    nt.save(nt.load("net.pth", arch=f"torchvision:{name}"), "ours.safetensors")
+    x = pictures(1, 32)[:, :1]
+    torch.testing.assert_close(nt.load("ours.safetensors")(x), model(x))
 
 
 def test_a_torchvision_detector_keeps_its_frozen_layers():
@@ -222,6 +224,7 @@ def test_a_model_that_opacus_wraps_still_trains_after_our_work():
 def test_accelerate(how):
     model, x = tiny_timm(), pictures(8, 32)
     if how == "mixed precision":
+        accelerate.state.AcceleratorState._reset_state(True)
         model = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
         accelerate.state.AcceleratorState._reset_state(True)
     else:

@@ -117,6 +117,9 @@ def test_deep_arrays_take_pixel_max():
     np.save("x.npy", (RAMP * 4095).astype(np.uint16)[None, None])
     with pytest.raises(nt.DataError, match="pixel_max"):
         nt.arrays("x.npy", network())
+    np.save("x.npy", np.load("x.npy")[0])
+    with pytest.warns(nt.NormToolsWarning, match="0 to 4095, not 0 to 255"):
+        nt.arrays("x.npy", network(), pixel_max=255, mean=0, std=1)
     (x,) = nt.arrays("x.npy", network(), pixel_max=4095, mean=0.5, std=2)[0]
     np.testing.assert_allclose(x[0], (RAMP - 0.5) / 2, atol=1e-3)
 
@@ -162,3 +165,13 @@ def test_y_train_is_labels():
     np.savez("both.npz", x_train=x, y_train=np.arange(3), x_test=x, y_test=np.arange(3))
     with pytest.raises(nt.DataError, match="one split"):
         nt.arrays("both.npz", network())
+
+
+def test_some_numbered_folders_are_ambiguous_too_and_masks_are_no_samples():
+    for folder in ("some/2", "some/10", "set/images", "set/masks"):
+        Path(folder).mkdir(parents=True)
+        Image.new("L", (8, 8)).save(f"{folder}/a.png")
+    with pytest.warns(nt.NormToolsWarning, match="ambiguous"):
+        assert labels_of("some", 12) == [10, 2]
+    with pytest.warns(nt.NormToolsWarning, match="masks are read as samples"):
+        labels_of("set", 12)

@@ -329,6 +329,7 @@ def test_fuzzed_torch_files(data):
     [
         ({"prelu1": nn.PReLU(8)}, False),
         ({"act": nn.PReLU(8)}, False),
+        ({"loss_fn": nn.CrossEntropyLoss(torch.ones(8))}, False),
         ({"0": nn.BatchNorm1d(8), "1": nn.PReLU(8)}, False),
         ({"final": nn.RMSNorm(8)}, True),
         ({"0": nn.BatchNorm1d(8), "act_norm": nn.RMSNorm(8)}, True),
@@ -357,3 +358,52 @@ def test_a_zero_variance_without_eps_is_an_error(variance, eps, dtype, broken):
     norm.running_var[1], norm.weight = variance, norm.weight.to(dtype)
     for subject in (norm, save(norm)):
         assert [f.code for f in nt.inspect(subject).findings if f.severity == "error"] == ["zero-variance"] * broken
+
+
+@pytest.mark.parametrize(
+    ("name", "asked"), [("upscaler", "upscaler"), ("optimized_model", "optimized_model"), ("net_ema", "ema")]
+)
+def test_names_of_weights_are_matched_by_word(name, asked):
+    model = cnn()
+    save({"semantic_net": cnn().state_dict(), name: model.state_dict()})
+    torch.testing.assert_close(nt.load("file.pt", factory=cnn, weights=asked).state_dict(), model.state_dict())
+
+
+def test_a_pickled_module_that_is_another_network():
+    model = cnn()
+    model[0].stride, model[2] = (2, 2), nn.GELU()
+    save(nn.ModuleDict({"net": model}))
+    with pytest.warns(nt.NormToolsWarning, match=r"0 has the stride \(2, 2\), 2 is a GELU"):
+        nt.load("file.pt", factory=cnn)
+
+
+class Versioned(nn.BatchNorm1d):
+    def get_extra_state(self):
+        return {"note": 1}
+
+    def set_extra_state(self, state):
+        pass
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata["version"] == 2
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def test_layers_with_versions_and_extra_state():
+    model = randomised(Versioned(3))
+    with pytest.warns(nt.NormToolsWarning, match="_extra_state"):
+        loaded = nt.load(save(model.state_dict()), model=Versioned(3))
+    assert torch.equal(loaded.running_var, model.running_var)
+    assert not nt.save(loaded, "copy.pt", like="file.pt").changed
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_per_channel_quantisers_take_their_size_from_the_file():
+    def build():
+        model = cnn()
+        model[0].qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+        return torch.ao.quantization.prepare_qat(model)
+
+    model = build()
+    model(pictures())
+    torch.testing.assert_close(nt.load(save(model.state_dict()), factory=build).state_dict(), model.state_dict())

@@ -123,18 +123,20 @@ def test_edits_travel_in_a_trainers_checkpoints(step, run):
             transformers.AutoModelForImageClassification.from_pretrained(folder)
 
 
-def test_a_frozen_model_still_opens_with_from_pretrained_and_undoing_cleans_the_config():
+def test_freezing_leaves_the_config_alone():
     model = resnet()
     before = model.config.to_dict()
     nt.freeze(model)
-    assert model.config is model.resnet.config
-    nt.unfreeze(model)
     assert model.config.to_dict() == before
-    nt.freeze(model)
-    model.save_pretrained("frozen")
-    assert {layer.kind for layer in nt.inspect(nt.load("frozen")).layers} == {"frozen_batch"}
-    x = pictures(2, 32)
-    assert torch.equal(type(model).from_pretrained("frozen")(x).logits, model(x).logits)
+
+
+@pytest.mark.parametrize("part", ["resnet", "resnet.encoder"])
+def test_edits_of_a_part_reach_the_whole_models_config(part):
+    model, x = resnet(), pictures(2, 32)
+    nt.swap(model.get_submodule(part))
+    assert model.config is model.resnet.config
+    model.save_pretrained("trained")
+    assert torch.equal(nt.load("trained")(x).logits, model(x).logits)
 
 
 def test_another_model_with_the_same_config_is_left_alone():

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import normtools as nt
+from normtools_cli.commands.recalibrate import command
 from support import cnn, pictures, tiny_timm, write_images
 
 pytestmark = pytest.mark.filterwarnings("ignore:without data")
@@ -216,6 +217,8 @@ def test_the_command_line(checkpoint, run):
         "freeze . -o config.json",
         "drift model.safetensors --data x.npy --html x.npy",
         "drift model.safetensors --data list.csv --html photos/000.png",
+        "inspect . --html list.csv",
+        "recalibrate last.ckpt --edits model.safetensors --data x.npy --keep-format -o model.safetensors",
         "inspect . --html model.safetensors",
         "diff model.safetensors last.ckpt --html last.ckpt",
     ],
@@ -240,3 +243,44 @@ def test_statistics_replace_statistics_but_no_model():
         nt.save(model, "stats.safetensors", stats_only=True)
     with pytest.raises(nt.CheckpointError, match="holds a model"):
         nt.save(model, "model.safetensors", stats_only=True)
+
+
+def test_tensors_that_the_model_does_not_use_stay():
+    model = cnn()
+    torch.save(copied(model) | {"aux.weight": torch.ones(2, 2)}, "old.pt")
+    nt.recalibrate(model, pictures())
+    assert nt.save(model, "new.pt", like="old.pt").changed == tuple(STATISTICS)
+    assert "aux.weight" in load("new.pt")
+
+
+def test_a_network_and_its_average_in_one_state_dict():
+    live, averaged = cnn(), cnn()
+    torch.save({"state_dict": copied(live, "model.") | copied(averaged, "ema.")}, "old.pt")
+    with pytest.raises(nt.CheckpointError, match="--weights"):
+        nt.load("old.pt", factory=cnn)
+    for name, expected in {"ema": averaged, "model.": live}.items():
+        torch.testing.assert_close(nt.load("old.pt", factory=cnn, weights=name).state_dict(), expected.state_dict())
+    nt.recalibrate(live, pictures())
+    nt.save(live, "new.pt", like="old.pt", weights="model.")
+    torch.testing.assert_close(load("new.pt")["state_dict"], copied(live, "model.") | copied(averaged, "ema."))
+
+
+def test_older_weights_may_not_outrank_the_copy():
+    Path("old").mkdir()
+    torch.save(cnn().state_dict(), "old/pytorch_model.bin")
+    Path("new").mkdir()
+    nt.save(cnn(), "new/model.safetensors")
+    with pytest.raises(nt.CheckpointError, match="instead of pytorch_model"):
+        nt.save(cnn(), "new", like="old")
+
+
+def test_safetensors_does_not_replace_a_training_checkpoint():
+    torch.save({"model": cnn().state_dict(), "epoch": 3}, "last.ckpt")
+    with pytest.raises(nt.CheckpointError, match="--keep-format"):
+        nt.save(cnn(), "last.ckpt")
+
+
+def test_preprocessing_that_the_copy_does_not_record(saved):
+    with pytest.warns(nt.NormToolsWarning, match="keeps the source's preprocessing"):
+        line = "model.safetensors --data photos --mean 0 --keep-format -o new.safetensors"
+        command.main(line.split(), standalone_mode=False)

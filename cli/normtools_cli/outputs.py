@@ -9,9 +9,9 @@ import click
 
 from normtools.errors import CheckpointError
 from normtools.formats.atomic import check_writable
-from normtools.formats.checkpoint import open_checkpoint, require_no_weights
+from normtools.formats.checkpoint import open_checkpoint, require_no_weights, require_only_weights
 from normtools.formats.listing import is_image_name
-from normtools.formats.locate import WEIGHTS, locate, names_a_folder
+from normtools.formats.locate import WEIGHTS, locate, names_a_folder, require_not_outranked
 from normtools_cli.options import ModelOptions, OutputOptions
 
 _DATA_SUFFIXES = (".npy", ".npz", ".tar", ".gz", ".tgz", ".bz2", ".xz")
@@ -42,24 +42,28 @@ def refuse_to_keep_format(out: OutputOptions, verb: str) -> None:
 
 
 def _check_page(page: Path, inputs: list[Path]) -> None:
-    old_page = page.suffix.lower() in (".html", ".htm")
-    beside = page.suffix.lower() in (".json", ".safetensors", ".bin")  # A config or a shard of the model.
-    inside = page.is_file() and not old_page and (beside or any(_within(page, path) for path in inputs))
-    if inside or _is_data(page) or any(_same(page, path) for path in inputs):
-        raise click.UsageError(f"--html {page} would overwrite a model or data; give the page its own name")
+    other_kind = False
+    if page.is_file() and page.suffix.lower() not in (".html", ".htm"):
+        with suppress(OSError), page.open("rb") as file:
+            other_kind = not file.read(9).lower().startswith((b"<!doctype", b"<html")) and file.tell() > 0
+    if other_kind or any(_same(page, path) for path in inputs):
+        raise click.UsageError(f"--html {page} would overwrite a model or another file; give the page its own name")
 
 
 def _check_model(out: OutputOptions, source: ModelOptions, inputs: list[Path], stats_only: bool) -> None:
     if out.keep_format and stats_only:
         raise click.UsageError("--keep-format writes a whole checkpoint, and --stats-only a small file; give one")
-    if out.keep_format and locate(source.model) is None:
-        raise click.UsageError(f"{source.model} is no file or folder whose format could be kept; drop --keep-format")
     target = Path(out.output or "").expanduser()
+    if out.keep_format:
+        if (original := locate(source.model)) is None:
+            raise click.UsageError(f"{source.model} is no file or folder whose format can be kept; drop --keep-format")
+        require_not_outranked(target, original.name)
+        inputs = [*inputs, Path(source.edits).expanduser()] if source.edits else inputs
     target = target / WEIGHTS if names_a_folder(target) else target
     if not target.is_file():
         return
     if _is_data(target) or any(_same(target, path) for path in inputs):
-        raise click.UsageError(f"-o {out.output} would overwrite an input that is no model; give it its own name")
+        raise click.UsageError(f"-o {out.output} would overwrite an input of another kind; give it its own name")
     if stats_only:
         require_no_weights(target)
     with suppress(CheckpointError):  # Loading will say what is wrong with the source.
@@ -73,6 +77,8 @@ def _check_model(out: OutputOptions, source: ModelOptions, inputs: list[Path], s
                 f"-o {out.output} would turn a torch file into safetensors, and lose all else in it; "
                 "add --keep-format, or name another file"
             )
+    if not out.keep_format:
+        require_only_weights(target)
 
 
 def _is_data(path: Path) -> bool:

@@ -23,7 +23,7 @@ from normtools.data.array_set import arrays
 from normtools.data.image_set import images
 from normtools.data.samples import Samples
 from normtools.data.traits import declared_example
-from normtools.errors import ArgumentError, brief
+from normtools.errors import ArgumentError, brief, warn
 from normtools.layers.devices import resolve_device
 from normtools.layers.history import description_of, set_description
 from normtools.layers.walk import Patterns, nothing_to_do, with_statistics
@@ -58,6 +58,7 @@ class Workbench:
             lenient=inspecting,
         )
         self.model = self.loaded.model
+        self._saved_settings = None if source.arch else description_of(self.model).preprocessing
         self._dtypes = {} if inspecting else widen(self.model)
 
     def dataset(self, options: DataOptions, paths: tuple[str, ...], max_samples: int | None) -> Samples:
@@ -110,6 +111,8 @@ class Workbench:
         saved = None
         if out.output is not None and out.keep_format:
             saved = save(self.model, out.output, like=self._source, weights=self.loaded.weights)
+            if self._saved_settings not in (None, description_of(self.model).preprocessing):
+                warn(f"{out.output} keeps the source's preprocessing settings; use the ones that you gave with it")
         elif out.output is not None:
             write(self.model, out.output, stats_only, self._dtypes)
         deliver(report, out, saved)

@@ -11,8 +11,18 @@ from normtools.checkpoints.architectures import build, from_published, named, si
 from normtools.checkpoints.describing import transformers_architecture
 from normtools.checkpoints.published import under_own_keys
 from normtools.checkpoints.replaying import replay
-from normtools.checkpoints.unpickled import TRUST, unpickled_module
-from normtools.checkpoints.weights import IF_EDITED, State, fit_keys, plain_keys, plain_state, read_state, remedy_for
+from normtools.checkpoints.unpickled import TRUST, unpickled_module, warn_of_other_layers
+from normtools.checkpoints.weights import (
+    EXTRA_STATE,
+    IF_EDITED,
+    State,
+    fit_keys,
+    match_keys,
+    plain_keys,
+    plain_state,
+    read_state,
+    remedy_for,
+)
 from normtools.errors import ArgumentError, CheckpointError, brief, some, warn
 from normtools.formats.checkpoint import open_checkpoint, open_edits
 from normtools.formats.config import Description
@@ -22,7 +32,7 @@ from normtools.formats.manifest import Architecture, Manifest
 from normtools.formats.state_dicts import Weights
 from normtools.layers.history import set_description
 from normtools.layers.state import transaction
-from normtools.layers.walk import is_transformers, network_inside, require_eager, require_network, unwrap
+from normtools.layers.walk import is_transformers, network_inside, require_eager, require_network, unwrap, walk
 
 Factory = Callable[[], nn.Module]
 _CHECK = "check --arch, --factory or model="
@@ -63,7 +73,7 @@ def load(
             the weights.
         model: Load into this model instead. It keeps its device, dtype and mode, and is unchanged after an error.
         factory: A function that builds the model, for any other architecture.
-        weights: Which state dict of a training checkpoint to take: `ema`, `model`, or its key.
+        weights: Which state dict of a checkpoint to take: `ema`, `model`, its key, or a prefix with its dot.
         trust_pickle: Unpickle a module that was saved whole. That runs whatever code the file names.
         edits: A file that `save` wrote after a swap or fold, for a checkpoint from later training.
 
@@ -200,14 +210,21 @@ def _fill(model: nn.Module, contents: _Contents, source: Source, *, built: bool,
     with transaction(model) as changes:
         if contents.manifest:
             replay(changes, model, contents.manifest, momentum=built)
+        state = _converted(model, contents, source)
+        _size_quantisers(model, state)
         plain = plain_state(model)
-        state = _converted(model, plain, contents, source)
         keys, missing, unused = fit_keys(state, plain, source, _CHECK)
         _require_complete(missing, source, lenient)
         if unused:
             warn(f"took the model's tensors from {source}, and left {some(unused)}")
-        names = plain_keys(model, model.state_dict(keep_vars=True))
-        fitted = {key: state[keys[name]] for key, name in names.items() if name in keys}
+        if lost := [name for name in plain if name.endswith(EXTRA_STATE) and name not in keys]:
+            warn(f"{some(lost)} in {source} is no tensor and was not loaded; set it yourself if the model needs it")
+        if contents.weights and keys:
+            warn_of_other_layers(model, contents.weights, next(iter(keys.items())), source)
+        fitted = model.state_dict()  # It carries the versions that some layers' loading code asks for.
+        names = plain_keys(model, fitted)
+        fitted.clear()
+        fitted.update({key: state[keys[name]] for key, name in names.items() if name in keys})
         own = {key: plain[names[key]] for key in fitted if not nn.parameter.is_lazy(plain[names[key]])}
         if hollow := [key for key, tensor in own.items() if tensor.is_meta or fitted[key].is_meta]:
             raise CheckpointError(f"{hollow[0]} is on the meta device, which holds no values; use a real device")
@@ -224,11 +241,25 @@ def _fill(model: nn.Module, contents: _Contents, source: Source, *, built: bool,
     return missing
 
 
-def _converted(model: nn.Module, own: State, contents: _Contents, source: Source) -> State:
+def _size_quantisers(model: nn.Module, state: State) -> None:
+    """A per-channel quantiser's buffers are empty until it has seen data."""
+    owners = {
+        path: m for path, m in walk(model) if type(m).__module__.startswith(("torch.ao.quantization", "torchao."))
+    }
+    for name, key in match_keys(state, list(plain_state(model))).items() if owners else ():
+        path, _, leaf = name.rpartition(".")
+        buffer = owners[path]._buffers.get(leaf) if path in owners else None
+        if buffer is not None and buffer.shape != state[key].shape:
+            owners[path]._buffers[leaf] = buffer.new_empty(state[key].shape)
+
+
+def _converted(model: nn.Module, contents: _Contents, source: Source) -> State:
     """The file's tensors as a transformers model names them. Its library also splits and joins some."""
     if not is_transformers(model):
         return contents.state
-    state = under_own_keys(model, contents.state)
+    own = plain_state(model)
+    unsaved = dict(unwrap(model).named_buffers()).keys() - own.keys()  # Older versions saved these too.
+    state = {key: tensor for key, tensor in under_own_keys(model, contents.state).items() if key not in unsaved}
     lacking = any(key not in state and not key.endswith((*STATISTICS, COUNTER)) for key in own)
     spare = any(key not in own and not key.endswith(COUNTER) for key in state)
     if not (lacking and spare) or (contents.manifest and contents.manifest.changes_tensors):

@@ -18,7 +18,7 @@ from normtools.checkpoints.weights import State, cast_for_file, plain_state
 from normtools.checkpoints.writing_back import write_back
 from normtools.errors import ArgumentError, CheckpointError, ModelError, warn
 from normtools.formats.atomic import atomic
-from normtools.formats.checkpoint import require_no_weights
+from normtools.formats.checkpoint import require_no_weights, require_only_weights
 from normtools.formats.keys import join
 from normtools.formats.locate import WEIGHTS, Source, names_a_folder
 from normtools.formats.manifest import KEY, Manifest, version_for
@@ -78,6 +78,7 @@ def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes) -> N
         )
     if stats_only:
         require_no_weights(target)
+    require_only_weights(target)
     if target.suffix in (".pt", ".pth", ".bin", ".ckpt", ".tar") and not folder:
         warn(
             f"{path} is written as safetensors whatever its extension; end the name in .safetensors, "

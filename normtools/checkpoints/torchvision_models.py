@@ -18,7 +18,7 @@ from normtools.formats.manifest import Architecture, Preprocessing
 PREFIX = "torchvision:"
 # A manifest may set only these. Other arguments could fetch weights.
 _ARGUMENTS = ("num_classes", "aux_loss", "aux_logits", "transform_input")
-_FROZEN = "frozen_backbone"
+_FROZEN, _RESIZED = "frozen_backbone", "resized"
 
 
 def build_torchvision(architecture: Architecture) -> nn.Module:
@@ -31,7 +31,18 @@ def build_torchvision(architecture: Architecture) -> nn.Module:
     model: nn.Module = builder(weights=None, **args)
     if architecture.args.get(_FROZEN):
         _freeze(model.get_submodule("backbone"))
+    for path, (outputs, inputs) in architecture.args.get(_RESIZED, {}).items():
+        _resize(model.get_submodule(path), outputs, inputs)
     return model
+
+
+def _resize(layer: Any, outputs: int, inputs: int) -> None:
+    layer.weight = nn.Parameter(layer.weight.new_zeros(outputs, inputs, *layer.weight.shape[2:]))
+    layer.bias = None if layer.bias is None else nn.Parameter(layer.bias.new_zeros(outputs))
+    if isinstance(layer, nn.Linear):
+        layer.out_features, layer.in_features = outputs, inputs
+    else:
+        layer.out_channels, layer.in_channels = outputs, inputs
 
 
 def _builder(name: str) -> Any:
@@ -55,8 +66,11 @@ def _freeze(backbone: nn.Module) -> None:
 
 
 def fitted_to(architecture: Architecture, state: Mapping[str, Tensor]) -> Architecture:
-    """With the class count, auxiliary heads and frozen layers that the weights show."""
-    builder, args = _builder(architecture.name), dict(architecture.args)
+    """With the class count, input channels, auxiliary heads and frozen layers that the weights show."""
+    builder, args = (
+        _builder(architecture.name),
+        {key: value for key, value in architecture.args.items() if key != _RESIZED},
+    )
     parts = {part for key in state for part in key.split(".")}
     if "aux_loss" in inspect.signature(builder).parameters:
         args["aux_loss"] = "aux_classifier" in parts
@@ -77,11 +91,19 @@ def fitted_to(architecture: Architecture, state: Mapping[str, Tensor]) -> Archit
 
     # A head's length is a multiple of the class count, such as four coordinates for each.
     two, three = shapes(2), shapes(3)
-    for key in (key for key in two if two[key][:1] != three[key][:1]):
-        if (found := find_tensor(state, key)) is not None and found.ndim:
-            args["num_classes"] = 2 + (len(found) - two[key][0]) // (three[key][0] - two[key][0])
-            break
-    return replace(architecture, args=args)
+    heads = [key for key in two if two[key][:1] != three[key][:1] and key.endswith("weight")]
+    stem = [key for key in two if len(two[key]) > 3][:1]
+    found = {key: t.shape for key in (*heads, *stem) if (t := find_tensor(state, key)) is not None and t.ndim > 1}
+    if main := min((key for key in heads if key in found), key=lambda key: "aux" in key.lower(), default=None):
+        args["num_classes"] = 2 + (found[main][0] - two[main][0]) // (three[main][0] - two[main][0])
+    # Fine-tuning often replaces the main head alone, or the first convolution.
+    resized = {}
+    for key, shape in found.items():
+        outputs = two[key][0] + (args.get("num_classes", 2) - 2) * (three[key][0] - two[key][0])
+        wanted = [shape[0], two[key][1]] if key in heads else [outputs, shape[1]]
+        if wanted != [outputs, two[key][1]]:
+            resized[key.removesuffix(".weight")] = wanted
+    return replace(architecture, args=args | ({_RESIZED: resized} if resized else {}))
 
 
 def preprocessing(name: str) -> Preprocessing | None:

@@ -19,6 +19,7 @@ from normtools.layers.reading import read_tensor
 from normtools.layers.walk import wrapped_child
 
 State = dict[str, Tensor]
+EXTRA_STATE = "_extra_state"  # The key of whatever a module's get_extra_state() returns.
 IF_EDITED = "if its norms were swapped or folded, give the file that normtools saved then as --edits (edits= in Python)"
 
 
@@ -82,7 +83,8 @@ def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str
     ranking = sorted(prefixes, key=lambda prefix: (-prefixes[prefix], len(prefix)))
     if len(ranking) > 1 and ranking[0] and prefixes[ranking[0]] == prefixes[ranking[1]] >= len(wanted) / 2:
         raise CheckpointError(
-            f"the checkpoint holds the model twice, under {ranking[0]} and {ranking[1]}; save just one of them"
+            f"the checkpoint holds the model twice, under {ranking[0]} and {ranking[1]}; "
+            "give one of those, with its dot, as --weights (weights= in Python)"
         )
     prefix, matches = ranking[0] if ranking else "", {}
     for key in wanted:
@@ -110,6 +112,7 @@ class Fit(NamedTuple):
 
 def fit_keys(stored: Mapping[str, Tensor | StoredTensor], own: Mapping[str, Any], source: object, remedy: str) -> Fit:
     """`own` is a `plain_state`. A wrong shape is an error, and so is a spare tensor among the model's."""
+    own = {name: value for name, value in own.items() if isinstance(value, Tensor) or not name.endswith(EXTRA_STATE)}
     keys = match_keys(stored, list(own))
     for name, key in keys.items():
         shape, lazy = tuple(stored[key].shape), nn.parameter.is_lazy(own[name])

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from normtools.checkpoints.published import as_published
 from normtools.checkpoints.replaying import same_structure
-from normtools.checkpoints.weights import State, cast_for_file, fit_keys, plain_state
+from normtools.checkpoints.weights import State, cast_for_file, fit_keys, match_keys, plain_state
 from normtools.errors import CheckpointError, some, warn
 from normtools.formats.atomic import atomic
 from normtools.formats.checkpoint import Checkpoint, open_checkpoint
-from normtools.formats.locate import STANDARD_NAMES, Source, locate, names_a_folder
+from normtools.formats.keys import STATISTICS
+from normtools.formats.locate import STANDARD_NAMES, Source, locate, names_a_folder, require_not_outranked
 from normtools.formats.manifest import KEY
 from normtools.formats.state_dicts import Weights
 from normtools.formats.storage import Place, StoredTensor
@@ -46,6 +47,7 @@ def write_back(model: nn.Module, path: Source, like: Source, weights: str | None
     }
     places = {key: _writable(chosen.tensors[key], key, like) for key in changes}
     folder, files = _files(checkpoint, like, path)
+    require_not_outranked(Path(path).expanduser(), checkpoint.path.name)
     with atomic(Path(path).expanduser()) as scratch:
         if folder:
             scratch.mkdir()
@@ -71,7 +73,9 @@ def write_back(model: nn.Module, path: Source, like: Source, weights: str | None
             raise CheckpointError(
                 f"{like} stores {some(tied)} in the same memory as another tensor, but they now differ; {ALTERNATIVE}"
             )
-        others = {each.name: any(map(moved, each.tensors.values())) for each in checkpoint.sets if each is not chosen}
+        others = {
+            each.name: any(map(moved, each.tensors.values())) for each in checkpoint.sets if each.route != chosen.route
+        }
         for file in checkpoint.files:
             if members := {storage.member for storage in storages if storage.path == file and storage.member}:
                 repair_checksums(copies[file], members)
@@ -123,7 +127,10 @@ def _under_file_keys(model: nn.Module, chosen: Weights, like: object) -> State:
     state = plain_state(model)
     state = max(state, as_published(model, state), key=lambda each: len(each.keys() & chosen.tensors.keys()))
     remedy = f"if layers were swapped, folded or resized, {ALTERNATIVE}"
-    keys, missing, _ = fit_keys(chosen.tensors, state, like, remedy)
+    # Tensors that the model does not use stay as they are. Only spare statistics show that a layer is gone.
+    used = set(match_keys(chosen.tensors, list(state)).values())
+    stored = {key: tensor for key, tensor in chosen.tensors.items() if key in used or key.endswith(STATISTICS)}
+    keys, missing, _ = fit_keys(stored, state, like, remedy)
     if missing:
         raise CheckpointError(f"{like} has no place for {some(missing)}; {remedy}")
     return {keys[name]: tensor.detach() for name, tensor in state.items() if name in keys}

@@ -124,13 +124,16 @@ class ArraySet(Samples):
             channels = image_channels(model)
         elif isinstance(layer, nn.Conv3d):
             channels, rank = layer.in_channels, 5
-        if channels:
-            self._fit_layout(file, channels, rank, declared=settings is not None and rank == 4)
         given = any(value is not None for value in (*overrides.values(), pixel_max))
+        if channels:
+            self._fit_layout(file, channels, rank, declared=settings is not None and rank == 4, pixels=given)
         pixels = first.dtype == torch.uint8 or pixel_max is not None
         if pixels and channels and x.ndim + self._add_channel == rank and (settings or given):
             self._pixels = resolve_preprocessing(model, overrides | {"input_size": (channels, 1, 1)})
             self._white = float(pixel_max or 255)
+            low, high = float(first.double().min()), float(first.double().max())
+            if low < 0 or high > 1.05 * self._white:
+                self.caution(f"{file} has values from {low:g} to {high:g}, not 0 to {self._white:g}; check pixel_max")
             depth = "8-bit pixels" if pixel_max is None else f"pixels up to {pixel_max:g}"
             self.notes.append(
                 f"{file.name} was read as {depth}, with mean {self._pixels.mean} and std {self._pixels.std}."
@@ -155,7 +158,7 @@ class ArraySet(Samples):
                 "save uint8 to have them normalised"
             )
 
-    def _fit_layout(self, file: Path, channels: int, rank: int, declared: bool) -> None:
+    def _fit_layout(self, file: Path, channels: int, rank: int, declared: bool, pixels: bool) -> None:
         """For a model that starts with a convolution. Unless it `declared` images, it may reshape its input."""
         x = self._named[self._main]
         shape = tuple(x.shape)
@@ -165,7 +168,9 @@ class ArraySet(Samples):
                     f"{file} has shape {shape}, with {channels} channels first or last; pass the arrays from Python"
                 )
             self._channels_last = shape[1] != channels
-        self._add_channel = channels == 1 and len(shape) == rank - 1 and (declared or isinstance(x, SampleFiles))
+        self._add_channel = (
+            channels == 1 and len(shape) == rank - 1 and (declared or pixels or isinstance(x, SampleFiles))
+        )
         if declared and not (self._channels_last or self._add_channel or shape[1:-2] == (channels,)):
             raise DataError(f"{file} has shape {shape}; the model takes images shaped (N, {channels}, height, width)")
         if self._channels_last:

@@ -75,10 +75,14 @@ def _schemes(
 
 def _doubt(distinct: list[str], numbers: dict[str, int], how: str, head: int | None) -> str | None:
     """ImageFolder puts 10 before 2, and a dataset of one's own would not."""
-    values = [numbers.get(_plain(name), -1) for name in distinct]
-    if how not in (_INDICES, _SORTED) or len(numbers) < len(distinct) or len(distinct) != head:
+    if how not in (_INDICES, _SORTED) or len(numbers) < len(distinct) or not head or head in _IMAGENET:
         return None
-    if values == sorted(values):
+    if len(distinct) == head:
+        values = [numbers[_plain(name)] for name in distinct]
+        alike = values == sorted(values)
+    else:  # Some are missing here. Zero-padded names sort as their numbers do.
+        alike = head <= 10 or any(len(name) > 1 and name[0] == "0" for name in distinct)
+    if alike:
         return None
     taken = "by their numbers, but ImageFolder puts 10 before 2"
     if how == _SORTED:

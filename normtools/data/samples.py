@@ -1,6 +1,7 @@
 """The base of the datasets that normtools opens itself."""
 
 import random
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -8,9 +9,10 @@ from torch import nn
 from torch.utils.data import Dataset, default_collate
 
 from normtools.data.labels import match_labels
-from normtools.errors import ArgumentError, DataError, capitalised, warn
+from normtools.errors import ArgumentError, DataError, capitalised, some, warn
 
 BATCH_SIZE = 32
+_ANNOTATIONS = re.compile(r"(masks|labels|annotations|segmentations)(tr|ts)?", re.IGNORECASE)
 
 
 class Samples(Dataset[Any]):
@@ -51,6 +53,11 @@ class Samples(Dataset[Any]):
         problem: str | None = None,
     ) -> list[int] | None:
         """From each file's name and the texts that may be its label. `problem` is why a listing had none."""
+        folders = {folder for _, classes in files for folder in classes} if by_folder else set()
+        if len(folders) > 1 and (masks := sorted(filter(_ANNOTATIONS.fullmatch, folders))):
+            self.caution(
+                f"the files in {some(masks)} are read as samples too; if they are not, name the samples' folder"
+            )
         if loose := [name for name, classes in files if not classes]:
             problem = f"{loose[0]} is in no class folder; use class folders, or a CSV of paths and labels"
         for level in () if loose else (0, -1):  # The top folder, then the one around the file.

@@ -87,6 +87,19 @@ def require_no_weights(path: Path) -> None:
         raise CheckpointError(f"{path} holds a model, which statistics alone would destroy; give them their own name")
 
 
+def require_only_weights(path: Path) -> None:
+    """Before safetensors is written there."""
+    try:
+        first = open_checkpoint(path).sets[0]
+    except CheckpointError:
+        return
+    if first.route or first.modules:
+        raise CheckpointError(
+            f"{path} is a torch file with more than a state dict, which safetensors would destroy; "
+            "keep its format with --keep-format (like= in Python), or name another file"
+        )
+
+
 def _from_config(path: Path, weights: Weights) -> Manifest | None:
     """An edited transformers model notes its edits in its config, which a Trainer saves with each checkpoint."""
     manifest = read_edits(path.parent) if path.name in STANDARD_NAMES else None

@@ -38,6 +38,15 @@ def names_a_folder(path: Source) -> bool:
     return Path(path).expanduser().is_dir() or os.fspath(path).endswith(("/", os.sep))
 
 
+def require_not_outranked(folder: Path, name: str) -> None:
+    """Before weights are written to a folder under this name."""
+    preferred = STANDARD_NAMES[: STANDARD_NAMES.index(name)] if name in STANDARD_NAMES else ()
+    if older := [other for other in preferred if (folder / other).is_file()]:
+        raise CheckpointError(
+            f"{folder} holds {older[0]}, which loaders would take instead of {name}; remove it, or name another folder"
+        )
+
+
 def _in_folder(folder: Path) -> Path:
     for name in STANDARD_NAMES:
         if (folder / name).is_file():

@@ -16,7 +16,10 @@ MAX_NAME_LENGTH = 4_096
 _DEEPEST = 3
 # Averaged weights first, as timm takes them.
 _PREFERRED = ("state_dict_ema", "model_ema", "ema_state_dict", "ema", "state_dict", "model_state_dict", "model", "net")
-_NOT_WEIGHTS = re.compile("optim|sched|scaler|rng|callbacks|loops|hyper_parameters", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile(
+    r"optim(?!i[sz]ed)|sched|(?<![a-z])(grad)?scaler|(?<![a-z])rng|callbacks|loops|hyper_param", re.I
+)
+_AVERAGED = re.compile(r"(?<![a-z])ema|ema(?![a-z])", re.IGNORECASE)
 
 
 class PickledModule(NamedTuple):
@@ -36,15 +39,17 @@ class Weights(NamedTuple):
     Attributes:
         route: The keys, positions and attributes that lead to it from the top of the file.
         modules: For a pickled module, each part by its path. Empty for a state dict.
+        prefix: If it is only a part of a state dict, how its keys begin.
     """
 
     route: tuple[str | int, ...]
     tensors: dict[str, StoredTensor]
     modules: Mapping[str, PickledModule] = {}
+    prefix: str = ""
 
     @property
     def name(self) -> str:
-        return join(*map(str, self.route)) or "model"
+        return self.prefix or join(*map(str, self.route)) or "model"
 
 
 def find_weights(archive: Archive) -> list[Weights]:
@@ -58,9 +63,9 @@ def find_weights(archive: Archive) -> list[Weights]:
 def choose(found: list[Weights], name: str | None, source: object) -> Weights:
     names = [each.name for each in found]
     if name is not None:
-        averaged = [each for each in found if "ema" in each.name]
-        short = {"ema": averaged, "model": [each for each in found if "ema" not in each.name]}
-        matches = [each for each in found if each.name == (name or "model")] or short.get(name)
+        averaged = [each for each in found if _AVERAGED.search(each.name)]
+        short = {"ema": averaged, "model": [each for each in found if not _AVERAGED.search(each.name)]}
+        matches = [each for each in found if each.name == (name or "model")] or short.get(name) or _parts(found, name)
         if not matches:
             raise CheckpointError(f"{source} has no weights called {name}; it holds {some(names, 8)}")
         return matches[0]
@@ -73,6 +78,14 @@ def choose(found: list[Weights], name: str | None, source: object) -> Weights:
             f"took {names[0]} from {source}, which also holds {some(names[1:])}; --weights (weights= in Python) chooses"
         )
     return found[0]
+
+
+def _parts(found: list[Weights], name: str) -> list[Weights]:
+    """A trainer's module may hold a network and its average, and save both in one state dict."""
+    prefix = name.removesuffix(".") + "."
+    parts = [each._replace(prefix=prefix) for each in found]
+    parts = [each._replace(tensors={k: t for k, t in each.tensors.items() if k.startswith(prefix)}) for each in parts]
+    return [each for each in parts if each.tensors]
 
 
 def _is_module(value: object) -> bool:

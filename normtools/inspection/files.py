@@ -17,7 +17,9 @@ from normtools.reports.inspection import InspectionReport, Kind
 
 Tensors = Mapping[str, StoredTensor]
 _NORM_NAME = re.compile(r"norm|rms|(^|_)(ln|bn|gn)", re.IGNORECASE)
-_ACTIVATION_NAME = re.compile(r"relu|nonlin|(^|_)act(iv|s?$|[_\d])|^(?-i:A)$", re.IGNORECASE)  # The last as in MONAI.
+_OTHER_NAME = re.compile(
+    r"relu|nonlin|loss|criterion|(^|_)act(iv|s?$|[_\d])|^(?-i:A)$", re.IGNORECASE
+)  # The last as in MONAI.
 _INITIAL_SLOPE = 0.25
 
 
@@ -28,7 +30,7 @@ class Contents(NamedTuple):
 
 
 def norms_in_file(contents: Contents) -> list[StoredNorm]:
-    (_, tensors, pickled), manifest, description = contents
+    (_, tensors, pickled, _), manifest, description = contents
     if pickled:
         return [_from_pickle(record, pickled[record.name]) for record in pickled_norms(pickled)]
     modules = by_module(tensors)
@@ -41,7 +43,9 @@ def norms_in_file(contents: Contents) -> list[StoredNorm]:
         # The manifest lists every norm that the catalog knew; only statistics prove that it missed one.
         modules = {name: own for name, own in modules.items() if "running_var" in own}
     config = _norm_config(description, tensors)
-    names = [name for name, own in modules.items() if could_be_norm(own) and not _is_prelu(name, modules, description)]
+    names = [
+        name for name, own in modules.items() if could_be_norm(own) and not _is_other_vector(name, modules, description)
+    ]
     return known + [_from_keys(name, modules[name], config) for name in sorted(names, key=natural_order)]
 
 
@@ -55,13 +59,13 @@ def _from_pickle(record: NormRecord, module: PickledModule) -> StoredNorm:
     return StoredNorm(replace(info, mode="train" if training else "eval") if type(training) is bool else info, tensors)
 
 
-def _is_prelu(name: str, modules: Mapping[str, Tensors], description: Description) -> bool:
-    """A lone vector may also be the weight of an RMSNorm. Its name, place or value, or a config, can tell."""
+def _is_other_vector(name: str, modules: Mapping[str, Tensors], description: Description) -> bool:
+    """A lone vector may be an RMSNorm's weight, a PReLU's or a loss's. Its name, place, value or config can tell."""
     own = modules[name]
     parent, _, last = name.rpartition(".")
     if own.keys() != {"weight"} or _NORM_NAME.search(last):
         return False
-    if _ACTIVATION_NAME.search(last) or (last.isdecimal() and _ACTIVATION_NAME.search(parent.rpartition(".")[2])):
+    if _OTHER_NAME.search(last) or (last.isdecimal() and _OTHER_NAME.search(parent.rpartition(".")[2])):
         return True
     if last.isdecimal() and len(last) < 9:
         before = modules.get(join(parent, str(int(last) - 1)), {})

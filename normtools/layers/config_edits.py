@@ -1,6 +1,7 @@
 """Keep a transformers model's edits in its config, which every Trainer checkpoint includes."""
 
 import copy
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 from normtools.formats.manifest import KEY, Manifest, version_for
 from normtools.layers.history import all_edits
 from normtools.layers.records import record
-from normtools.layers.walk import is_transformers, norms, unwrap
+from normtools.layers.walk import live_modules, norms, unwrap
 
 # from_pretrained would build BatchNorm again, without statistics. It alone reads `fusion_config`, and it raises an
 # error that quotes any key that it does not know.
@@ -17,15 +18,26 @@ _GUARD, _MESSAGE = "fusion_config", "this model's norm layers were replaced, so 
 
 
 def note_edits(model: nn.Module) -> None:
-    """Inside a transaction, after any edit."""
-    model = unwrap(model)
-    if not is_transformers(model):
-        for child in model.children():
-            note_edits(child)
+    """As the last step of a transaction that edits the model, which may be a part of a transformers model."""
+    library = sys.modules.get("transformers.modeling_utils")
+    if library is None or not Manifest(1, edits=all_edits(model)).changes_tensors:
         return
+    parts, core = set(model.modules()), unwrap(model)
+    # A class of the user's own may make the edits in its constructor, and then needs no help.
+    known = (
+        each for each in live_modules(library.PreTrainedModel) if type(each).__module__.startswith("transformers.")
+    )
+    owners = [each for each in known if "_modules" in vars(each) and (each in parts or core in each.modules())]
+    inner = {module for owner in owners for module in owner.modules() if module is not owner}
+    for owner in owners:
+        if owner not in inner:
+            _note(owner)
+
+
+def _note(model: nn.Module) -> None:
     old: Any = model.config
     edits = all_edits(model)
-    records = tuple(replace(record(norm), recalibrated=None) for norm in norms(model)) if edits else ()
+    records = tuple(replace(record(norm), recalibrated=None) for norm in norms(model))
     settings = with_edits(vars(old), Manifest(version_for(edits), norms=records, edits=edits))
     if all(settings.get(name) == vars(old).get(name) for name in (KEY, _GUARD)):
         return
@@ -44,8 +56,8 @@ def with_edits(config: dict[str, Any], manifest: Manifest | None) -> dict[str, A
         del settings[_GUARD]
         if others := {name: value for name, value in fusions.items() if name != _MESSAGE}:
             settings[_GUARD] = others
-    if manifest and manifest.edits:
+    # Other edits would outlive a plain from_pretrained, which undoes them, and no key would show that.
+    if manifest and manifest.changes_tensors:
         settings[KEY] = Manifest(manifest.version, norms=manifest.norms, edits=manifest.edits).dumps()
-        if manifest.changes_tensors:
-            settings[_GUARD] = (settings.get(_GUARD) or {}) | {_MESSAGE: True}
+        settings[_GUARD] = (settings.get(_GUARD) or {}) | {_MESSAGE: True}
     return settings

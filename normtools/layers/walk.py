@@ -1,5 +1,6 @@
 """Find a model's norm layers under the names that its checkpoint would give them."""
 
+import gc
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -114,6 +115,16 @@ def paths(model: nn.Module) -> dict[nn.Module, list[str]]:
     for path, module in walk(model):
         found.setdefault(module, []).append(path)
     return found
+
+
+def live_modules(cls: type[nn.Module]) -> list[nn.Module]:
+    """Modules do not know their parents, so this asks the garbage collector for all that exist."""
+    kinds = _subclasses(cls)
+    return [each for each in gc.get_objects() if type(each) in kinds]
+
+
+def _subclasses(cls: type) -> set[type]:
+    return {cls}.union(*map(_subclasses, cls.__subclasses__()))
 
 
 def norms(model: nn.Module) -> list[Norm]:

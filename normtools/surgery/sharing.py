@@ -10,6 +10,7 @@ from torch import nn
 from normtools.errors import count, some
 from normtools.layers.catalog import lookup
 from normtools.layers.state import Transaction
+from normtools.layers.walk import live_modules
 
 
 class Unshared(NamedTuple):
@@ -54,10 +55,9 @@ def unshare(changes: Transaction, model: nn.Module, units: Sequence[Collection[n
 
 
 def _held_outside(model: nn.Module, members: Collection[nn.Module]) -> dict[nn.Module, str]:
-    """Modules do not know their parents, so this asks the garbage collector for all that exist."""
-    own, classes = set(model.modules()), _subclasses(nn.Module)
+    own = set(model.modules())
     owners = {id(p): member for member in members for p in member.parameters(recurse=False)}
-    others = [each for each in gc.get_objects() if type(each) in classes and each not in own]
+    others = [each for each in live_modules(nn.Module) if each not in own]
     children = {other: list(vars(other).get("_modules", {}).values()) for other in others}
     # A norm that an earlier edit replaced still holds its parameters, but is no part of any model.
     parts = {child for found in children.values() for child in found}
@@ -68,10 +68,6 @@ def _held_outside(model: nn.Module, members: Collection[nn.Module]) -> dict[nn.M
             tied = []
         held.update(dict.fromkeys([*(child for child in children[other] if child in own), *tied], type(other).__name__))
     return held
-
-
-def _subclasses(cls: type) -> set[type]:
-    return {cls}.union(*map(_subclasses, cls.__subclasses__()))
 
 
 def _copy(module: Any, members: Collection[nn.Module], copies: dict[nn.Module, nn.Module]) -> Any:
