@@ -186,6 +186,7 @@ def test_unclear_labels_are_named(text, message, model, photos):
         (("cat", "dog"), 3, None, [-1, -1]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the order of the numbered class folders")
 def test_class_folders(folders, head, names, expected, tmp_path):
     model = tiny_timm(num_classes=head)
     model.pretrained_cfg["label_names"] = names

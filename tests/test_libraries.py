@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import accelerate
+import numpy as np
 import opacus
 import pytest
 import timm
@@ -61,10 +62,14 @@ def test_a_torchvision_segmenter(aux_loss):
 def test_a_torchvision_detector_keeps_its_frozen_layers():
     name = "fasterrcnn_mobilenet_v3_large_320_fpn"
     state = torchvision.models.get_model(name, weights_backbone=None, num_classes=4).state_dict()
-    torch.save({key: value for key, value in state.items() if "tracked" not in key}, "net.pth")
+    old = {key.replace("conv.0.0.", "conv.").replace("_blocks.1.0.", "_blocks.1."): t for key, t in state.items()}
+    assert len(old.keys() - state.keys()) == 6  # As in the published files.
+    torch.save({key: value for key, value in old.items() if "tracked" not in key}, "net.pth")
     model = nt.load("net.pth", arch=f"torchvision:{name}")
     assert {layer.kind for layer in nt.inspect(model).layers} == {"frozen_batch"}
     assert model.roi_heads.box_predictor.cls_score.out_features == 4
+    assert torch.equal(model.rpn.head.conv[0][0].weight, old["rpn.head.conv.weight"])
+    assert not nt.save(model, "copy.pth", like="net.pth").changed
 
 
 def test_factory_arguments(run):
@@ -94,6 +99,8 @@ def test_a_wrapper_that_is_not_the_network_gets_a_hint():
         (lambda: nt.recalibrate(Manager(), pictures()), "model"),
         (lambda: nt.swap(Manager(), data=pictures()), "model"),
         (lambda: nt.load("net.pt", factory=Manager), "model"),
+        (lambda: nt.save(Manager(), "copy.pt", like="net.pt"), "model"),
+        (lambda: nt.diff(Manager(), "net.pt"), "model"),
         (lambda: nt.inspect(learner), "net"),
         (lambda: nt.load("net.pt", factory=lambda: learner), "net"),
     ]:
@@ -164,10 +171,10 @@ def resnet_folder(processor=None):
     return write_images(Path("photos"), 4)
 
 
-@pytest.mark.parametrize("processor", ["ConvNextImageProcessor", "ViTImageProcessor", None])
+@pytest.mark.parametrize("processor", ["ConvNextImageProcessor", "ViTImageProcessor", "MobileViTImageProcessor", None])
 def test_a_processor_config_follows_the_input_size(processor, run):
     resnet_folder(processor and getattr(transformers, processor)(image_mean=[0.1, 0.2, 0.3]))
-    assert not processor or nt.images("photos", nt.load("hf"))[0][0].shape[1] in (224, 384)
+    assert not processor or nt.images("photos", nt.load("hf"))[0][0].shape[1] in (224, 256, 384)
     run(f"recalibrate hf --data photos --input-size 28 {'' if processor else '--mean 0.4 --std 0.2'} -o hf --force")
     saved = transformers.AutoImageProcessor.from_pretrained("hf")
     assert not processor or type(saved).__name__.startswith(processor)
@@ -240,3 +247,33 @@ def test_accelerate(how):
     assert not nt.fold(model, x).skipped
     nt.save(model, "model.safetensors")
     torch.testing.assert_close(nt.load("model.safetensors")(x), model(x), atol=0.1 * ("mixed" in how), rtol=0)
+
+
+@pytest.mark.parametrize("name", ["MobileViTImageProcessor", "EfficientNetImageProcessor", "SegformerImageProcessor"])
+def test_a_processors_own_size_changes_nothing(name):
+    resnet_folder(getattr(transformers, name)())
+    model = nt.load("hf")
+    own = nt.images("photos", model)[0][0]
+    assert torch.equal(nt.images("photos", model, input_size=own.shape[1:])[0][0], own)
+    np.save("red.npy", np.array(Image.new("RGB", (8, 8), "red"))[None])
+    if name == "MobileViTImageProcessor":
+        with pytest.warns(nt.NormToolsWarning, match="reorders"):
+            nt.arrays("red.npy", model)
+    else:
+        expected = getattr(transformers, name)()(Image.new("RGB", (8, 8), "red"), return_tensors="pt")["pixel_values"]
+        torch.testing.assert_close(nt.arrays("red.npy", model)[0][0][:, 0, 0], expected[0, :, 0, 0], atol=1e-4, rtol=0)
+
+
+def test_transformers_opens_a_saved_timm_folder():
+    model, x = tiny_timm(num_classes=3), pictures(2, 32)
+    nt.save(model, "ours/")
+    torch.testing.assert_close(transformers.AutoModelForImageClassification.from_pretrained("ours")(x).logits, model(x))
+
+
+def test_a_hubs_cached_folder_is_not_written_to():
+    for folder in ("blobs", "snapshot"):
+        Path(folder).mkdir()
+    nt.save(cnn(), "blobs/1a")
+    os.symlink("../blobs/1a", "snapshot/model.safetensors")
+    with pytest.raises(nt.CheckpointError, match="cache"):
+        nt.save(tiny_timm(), "snapshot")

@@ -175,3 +175,9 @@ def test_some_numbered_folders_are_ambiguous_too_and_masks_are_no_samples():
         assert labels_of("some", 12) == [10, 2]
     with pytest.warns(nt.NormToolsWarning, match="masks are read as samples"):
         labels_of("set", 12)
+
+
+def test_one_bright_image_does_not_hide_a_dark_folder():
+    dark = (RAMP * 4095).astype(np.uint16)
+    with pytest.warns(nt.NormToolsWarning, match="12-bit"):
+        pixels(dark, dark, dark * 16)

@@ -100,6 +100,9 @@ class Trap:
         return os.mkdir, ("ran",)
 
 
+Pair = collections.namedtuple("Pair", "model epoch")
+
+
 class Holder:
     def __init__(self, model):
         self.network = model
@@ -168,10 +171,10 @@ def test_a_pickled_module_shows_what_the_live_one_shows(zipped):
 
 
 @pytest.mark.filterwarnings("ignore:without data")
-@pytest.mark.parametrize("wrap", [lambda m: m, nn.DataParallel, lambda m: nn.ModuleDict({"net": m})])
+@pytest.mark.parametrize("wrap", [lambda m: m, nn.DataParallel, torch.compile, lambda m: nn.ModuleDict({"net": m})])
 def test_a_pickled_modules_weights_eps_and_edits_load_into_a_model(wrap):
     model, x = cnn(), pictures()
-    model[4].eps = 0.1
+    model[4].eps = model[9].eps = 0.1
     nt.swap(model, groups=2, layers="1")
     save(wrap(model))
     assert torch.equal(outputs(nt.load("file.pt", factory=cnn), x), outputs(model.cpu(), x))
@@ -186,7 +189,11 @@ def test_a_pickle_of_the_first_release_is_read_without_running_it():
     torch.testing.assert_close(outputs(loaded, held["x"]), held["y"][0], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("hold", [lambda m: [m, {"lr": 1}], Holder, lambda m: argparse.Namespace(net={"a": m})])
+@pytest.mark.parametrize(
+    "hold",
+    [lambda m: [m, {"lr": 1}], Holder, lambda m: argparse.Namespace(net={"a": m}), lambda m: {0: m},
+     lambda m: Pair(m, 1), lambda m: {"models": [m], "best": torch.tensor(0.5)}],
+)  # fmt: skip
 def test_weights_inside_lists_and_objects(hold):
     model = cnn()
     save(hold(model))
@@ -407,3 +414,25 @@ def test_per_channel_quantisers_take_their_size_from_the_file():
     model = build()
     model(pictures())
     torch.testing.assert_close(nt.load(save(model.state_dict()), factory=build).state_dict(), model.state_dict())
+
+
+def test_recalibration_does_not_make_a_zero_variance_without_eps():
+    model = nn.Sequential(torchvision.ops.FrozenBatchNorm2d(3, 0.0))
+    with pytest.raises(nt.ModelError, match="eps of 0"):
+        nt.recalibrate(model, pictures() * torch.tensor([1, 0, 1])[:, None, None], frozen=True)
+
+
+def test_bare_keys_cannot_show_a_norm_without_tensors():
+    model = nn.Sequential(nn.InstanceNorm2d(3), nn.BatchNorm2d(3))
+    assert not nt.diff(save(model.state_dict()), model, weights="ema").layers
+
+
+class OwnNorm(nn.BatchNorm1d):
+    pass
+
+
+def test_the_eps_of_an_unknown_class_loads_and_trust_picks_the_module():
+    model = OwnNorm(3, eps=0.1)
+    save({"state_dict": model.state_dict(), "model": model})
+    assert nt.load("file.pt", factory=lambda: OwnNorm(3), weights="model").eps == 0.1
+    assert nt.load("file.pt", trust_pickle=True).eps == 0.1

@@ -1,6 +1,7 @@
 """A swapped or folded model comes back from the user's own training, with normtools or without."""
 
 import ast
+import copy
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import normtools as nt
+from normtools.data.traits import class_names
 from support import cnn, outputs, pictures, randomised, tiny_timm, unchanged
 
 pytestmark = pytest.mark.filterwarnings("ignore:without data")
@@ -149,3 +151,16 @@ def test_another_model_with_the_same_config_is_left_alone():
     resnet(model.config).save_pretrained("unedited")
     assert "normtools" in json.loads(Path("unedited/config.json").read_text())
     assert {layer.kind for layer in nt.inspect(nt.load("unedited")).layers} == {"batch"}
+
+
+def test_edits_bring_class_names_and_never_contradict_the_file():
+    model = tiny_timm(num_classes=2)
+    model.pretrained_cfg["label_names"] = ["z", "a"]
+    other = copy.deepcopy(model)
+    for each, groups in ((model, 2), (other, 4)):
+        nt.swap(each, groups=groups)
+        nt.save(each, f"{groups}.safetensors")
+    torch.save(model.state_dict(), "epoch.pt")
+    assert class_names(nt.load("epoch.pt", edits="2.safetensors")) == ("z", "a")
+    with pytest.raises(nt.CheckpointError, match="leave out --edits"):
+        nt.load("4.safetensors", edits="2.safetensors")

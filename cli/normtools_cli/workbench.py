@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,10 +76,9 @@ class Workbench:
             return arrays(paths[0], self.model, **common)
         dataset = images(paths, self.model, progress=_progress(options), **common, **geometry)
         if geometry or options.mean or options.std:  # The saved statistics belong to these settings.
-            old = description_of(self.model)
-            settings = replace(
-                dataset.preprocessing, processor=old.preprocessing.processor if old.preprocessing else None
-            )
+            old, settings = description_of(self.model), dataset.preprocessing
+            if old.preprocessing and not settings.processor:  # Saving adapts it.
+                settings = replace(settings, processor=old.preprocessing.processor)
             set_description(self.model, old._replace(preprocessing=settings))
         return dataset
 
@@ -137,7 +135,14 @@ def _factory(spec: str, arguments: tuple[str, ...]) -> Any:
         raise ArgumentError(f"cannot call {spec}: {error}; give its arguments as --factory-arg KEY=VALUE") from None
     except ValueError:  # It has no signature to check against.
         pass
-    return partial(factory, **values)
+
+    def build() -> Any:
+        try:
+            return factory(**values)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(f"{spec} failed ({brief(error)}); check it, and any --factory-arg") from error
+
+    return build
 
 
 def _argument(text: str) -> tuple[str, object]:

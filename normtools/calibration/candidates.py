@@ -141,7 +141,7 @@ class Calibrator:
         var = (shares * (variances + (means - mean).square())).sum(0)
         used = found.used[layer.norm] = sizes.any(0)
         values = [new.where(used, old) for new, old in zip((mean, var), layer.values, strict=True)]
-        require_representable(layer.norm, [value.where(used, 0) for value in values])
+        require_representable(layer.norm, [value.where(used, 1) for value in values])
         layer.write(values)
         found.values[layer.norm], found.sizes[layer.norm] = values, int(sizes.sum(0).max())
         return bool(((sizes > 0).sum(0) > 1).any())

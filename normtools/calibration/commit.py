@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from normtools.engine.moments import as_statistics
@@ -24,6 +25,10 @@ def require_representable(norm: Norm, values: Sequence[Tensor]) -> None:
                 f"a statistic of {label(norm.name)} is {float(value.abs().max()):.3g}, which overflows "
                 f"{buffer.dtype}; keep the norm layers in float32, or use bfloat16"
             )
+    if norm.eps == 0 and not (values[1].to(norm.statistics[1].dtype).float() >= torch.finfo(torch.float32).tiny).all():
+        raise ModelError(
+            f"{label(norm.name)} has an eps of 0 and would get a variance of 0, which gives NaN; set its eps to 1e-5"
+        )
 
 
 def shifts(new: NewStatistics, used: Mapping[Norm, Tensor] | None = None) -> list[Shift]:

@@ -90,8 +90,11 @@ def timm_pretrained(name: str) -> nn.Module:
 def sized_for(description: Description, architecture: Architecture, state: State) -> tuple[Architecture, Description]:
     """Take the head size from the weights, and a timm model's input channels too."""
     if architecture.library == "torchvision":
-        with same_random_state():
-            architecture = torchvision_models.fitted_to(architecture, state)
+        try:
+            with same_random_state():
+                architecture = torchvision_models.fitted_to(architecture, state)
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"cannot build {architecture.name} ({brief(error)}); use --factory") from None
     if architecture.library != "timm":
         return architecture, description._replace(architecture=architecture)
     args = {key: value for key, value in architecture.args.items() if key != "in_chans"}

@@ -10,8 +10,9 @@ from torch import nn
 from normtools.checkpoints.architectures import sized_for, skeleton
 from normtools.checkpoints.replaying import replay
 from normtools.checkpoints.weights import State, plain_keys
-from normtools.data.processors import processor_config
-from normtools.data.traits import class_names, image_processor, preprocessing_of, timm_config
+from normtools.data.processors import config_of, nearest
+from normtools.data.traits import class_names, head_size, image_processor, preprocessing_of, timm_config
+from normtools.data.transforms import Transform
 from normtools.errors import NormToolsError
 from normtools.formats.config import Description
 from normtools.formats.manifest import Architecture, Manifest, Preprocessing, version_for
@@ -32,13 +33,19 @@ _IDLE_IN_EVAL = re.compile(r"Identity|\w*Drop(out|Path|Block)\w*")
 def manifest_of(model: nn.Module, state: State) -> Manifest:
     settings = preprocessing_of(model)
     if settings and settings.input_size:
-        settings = replace(settings, processor=processor_config(model, settings) if is_transformers(model) else None)
+        settings = replace(settings, processor=None)
+        if is_transformers(model) and settings.mean and len(settings.mean) == 3 and settings.std:
+            ours = Transform(model, settings)
+            config = nearest(image_processor(model), settings, lambda image: ours.finish(ours.resize(image)))
+            settings = replace(settings, processor=config)
     elif processor := image_processor(model):
-        settings = Preprocessing(processor=json.loads(processor.to_json_string()))
+        settings = Preprocessing(processor=config_of(processor))
+    labels = class_names(model)
+    stale = labels and head_size(model) not in (None, len(labels))
     manifest = Manifest(
         version_for(edits := all_edits(model)),
         preprocessing=settings,
-        labels=None if is_transformers(model) else class_names(model),
+        labels=None if is_transformers(model) or stale else labels,
         norms=tuple(map(record, norms(model))),
         edits=edits,
     )

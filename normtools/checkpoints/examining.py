@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from normtools.errors import CheckpointError
 from normtools.formats.checkpoint import open_checkpoint
-from normtools.formats.keys import by_module
+from normtools.formats.keys import by_module, unwrapped
 from normtools.formats.locate import Source, locate
 from normtools.inspection.files import Contents, inspect_contents, norms_in_file
 from normtools.inspection.findings import StoredNorm, finding, missing_buffers
@@ -124,16 +124,17 @@ def _side(subject: nn.Module | Source, weights: str | None) -> _Side:
     name = os.fspath(subject) if isinstance(subject, (str, os.PathLike)) else type(subject).__name__
     if isinstance(subject, (str, os.PathLike)):
         if path := locate(subject):
-            contents = _contents(path, weights)
+            contents = _contents(path, weights, optional=True)
             found = norms_in_file(contents)
             return _Side(name, found, _others(by_module(contents.weights.tensors), found), contents)
         from normtools.checkpoints.loading import load
 
         subject = load(subject)
     from normtools.inspection.modules import describe
-    from normtools.layers.walk import norms, walk
+    from normtools.layers.walk import norms, require_network, walk
 
     found = [describe(norm) for norm in norms(subject)]
+    require_network(subject)
     paths = [path for path, module in walk(subject) if list(module.parameters(recurse=False))]
     return _Side(name, found, _others(paths, found), subject)
 
@@ -143,8 +144,12 @@ def _others(paths: Iterable[str], norms: list[StoredNorm]) -> set[str]:
 
 
 def _without_lookalikes(side: _Side, other: _Side) -> list[StoredNorm]:
-    """Bare keys make a norm of any lone vector. The other side may know better."""
-    return [norm for norm in side.norms if norm.info.kind != "unknown" or norm.info.name not in other.others]
+    """Bare keys make a norm of any lone vector, and cannot show a norm that has no tensors."""
+    norms = [norm for norm in side.norms if norm.info.kind != "unknown" or norm.info.name not in other.others]
+    if isinstance(other.subject, Contents) and not (other.subject.manifest or other.subject.weights.modules):
+        theirs = {unwrapped(norm.info.name) for norm in other.norms}
+        return [norm for norm in norms if norm.tensors or unwrapped(norm.info.name) in theirs]
+    return norms
 
 
 def _under_one_naming(sides: list[_Side]) -> list[_Side]:
@@ -179,11 +184,16 @@ def _published_paths(subject: nn.Module | Contents) -> dict[str, str]:
     return published_paths(subject)
 
 
-def _contents(path: Path, weights: str | None) -> Contents:
+def _contents(path: Path, weights: str | None, optional: bool = False) -> Contents:
+    """With `optional`, a file of one set need not have the name."""
     checkpoint = open_checkpoint(path)
-    contents = Contents(
-        checkpoint.weights(weights if checkpoint.is_torch else None), checkpoint.manifest, checkpoint.describe()
-    )
+    try:
+        chosen = checkpoint.weights(weights)
+    except CheckpointError:
+        if len(checkpoint.sets) > 1 or (checkpoint.is_torch and not optional):
+            raise
+        chosen = checkpoint.sets[0]
+    contents = Contents(chosen, checkpoint.manifest, checkpoint.describe())
     manifest = contents.manifest
     if manifest and contents.description.architecture and not manifest.published:
         stored = by_module(contents.weights.tensors)

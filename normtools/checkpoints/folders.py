@@ -47,5 +47,6 @@ def _for_timm(model: nn.Module, architecture: Architecture, manifest: Manifest) 
     parts = ("classifier", "first_conv") if args.get("in_chans", 3) == 3 else ("classifier",)
     pretrained |= {part: names for part in parts if (names := timm_config(model).get(part))}
     classes = {"num_classes": args["num_classes"]} if "num_classes" in args else {}
-    config = {"architecture": architecture.name, "model_args": args, "pretrained_cfg": pretrained | classes} | classes
+    others = {name: value for name, value in args.items() if name != "num_classes"}  # transformers passes that itself.
+    config = {"architecture": architecture.name, "model_args": others, "pretrained_cfg": pretrained | classes} | classes
     return config | ({"label_names": manifest.labels} if manifest.labels else {})

@@ -103,7 +103,7 @@ def open_model(
         raise ArgumentError("arch, model and factory each say what the network is; give only one")
     if not isinstance(trust_pickle, bool):
         raise ArgumentError(f"trust_pickle is {trust_pickle!r}; give True or False")
-    path = locate(source)
+    path, repeated = locate(source), None if edits is None else open_edits(edits)[0]
     if path is None:
         pretrained = timm_pretrained(os.fspath(source)).eval()
         if not given and edits is None:
@@ -115,15 +115,20 @@ def open_model(
             raise CheckpointError(
                 f"{source} holds only statistics; add them to their model with 'normtools apply' or nt.apply"
             )
+        if trust_pickle and not given and weights is None and (whole := [s for s in checkpoint.sets if s.modules]):
+            checkpoint = checkpoint._replace(sets=whole)
         chosen = checkpoint.weights(weights)
+        own = checkpoint.manifest_for(chosen)
+        if own and repeated and _steps(own) != _steps(repeated) and (own.edits or chosen.modules):
+            raise CheckpointError(f"{source} describes its own layers, and {edits} others; leave out --edits (edits=)")
         if chosen.modules and trust_pickle and not given:
             return Loaded(_network(unpickled_module(path, chosen)).eval(), [], chosen.name)
         # A config.json that happens to lie beside the file says nothing about a model that the caller builds.
         described = checkpoint.manifest or (model is None and factory is None)
         description = checkpoint.describe() if described else Description()
-        contents = _Contents(read_state(checkpoint, chosen), checkpoint.manifest_for(chosen), description, chosen)
-    if edits is not None:
-        contents = _with_edits(contents, open_edits(edits)[0])
+        contents = _Contents(read_state(checkpoint, chosen), own, description, chosen)
+    if repeated and not (contents.manifest and contents.manifest.edits):
+        contents = _with_edits(contents, repeated)
 
     if model is not None:
         missing = _fill(_network(model), contents, source, built=False, lenient=lenient)
@@ -142,10 +147,17 @@ def open_model(
     return Loaded(model, missing, contents.weights and contents.weights.name)
 
 
+def _steps(manifest: Manifest) -> list[tuple[object, ...]]:
+    """Without the paths, which a wrapper changes."""
+    return [(edit.op, edit.to, edit.groups) for edit in manifest.edits]
+
+
 def _with_edits(contents: _Contents, manifest: Manifest) -> _Contents:
     """The edited file also says what the network is, unless the checkpoint does."""
     architecture, preprocessing, labels = contents.description
-    description = Description(architecture or manifest.architecture, preprocessing or manifest.preprocessing, labels)
+    description = Description(
+        architecture or manifest.architecture, preprocessing or manifest.preprocessing, labels or manifest.labels
+    )
     return contents._replace(manifest=manifest, description=description)
 
 
@@ -153,7 +165,8 @@ def _settle_architecture(contents: _Contents, arch: str | None, source: Source) 
     description = contents.description
     known = description.architecture
     if arch is not None and (known is None or arch != _short_name(known)):
-        description = named(arch)
+        usual, saved = named(arch), description if contents.manifest else Description()
+        description = Description(usual.architecture, saved.preprocessing or usual.preprocessing, saved.labels)
     if description.architecture is None:
         pickled = contents.weights and contents.weights.modules.get("")
         if pickled:

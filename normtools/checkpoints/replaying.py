@@ -43,7 +43,8 @@ def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, moment
             continue  # A class that was registered only in the process that saved it; its keys are still checked.
         groups = classes.groups_of(norm.module, norm.entry)
         kinds = {norm.entry.kind, record.kind}
-        if (len(kinds) > 1 and kinds != set(classes.BATCH_KINDS)) or groups != record.groups:
+        other_kind = len(kinds) > 1 and kinds != set(classes.BATCH_KINDS)
+        if record.kind != "unknown" and (other_kind or groups != record.groups):
             saved, built = (
                 f"{k} norm{f' with {g} groups' if g else ''}"
                 for k, g in ((record.kind, record.groups), (norm.entry.kind, groups))
@@ -65,7 +66,7 @@ def same_structure(model: nn.Module, manifest: Manifest) -> bool:
     for record in manifest.norms:
         if norm := found.get(record.name):
             same_kind = norm.entry.kind == record.kind and classes.groups_of(norm.module, norm.entry) == record.groups
-            if not same_kind or record.eps not in (None, norm.eps):
+            if not (same_kind or record.kind == "unknown") or record.eps not in (None, norm.eps):
                 return False
     return Counter(history.all_edits(model)) == Counter(manifest.edits)
 

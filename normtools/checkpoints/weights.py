@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from normtools.errors import CheckpointError, ModelError, brief, some
 from normtools.formats.checkpoint import Checkpoint
-from normtools.formats.keys import COUNTER, STATISTICS, join, unwrapped
+from normtools.formats.keys import COUNTER, STATISTICS, canonical, join
 from normtools.formats.state_dicts import Weights
 from normtools.formats.storage import StoredTensor
 from normtools.layers.reading import read_tensor
@@ -75,8 +75,8 @@ def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str
             return {key: wrapper + key for key in wanted if wrapper + key in state}
     short: dict[str, list[str]] = {}
     for key in state:
-        short.setdefault(unwrapped(key), []).append(key)
-    targets = Counter(map(unwrapped, wanted))
+        short.setdefault(canonical(key), []).append(key)
+    targets = Counter(map(canonical, wanted))
     prefixes = Counter(
         key[:cut] for key in short for cut in (0, *(m.end() for m in re.finditer(r"\.", key))) if key[cut:] in targets
     )
@@ -88,8 +88,8 @@ def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str
         )
     prefix, matches = ranking[0] if ranking else "", {}
     for key in wanted:
-        found = short.get(prefix + unwrapped(key), [])
-        if len(found) == 1 and targets[unwrapped(key)] == 1:
+        found = short.get(prefix + canonical(key), [])
+        if len(found) == 1 and targets[canonical(key)] == 1:
             matches[key] = found[0]
         elif prefix + key in found:
             matches[key] = prefix + key
@@ -98,7 +98,7 @@ def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str
 
 def find_tensor(state: Mapping[str, Tensor], key: str) -> Tensor | None:
     """The tensor with this key under whatever prefix the file uses."""
-    found = [name for name in state if f".{unwrapped(name)}".endswith(f".{key}")]
+    found = [name for name in state if f".{canonical(name)}".endswith(f".{key}")]
     return state[min(found, key=len)] if found else None
 
 
@@ -121,13 +121,13 @@ def fit_keys(stored: Mapping[str, Tensor | StoredTensor], own: Mapping[str, Any]
                 f"{source} does not fit the model: {name} is {shape} in the file and "
                 f"{tuple(own[name].shape)} in the model; {remedy}"
             )
-    prefix = next((unwrapped(key).removesuffix(unwrapped(name)) for name, key in keys.items()), "")
+    prefix = next((canonical(key).removesuffix(canonical(name)) for name, key in keys.items()), "")
     by_tensor = {id(own[name]): key for name, key in keys.items()}  # Savers may drop tied aliases.
     keys |= {name: by_tensor[id(t)] for name, t in own.items() if name not in keys and id(t) in by_tensor}
     missing = [name for name in own if name not in keys and not name.endswith(COUNTER)]
     used = set(keys.values())
     unused = [key for key in stored if key not in used and not key.endswith((COUNTER, "n_averaged"))]
-    if extra := [key for key in unused if unwrapped(key).startswith(prefix)]:
+    if extra := [key for key in unused if canonical(key).startswith(prefix)]:
         lacks = f", and lacks {some(missing)}" if missing else ""
         raise CheckpointError(
             f"{source} does not fit the model: it has {some(extra)} to spare{lacks}; {remedy_for(missing, remedy)}"

@@ -26,7 +26,7 @@ from normtools.formats.tensors import copy_with_metadata
 from normtools.formats.torch_archive import repair_checksums
 from normtools.layers.history import all_edits, is_recalibrated
 from normtools.layers.reading import overwritten, read_tensor
-from normtools.layers.walk import norms
+from normtools.layers.walk import norms, require_network
 from normtools.reports.saving import SaveReport
 
 ALTERNATIVE = (
@@ -36,10 +36,15 @@ ALTERNATIVE = (
 
 
 def write_back(model: nn.Module, path: Source, like: Source, weights: str | None) -> SaveReport:
+    require_network(model)
     checkpoint = open_original(like)
     chosen = checkpoint.weights(weights or _closest(model, checkpoint))
     _require_same_layers(model, checkpoint, chosen)
     wanted = _under_file_keys(model, chosen, like)
+    if (edited := [edit.layer for edit in all_edits(model)]) and not checkpoint.manifest_for(chosen):
+        warn(
+            f"a state dict does not record the edits of {some(edited)}; repeat them before loading it, or give --edits"
+        )
     changes = {
         key: cast_for_file(key, value, old.dtype).reshape(old.shape)
         for key, value in wanted.items()
@@ -118,9 +123,6 @@ def _require_same_layers(model: nn.Module, checkpoint: Checkpoint, chosen: Weigh
         raise CheckpointError(f"{checkpoint.path} holds only statistics; use stats_only=True instead")
     if manifest and not same_structure(model, manifest):
         raise CheckpointError(f"{checkpoint.path} describes other norm layers than the model now has; {ALTERNATIVE}")
-    unseen = [edit.layer for edit in all_edits(model) if edit.op in ("freeze", "unfreeze", "sync", "unsync")]
-    if unseen and not manifest:
-        warn(f"a state dict does not record that {some(unseen)} were frozen or converted; do that again after loading")
 
 
 def _under_file_keys(model: nn.Module, chosen: Weights, like: object) -> State:

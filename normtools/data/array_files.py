@@ -1,5 +1,6 @@
 """Read arrays from one file, or from a folder with one .npy file for each sample."""
 
+import itertools
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -67,18 +68,14 @@ Array = Tensor | np.ndarray[Any, Any] | SampleFiles
 
 
 def holds_arrays(path: Path) -> bool:
-    """An array file, or a folder of .npy files without images."""
+    """An array file, or a folder of .npy files with at most a few previews among them."""
     if not path.is_dir():
         return path.suffix.lower() in _SUFFIXES
-    found = False
     try:
-        for file in files_in(path):
-            if is_image_name(file.name):
-                return False
-            found |= file.suffix.lower() == ".npy"
+        files = list(itertools.islice(files_in(path), 1000))
     except OSError:
         return False
-    return found
+    return sum(file.suffix.lower() == ".npy" for file in files) > 10 * sum(is_image_name(file.name) for file in files)
 
 
 def read_arrays(file: Path) -> dict[str, Array]:

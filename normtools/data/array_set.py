@@ -129,7 +129,7 @@ class ArraySet(Samples):
             self._fit_layout(file, channels, rank, declared=settings is not None and rank == 4, pixels=given)
         pixels = first.dtype == torch.uint8 or pixel_max is not None
         if pixels and channels and x.ndim + self._add_channel == rank and (settings or given):
-            self._pixels = resolve_preprocessing(model, overrides | {"input_size": (channels, 1, 1)})
+            self._pixels = resolve_preprocessing(model, overrides | {"input_size": (channels, 1, 1)}, image_files=False)
             self._white = float(pixel_max or 255)
             low, high = float(first.double().min()), float(first.double().max())
             if low < 0 or high > 1.05 * self._white:

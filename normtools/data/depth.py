@@ -1,6 +1,7 @@
 """The one scale that turns a dataset's float or 16-bit images into 8-bit ones."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from numbers import Real
 from typing import NamedTuple
@@ -61,12 +62,14 @@ def choose_scale(extents: Sequence[Extent], pixel_max: float | None) -> tuple[Sc
     for kind, high, white in zip(("float", "16-bit"), highest.values(), scale, strict=True):
         if high is None:
             continue
+        typical = statistics.median(e.high for e in extents if e.floats is (kind == "float"))
         if high > 1.05 * white:
             problems.append(f"the {kind} images reach {high:g}, and all above {white:g} becomes white; {_REMEDY}")
-        elif pixel_max is None and 0 < high < white / 4:
+        elif pixel_max is None and high > 0 and (high < white / 4 or typical < white / 16):
+            high = high if high < white / 4 else typical  # A few bright pixels must not hide it.
             bits = f", as {int(high).bit_length()}-bit values do" if kind == "16-bit" else ""
             problems.append(
-                f"the {kind} images reach only {high:g}{bits}, and are dark on a scale to {white:g}; {_REMEDY}"
+                f"most {kind} images reach only {high:g}{bits}, and are dark on a scale to {white:g}; {_REMEDY}"
             )
     if (low := min((e.low for e in extents), default=0)) < 0:
         problems.append(f"the images have negative values, down to {low:g}, which become black; {_AS_ARRAYS}")

@@ -52,7 +52,8 @@ def _schemes(
 ) -> Iterator[tuple[str, dict[str, int]]]:
     own = class_names(model)
     if own and len(own) == head:
-        yield "the model's label names", _index(own)
+        index = _index(own)
+        yield "the model's label names", {name: index[str(n)] for name, n in numbers.items() if str(n) in index} | index
     yield _INDICES, {name: n for name, n in numbers.items() if n >= 0 and (head is None or n < head)}
     if head in _IMAGENET:
         from timm.data import ImageNetInfo

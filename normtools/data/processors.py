@@ -1,66 +1,111 @@
-"""Express our preprocessing settings as a transformers image processor."""
+"""Translate between our preprocessing settings and transformers' image processors.
+
+Each processor class spells sizes in its own way and ignores what it does not know, so results are tried on an image.
+"""
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor
 
-from normtools.data.traits import image_processor
-from normtools.data.transforms import Transform
+from normtools.errors import warn
 from normtools.formats.manifest import Preprocessing
 
+Fields = dict[str, Any]
 _USUAL_CROP = 0.875
+_NOTICEABLE = 0.15  # A mean difference, in the units of a normalised image.
 
 
-def processor_config(model: nn.Module, settings: Preprocessing) -> dict[str, Any] | None:
-    """The config whose output comes closest to that of `settings`.
+def config_of(processor: Any) -> Fields:
+    config: Fields = json.loads(processor.to_json_string())
+    return config
 
-    The model's own class is kept if it can give the right size, since it may also post-process. Each class
-    spells sizes in its own way, so several spellings are tried on a test image.
-    """
-    import transformers
 
-    if settings.input_size is None or settings.input_size[0] != 3 or not (settings.mean and settings.std):
-        return None
-    transform = Transform(model, Preprocessing(**vars(settings) | {"processor": None}))
-    rows, columns = np.mgrid[:240, :320]
-    image = Image.fromarray(np.stack([rows, columns // 2, (rows + columns) // 3], -1).astype(np.uint8))
-    expected = transform.finish(transform.resize(image))
-    own = image_processor(model)
-    for base in ([own] if own else []) + [transformers.BitImageProcessor()]:
-        gaps = []
-        for fields in _spellings(settings, hasattr(base, "crop_pct")):
-            try:
-                processor = type(base).from_dict(base.to_dict() | fields)
-                pixels = processor(image, return_tensors="pt")["pixel_values"][0]
-            except (ValueError, TypeError, KeyError, AttributeError):
-                continue
-            if pixels.shape == expected.shape:
-                gaps.append((float((pixels - expected).abs().mean()), processor.to_json_string()))
-        if gaps:
-            config: dict[str, Any] = json.loads(min(gaps, key=lambda gap: gap[0])[1])
-            return config
+def adapted(processor: Any, given: Preprocessing) -> Fields | None:
+    """Its config with the given size, normalisation and interpolation, and all else as it was. None if it has none."""
+    fields, spellings = _colours(given), [Fields()]
+    if given.input_size:
+        _, height, width = given.input_size
+        exact, config = {"height": height, "width": width}, config_of(processor)
+        spellings = [{"size": {"shortest_edge": height}}] if "crop_pct" in config else []
+        if config.get("do_center_crop") and isinstance(crop := config.get("crop_size"), dict) and "height" in crop:
+            ratio = max(height / crop["height"], width / crop["width"])
+            size = {name: round(side * ratio) for name, side in config.get("size", {}).items() if side}
+            spellings = [{"size": size, "crop_size": exact}]
+        spellings.append({"size": exact})
+    for spelling in spellings:
+        changed, pixels = _tried(processor, fields | spelling)
+        if pixels is not None and given.input_size in (None, tuple(pixels.shape)):
+            return config_of(changed)
     return None
 
 
-def _spellings(settings: Preprocessing, has_crop_pct: bool) -> list[dict[str, Any]]:
+def normalisation(processor: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and deviation that it applies in effect. Some processors skip theirs, or apply one twice."""
+    black, white, red = (_centre(processor, colour) for colour in ("black", "white", "red"))
+    std = 1 / (white - black)
+    if not torch.allclose((red - black) * std, torch.tensor([1.0, 0, 0], device="cpu").double(), atol=0.01):
+        warn("the model's image processor reorders or mixes colours, and these settings do not; use image files")
+    return tuple(round(v, 6) for v in (-black * std).tolist()), tuple(round(v, 6) for v in std.tolist())
+
+
+def nearest(own: Any, settings: Preprocessing, ours: Callable[[Image.Image], Tensor]) -> Fields | None:
+    """The config whose output comes closest to ours. The model's own class is kept if it can give the right size."""
+    import transformers
+
+    expected = ours(_test_image())
+    for base in ([own] if own else []) + [transformers.BitImageProcessor()]:
+        tried = [
+            _tried(base, _colours(settings) | fields) for fields in _spellings(settings, hasattr(base, "crop_pct"))
+        ]
+        gaps = {p: float((x - expected).abs().mean()) for p, x in tried if x is not None and x.shape == expected.shape}
+        if gaps:
+            if min(gaps.values()) > _NOTICEABLE:
+                warn(f"{type(base).__name__} cannot express these preprocessing settings, so the saved one differs")
+            return config_of(min(gaps, key=gaps.__getitem__))
+    return None
+
+
+def _spellings(settings: Preprocessing, has_crop_pct: bool) -> list[Fields]:
     _, height, width = settings.input_size or ()
     share = settings.crop_pct or _USUAL_CROP
     exact = {"height": height, "width": width}
     larger = {name: math.floor(side / share) for name, side in exact.items()}
-    common = {
-        "do_resize": True,
-        "do_normalize": True,
-        "image_mean": list(settings.mean or ()),
-        "image_std": list(settings.std or ()),
-        "resample": int(Image.Resampling[(settings.interpolation or "bicubic").strip(" .").upper()]),
-    }
-    cropped = [
-        {"size": size, "do_center_crop": True, "crop_size": exact}
-        for size in ({"shortest_edge": max(larger.values())}, larger)
-    ]
+    sizes = ({"shortest_edge": max(larger.values())}, larger)
+    cropped = [{"size": size, "do_center_crop": True, "crop_size": exact} for size in sizes]
     by_share = [{"size": {"shortest_edge": height}, "crop_pct": share}] if has_crop_pct else []
+    common = {"do_resize": True} | ({} if settings.interpolation else {"resample": int(Image.Resampling.BICUBIC)})
     return [common | fields for fields in (*by_share, *cropped, {"size": exact, "do_center_crop": False})]
+
+
+def _colours(settings: Preprocessing) -> Fields:
+    fields: Fields = {}
+    for name, values in (("image_mean", settings.mean), ("image_std", settings.std)):
+        if values:
+            fields |= {name: list(values * 3 if len(values) == 1 else values), "do_normalize": True}
+    if settings.interpolation:
+        fields["resample"] = int(Image.Resampling[settings.interpolation.strip(" .").upper()])
+    return fields
+
+
+def _tried(processor: Any, fields: Fields) -> tuple[Any, Tensor | None]:
+    try:
+        changed = type(processor).from_dict(config_of(processor) | fields)
+        return changed, changed(_test_image(), return_tensors="pt")["pixel_values"][0]
+    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError):
+        return None, None
+
+
+def _test_image() -> Image.Image:
+    rows, columns = np.mgrid[:240, :320]
+    return Image.fromarray(np.stack([rows, columns // 2, (rows + columns) // 3], -1).astype(np.uint8))
+
+
+def _centre(processor: Any, colour: str) -> Tensor:
+    pixels: Tensor = processor(Image.new("RGB", (64, 64), colour), return_tensors="pt")["pixel_values"][0]
+    return pixels[:, pixels.shape[-2] // 2, pixels.shape[-1] // 2].double().cpu()

@@ -81,12 +81,16 @@ def image_processor(model: nn.Module) -> Any:
     """A transformers model's own image processor, from the library's classes only; None if it has none."""
     if not is_transformers(model):
         return None
+    settings = description_of(model).preprocessing
+    if settings and settings.processor:
+        return build_processor(settings.processor)
+    return _published_processor(str(unwrap(model).name_or_path))
+
+
+def build_processor(settings: dict[str, Any]) -> Any:
     import transformers
 
-    settings = description_of(model).preprocessing
-    if not (settings and settings.processor):
-        return _published_processor(str(unwrap(model).name_or_path))
-    config = {key: value for key, value in settings.processor.items() if key != "auto_map"}
+    config = {key: value for key, value in settings.items() if key != "auto_map"}
     name = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
     name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
     if not (name.endswith("ImageProcessor") and name.isidentifier() and hasattr(transformers, name)):

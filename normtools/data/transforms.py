@@ -8,7 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from normtools.data.traits import for_channels, image_channels, image_processor, preprocessing_of
+from normtools.data.processors import adapted, config_of, normalisation
+from normtools.data.traits import build_processor, for_channels, image_channels, image_processor, preprocessing_of
 from normtools.errors import ArgumentError, DataError, warn
 from normtools.formats.listing import fold
 from normtools.formats.manifest import Preprocessing
@@ -19,24 +20,29 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
-def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any]) -> Preprocessing:
-    """The model's own settings with the given ones on top."""
+def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any], image_files: bool = True) -> Preprocessing:
+    """The model's own settings with the given ones on top. Only image files can go through an image processor."""
     overrides = {name: value for name, value in overrides.items() if value is not None}
-    processor = image_processor(model)
-    settings = replace(preprocessing_of(model) or Preprocessing(), processor=None)
-    if processor is not None and settings.input_size is None:
-        if not overrides:
-            return Preprocessing(processor=processor.to_dict())
-        settings = replace(settings, mean=_numbers(processor.image_mean), std=_numbers(processor.image_std))
     if "input_size" in overrides:
         size = tuple(int(n) for n in _numbers(overrides["input_size"]))
         size = size * 2 if len(size) == 1 else size
         overrides["input_size"] = (image_channels(model) or 3, *size) if len(size) == 2 else size
     overrides |= {name: _numbers(overrides[name]) for name in ("mean", "std") if name in overrides}
     try:
-        settings = replace(settings, **overrides)
+        given = Preprocessing(**overrides)
     except ValueError as error:
         raise ArgumentError(f"{error}; correct it") from None
+    settings = replace(preprocessing_of(model) or Preprocessing(), processor=None)
+    if settings.input_size is None and (processor := image_processor(model)) is not None:
+        if not overrides:
+            return Preprocessing(processor=config_of(processor))
+        expressible = not (given.crop_pct or given.crop_mode) and (given.interpolation or "bicubic") in INTERPOLATIONS
+        if image_files and expressible and (config := adapted(processor, given)):
+            return Preprocessing(processor=config)
+        if not (given.mean and given.std):
+            mean, std = normalisation(processor) if image_channels(model) in (3, None) else _declared(processor)
+            settings = replace(settings, mean=mean, std=std)
+    settings = replace(settings, **overrides)
     if settings.input_size is None:
         raise DataError(
             "the model does not say how to preprocess images; give --input-size, --mean and --std "
@@ -55,6 +61,10 @@ def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any]) -> Prepro
     return for_channels(settings)
 
 
+def _declared(processor: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    return _numbers(processor.image_mean), _numbers(processor.image_std)
+
+
 def _numbers(values: Any) -> tuple[float, ...]:
     return tuple(np.atleast_1d(np.asarray(values, dtype=float)).tolist())
 
@@ -71,7 +81,7 @@ class Transform:
 
     def __init__(self, model: nn.Module, settings: Preprocessing) -> None:
         self._settings = settings
-        self._processor = image_processor(model) if settings.processor else None
+        self._processor = build_processor(settings.processor) if settings.processor else None
         channels = settings.input_size[0] if settings.input_size else image_channels(model) or 3
         if channels not in _MODES:
             raise DataError(f"the model takes {channels} channels, which image files do not have; give an array file")

@@ -42,9 +42,12 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def _staging(path: Path) -> Iterator[tuple[Path, Path]]:
     target = Path(os.path.realpath(path))  # Write through a link rather than over it.
-    if target.parent.name == "blobs" and path.is_symlink():
-        raise CheckpointError(f"{path} links into a model hub's cache, which must not change; choose another output")
     try:
+        links = [entry for entry in (target.iterdir() if target.is_dir() else [path]) if entry.is_symlink()]
+        if any(Path(os.path.realpath(link)).parent.name == "blobs" for link in links):
+            raise CheckpointError(
+                f"{path} links into a model hub's cache, which must not change; choose another output"
+            )
         if target.exists() and not (target.is_file() or target.is_dir()):
             raise CheckpointError(f"{path} is not a regular file; choose another output")
         home = target if target.is_dir() else target.parent

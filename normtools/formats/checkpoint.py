@@ -7,7 +7,7 @@ from typing import NamedTuple
 from normtools.errors import CheckpointError
 from normtools.formats.config import Description, read_description, read_edits
 from normtools.formats.keys import STATISTICS
-from normtools.formats.locate import STANDARD_NAMES, Source, locate
+from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Manifest, read_manifest
 from normtools.formats.pickled_modules import pickled_manifest
 from normtools.formats.sniff import sniff
@@ -102,7 +102,7 @@ def require_only_weights(path: Path) -> None:
 
 def _from_config(path: Path, weights: Weights) -> Manifest | None:
     """An edited transformers model notes its edits in its config, which a Trainer saves with each checkpoint."""
-    manifest = read_edits(path.parent) if path.name in STANDARD_NAMES else None
+    manifest = read_edits(path.parent) if path.name.startswith(("model.", "pytorch_model.")) else None
     if manifest is None:
         return None
     # A model that was built from that config without the edits saves them again, beside all its statistics.

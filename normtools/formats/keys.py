@@ -10,6 +10,15 @@ COUNTER = "num_batches_tracked"
 _WRAPPERS = ("module", "_orig_mod", "_module")
 _SYNONYMS = {"gamma": "weight", "beta": "bias"}
 
+# torchvision's loaders rename these keys of its published files.
+_OLDER_SPELLINGS = [
+    (re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])\."), r"\1\2."),
+    (re.compile(r"(rpn\.head\.conv)\.(weight|bias)$"), r"\1.0.0.\2"),
+    (re.compile(r"(fpn\.(?:inner|layer)_blocks\.\d)\.(weight|bias)$"), r"\1.0.\2"),
+    *((re.compile(rf"mask_head\.mask_fcn{i + 1}\."), f"mask_head.{i}.0.") for i in range(4)),
+    *((re.compile(rf"(ion_head\.conv)\.{2 * i}\.(weight|bias)$"), rf"\1.{i}.0.\2") for i in range(4)),
+]
+
 
 def join(*parts: str) -> str:
     return ".".join(part for part in parts if part)
@@ -18,6 +27,14 @@ def join(*parts: str) -> str:
 def unwrapped(key: str) -> str:
     """The key without the segments that DataParallel, torch.compile and Opacus add."""
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def canonical(key: str) -> str:
+    """Equal for all spellings of a key."""
+    key = unwrapped(key)
+    for pattern, replacement in _OLDER_SPELLINGS:
+        key = pattern.sub(replacement, key)
+    return key
 
 
 def natural_order(name: str) -> list[str]:

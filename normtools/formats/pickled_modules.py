@@ -41,7 +41,7 @@ def pickled_norms(modules: Modules) -> list[NormRecord]:
 
 
 def pickled_manifest(modules: Modules, source: object) -> Manifest:
-    """The settings of its known norms, and any edits of ours, so that they carry over to another model."""
+    """The settings of its norms, and any edits of ours, so that they carry over to another model."""
     edits = []
     for names in _paths(modules):
         steps = modules[names[0]].settings.get(EDITS_ATTRIBUTE)
@@ -51,8 +51,9 @@ def pickled_manifest(modules: Modules, source: object) -> Manifest:
                 edits.append(replace(from_json(Edit, fields), layer=names[0]))
             except ValueError as error:
                 raise CheckpointError(f"{source} has a malformed edit ({error}); save the model again") from None
-    known = tuple(record for record in pickled_norms(modules) if _known(modules[record.name]))
-    return Manifest(1, norms=known, edits=tuple(edits))
+    # A guess at a kind must not stop a load.
+    records = (r if _known(modules[r.name]) else replace(r, kind="unknown") for r in pickled_norms(modules))
+    return Manifest(1, norms=tuple(records), edits=tuple(edits))
 
 
 def _paths(modules: Modules) -> list[list[str]]:

@@ -1,7 +1,7 @@
 """Find the sets of weights in a torch file: state dicts and pickled modules, wherever a trainer has put them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from normtools.errors import CheckpointError, some, warn
@@ -54,7 +54,9 @@ class Weights(NamedTuple):
 
 def find_weights(archive: Archive) -> list[Weights]:
     """The likeliest first. Lists and other objects are searched only if no mapping leads to any weights."""
-    found = _Search(archive, False).at(archive.content, ()) or _Search(archive, True).at(archive.content, ())
+    found = _Search(archive, False).at(archive.content, ())
+    if all(len(each.tensors) == 1 for each in found):  # Perhaps only a score.
+        found = _Search(archive, True).at(archive.content, ()) or found
     if not found:
         raise CheckpointError(f"{archive.path} holds no state dict; save model.state_dict() to it")
     return sorted(found, key=lambda each: _PREFERRED.index(each.name) if each.name in _PREFERRED else len(_PREFERRED))
@@ -88,6 +90,13 @@ def _parts(found: list[Weights], name: str) -> list[Weights]:
     return [each for each in parts if each.tensors]
 
 
+def _uncompiled(value: Any) -> Any:
+    match value:
+        case Instance(maker=Global(name="OptimizedModule"), args=[module, *_]):
+            return module
+    return value
+
+
 def _is_module(value: object) -> bool:
     return {"_modules", "_parameters"} <= attributes(value).keys()
 
@@ -97,7 +106,7 @@ class _Search:
         self._archive, self._everywhere, self._places = archive, everywhere, 0
 
     def at(self, value: Any, route: tuple[str | int, ...]) -> list[Weights]:
-        if _is_module(value):
+        if _is_module(value := _uncompiled(value)):
             weights = self._module(value, route)
             return [weights] if weights.tensors else []
         if len(route) > _DEEPEST:
@@ -113,11 +122,15 @@ class _Search:
         most = max((len(each.tensors) for each in found), default=0)
         return [Weights(route, own)] if len(own) > most and as_mapping(value) else found
 
-    def _parts(self, value: Any) -> Iterator[tuple[Any, Any]]:
-        if self._everywhere and isinstance(value, (list, tuple)):
-            self._count(len(value))
-            return enumerate(value)
-        return iter(self._named(as_mapping(value) or (attributes(value) if self._everywhere else {})).items())
+    def _parts(self, value: Any) -> list[tuple[Any, Any]]:
+        if not self._everywhere:
+            return list(self._named(value).items())
+        entries = as_mapping(value) or attributes(value)
+        if not entries:
+            items = value.args if isinstance(value, Instance) else value  # As a namedtuple is rebuilt.
+            entries = dict(enumerate(items)) if isinstance(items, (list, tuple)) else {}
+        self._count(1 + len(entries))
+        return [(key, item) for key, item in entries.items() if type(key) in (str, int)]
 
     def _module(self, root: Instance, route: tuple[str | int, ...]) -> Weights:
         """In the order of state_dict()."""
@@ -133,7 +146,8 @@ class _Search:
             own = {name: t for name, value in held.items() if (t := tensor_in(self._archive, value)) is not None}
             unsaved = self._names(settings.get("_non_persistent_buffers_set"))
             tensors |= {join(path, name): tensor for name, tensor in own.items() if name not in unsaved}
-            children = {n: c for n, c in self._named(settings.get("_modules")).items() if _is_module(c)}
+            children = {name: _uncompiled(child) for name, child in self._named(settings.get("_modules")).items()}
+            children = {name: child for name, child in children.items() if _is_module(child)}
             classes = {name: class_of(child) for name, child in children.items()}
             cls = class_of(instance) or Global("", "Module")
             modules[path] = PickledModule(cls, settings, own, set(parameters), classes, id(instance))

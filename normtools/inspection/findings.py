@@ -170,7 +170,7 @@ def _statistics(norm: StoredNorm, trained: bool) -> Iterator[tuple[str, str]]:
                 "few-batches",
                 (
                     f"After {count(batches, 'batch')} {at}, the initial value still weighs {share:.3f} in its "
-                    f"statistics. {_RECALIBRATE}"
+                    f"statistics, unless they have been recalibrated since. {_RECALIBRATE}"
                 ),
             )
     if buffers.var_max is not None and buffers.var_max > _FP16_MAX:
