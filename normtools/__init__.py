@@ -19,10 +19,10 @@ from normtools.errors import (
 
 if TYPE_CHECKING:
     from normtools.calibration.recalibration import recalibrate
+    from normtools.checkpoints.applying import RunningStatistics, apply, statistics
     from normtools.checkpoints.examining import diff, inspect
     from normtools.checkpoints.loading import load
     from normtools.checkpoints.saving import save
-    from normtools.checkpoints.statistics import apply
     from normtools.data.array_set import arrays
     from normtools.data.image_set import images
     from normtools.inspection.drifting import drift
@@ -30,18 +30,20 @@ if TYPE_CHECKING:
     from normtools.reports.calibration import ApplyReport, CalibrationReport
     from normtools.reports.diagnosis import DiffReport, DriftReport
     from normtools.reports.inspection import InspectionReport
+    from normtools.reports.monitoring import MonitorReport
     from normtools.reports.saving import SaveReport
     from normtools.reports.surgery import SurgeryReport
     from normtools.surgery.editing import freeze, sync, unfreeze, unsync
     from normtools.surgery.folding import fold
     from normtools.surgery.swapping import swap
+    from normtools.training.monitoring import Monitor, monitor
 
 _EXPORTS = {
     "calibration.recalibration": ("recalibrate",),
     "checkpoints.examining": ("diff", "inspect"),
     "checkpoints.loading": ("load",),
     "checkpoints.saving": ("save",),
-    "checkpoints.statistics": ("apply",),
+    "checkpoints.applying": ("RunningStatistics", "apply", "statistics"),
     "data.array_set": ("arrays",),
     "data.image_set": ("images",),
     "inspection.drifting": ("drift",),
@@ -49,18 +51,21 @@ _EXPORTS = {
     "reports.calibration": ("ApplyReport", "CalibrationReport"),
     "reports.diagnosis": ("DiffReport", "DriftReport"),
     "reports.inspection": ("InspectionReport",),
+    "reports.monitoring": ("MonitorReport",),
     "reports.saving": ("SaveReport",),
     "reports.surgery": ("SurgeryReport",),
     "surgery.editing": ("freeze", "sync", "unfreeze", "unsync"),
     "surgery.folding": ("fold",),
     "surgery.swapping": ("swap",),
+    "training.monitoring": ("Monitor", "monitor"),
 }
 
 __all__ = [
     "ApplyReport", "ArgumentError", "CalibrationReport", "CheckpointError", "DataError", "DiffReport",
-    "DistributedError", "DriftReport", "InspectionReport", "ModelError", "NormToolsError", "NormToolsWarning",
-    "SaveReport", "SurgeryReport", "__version__", "apply", "arrays", "diff", "drift", "fold", "freeze", "images",
-    "inspect", "load", "recalibrate", "register", "save", "swap", "sync", "unfreeze", "unsync",
+    "DistributedError", "DriftReport", "InspectionReport", "ModelError", "Monitor", "MonitorReport", "NormToolsError",
+    "NormToolsWarning", "RunningStatistics", "SaveReport", "SurgeryReport", "__version__", "apply", "arrays", "diff",
+    "drift", "fold", "freeze", "images", "inspect", "load", "monitor", "recalibrate", "register", "save", "statistics",
+    "swap", "sync", "unfreeze", "unsync",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # Hidden, so that type checkers still report a misspelt name.

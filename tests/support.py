@@ -162,3 +162,11 @@ def write_images(folder, count=12, classes=("",), seed=0):
         pixels = generator.integers(0, 128, (40 + i, 48, 3)) + generator.integers(0, 128, 3)
         Image.fromarray(pixels.astype(np.uint8)).save(path)
     return folder
+
+
+def logged(folder):
+    """What TensorBoard would show: for each tag, the value at each step."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder)).Reload()
+    return {tag: {each.step: each.value for each in events.Scalars(tag)} for tag in events.Tags()["scalars"]}

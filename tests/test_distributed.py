@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -140,9 +141,59 @@ def one_failure_rolls_all_back(rank):
             nt.recalibrate(model, distributed=True, **options)
 
 
+def monitor_under_ddp(rank):
+    model, twin, batches = (torch.manual_seed(0) and cnn()), (torch.manual_seed(0) and cnn()), pictures(96).split(8)
+    for each in (twin, model):
+        wrapped = nn.parallel.DistributedDataParallel(each)
+        with nt.monitor(wrapped, guard=True) if each is model else nullcontext() as monitor:
+            for x in batches[rank::2]:
+                wrapped(x + 3 * rank).sum().backward()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    # DDP overwrites rank 1's statistics before each step, which must not be taken for a batch's doing.
+    with nt.monitor(twin) as alone:
+        for x in batches[rank::2]:
+            twin(x + 3 * rank)
+    assert monitor.report().layers[0].variation == pytest.approx(alone.report().layers[0].variation, rel=1e-3)
+
+
+def as_under_torchrun(rank):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    # The process group exists already, so the address is never used.
+    place |= {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    os.chdir(Path(sys.argv[2]).parent)
+
+
+def lightning_trainer(rank):
+    import test_lightning as on
+    from normtools.integrations.lightning import MonitorCallback, RecalibrateCallback
+
+    as_under_torchrun(rank)
+    model, x, callback = on.Validating(), pictures(48), RecalibrateCallback(when="validation")
+    callbacks = [callback, on.EMAWeightAveraging(decay=0.7), monitor := MonitorCallback(guard=True)]
+    options = {"strategy": "ddp", "devices": 2, "num_sanity_val_steps": 0}
+    on.fit(model, callbacks, on.loader(x, shuffle=True), on.loader(x[:16]), **options).save_checkpoint("last.ckpt")
+    assert (callback.report.ranks, callback.report.samples, monitor.report.steps) == (2, 48, 6)
+    for net in (*model.seen, model.net, nt.load("last.ckpt", factory=cnn, weights="state_dict")):
+        on.assert_right(net, x)
+
+
+def transformers_trainer(rank):
+    import test_trainer as on
+    from normtools.integrations.transformers import MonitorCallback, RecalibrateCallback
+
+    as_under_torchrun(rank)
+    model, x, callback = on.resnet(), pictures(48, 32), RecalibrateCallback(when="validation")
+    on.train(model, on.rows(x), [callback, monitor := MonitorCallback()], save_strategy="steps", save_steps=2)
+    assert (callback.report.ranks, callback.report.samples, monitor.report.steps) == (2, 48, 5)
+    for each in (model, type(model).from_pretrained("checkpoint-2")):
+        on.assert_right(each, x)
+
+
 SCENARIOS = [
     unequal_shards, empty_shard, one_rank_short_of_memory, ddp_with_sync_batch_norm, fallback_on_one_rank,
     batchwise_methods, validation, generated_models, fsdp_is_refused_untouched, one_failure_rolls_all_back,
+    monitor_under_ddp, lightning_trainer, transformers_trainer,
 ]  # fmt: skip
 
 

@@ -16,7 +16,7 @@ import torch
 import normtools as nt
 from normtools.formats.manifest import Edit, Manifest, NormRecord
 from normtools.inspection.findings import CODES
-from normtools.reports import calibration, diagnosis, inspection, saving, surgery
+from normtools.reports import calibration, diagnosis, inspection, monitoring, saving, surgery
 from normtools_cli.main import cli
 from support import cnn, pictures, write_images
 
@@ -62,6 +62,14 @@ def test_training_examples_end_better_than_they_begin(name, monkeypatch, capsys)
     assert after > max(before, 85)
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+def test_the_monitoring_example_shows_both_faults_and_ends_healthy(monkeypatch, capsys):
+    example("monitoring.py", monkeypatch)
+    page = Path("monitor.html").read_text(encoding="utf-8")
+    assert "[few-values]" in page and "[non-finite-batch] conv1.1: At step 120" in page
+    assert percentages(capsys.readouterr().out)[-1] > 85
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_docstring_examples(name, tmp_path):
     write_images(tmp_path / "photos", 2)
@@ -89,7 +97,7 @@ def test_every_finding_and_field_is_documented():
     assert dict(re.findall(r"^\| `([\w-]+)` \| (error|warning|info) \|", text("inspecting.md"), re.MULTILINE)) == CODES
     reports = [
         c
-        for m in (calibration, diagnosis, inspection, saving, surgery)
+        for m in (calibration, diagnosis, inspection, monitoring, saving, surgery)
         for c in vars(m).values()
         if dataclasses.is_dataclass(c)
     ]

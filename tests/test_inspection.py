@@ -11,7 +11,7 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import normtools as nt
-from support import cnn, pictures, tiny_timm, unchanged
+from support import cnn, pictures, randomised, tiny_timm, unchanged
 
 
 def codes(report):
@@ -195,3 +195,36 @@ def test_diff():
         assert (found["1"].distance, found["4"].bias_change, found["4"].weight_change) == pytest.approx(
             (2, 0.25, 0), rel=1e-4
         )
+
+
+class Fixed(nn.BatchNorm2d):
+    def forward(self, x):
+        return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)
+
+
+class Passing(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+@pytest.mark.parametrize(
+    ("cls", "settings"),
+    [(nn.BatchNorm2d, {}), (nn.BatchNorm2d, {"momentum": 0}), (nn.BatchNorm2d, {"momentum": None}),
+     (nn.BatchNorm2d, {"track_running_stats": False}), (Fixed, {}), (Passing, {})],
+)  # fmt: skip
+def test_statistics_are_said_to_move_only_where_they_do(cls, settings):
+    norm = randomised(cls(3)).requires_grad_(False)
+    vars(norm).update(settings)
+    with unchanged(norm):
+        said = "statistics-still-move" in codes(nt.inspect(norm))
+    before = norm.running_mean.clone()
+    norm(pictures().flatten(2) if cls is Passing else pictures())
+    assert said == (not torch.equal(before, norm.running_mean))
+
+
+@pytest.mark.parametrize(("momentum", "found"), [(0.9, True), (0.997, True), (0.5, False), (1.0, False), (None, False)])
+def test_a_momentum_from_keras(momentum, found):
+    norm = randomised(nn.BatchNorm2d(3, momentum=momentum))
+    nt.save(norm, "norm.safetensors")
+    for subject in (norm, "norm.safetensors"):
+        assert codes(nt.inspect(subject)) == ({"high-momentum": "warning"} if found else {})

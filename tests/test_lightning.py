@@ -1,12 +1,22 @@
-"""The callback, in a real Trainer."""
+"""The callbacks, in a real Trainer."""
+
+import copy
+import itertools
 
 import lightning
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import CombinedLoader
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from normtools.integrations.lightning import RecalibrateCallback
-from support import assert_exact, cnn, pictures
+import normtools as nt
+from normtools.integrations import common
+from normtools.integrations.lightning import MonitorCallback, RecalibrateCallback
+from oracle import error
+from support import assert_exact, cnn, logged, pictures
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -40,3 +50,206 @@ def test_the_trained_model_is_exact(when):
     assert (trainer.global_step, callback.report.samples) == (10, 40)
     assert torch.equal(model.seen[-1], model.net[4].running_mean) == (when == "validation")
     assert_exact(model, [x])
+
+
+def loader(x, **options):
+    return DataLoader(TensorDataset(x, torch.arange(len(x)) % 4), 8, **options)
+
+
+def fit(model, callbacks, *data, **options):
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = lightning.Trainer(callbacks=callbacks, **{"max_epochs": 2, "accelerator": "cpu", **quiet} | options)
+    trainer.fit(model, *data)
+    return trainer
+
+
+def assert_right(net, *batches):
+    assert error(copy.deepcopy(net).eval(), batches) < 1e-4
+
+
+@pytest.mark.parametrize("when", ["end", "validation"])
+@pytest.mark.parametrize("own", [None, "pairs", "inputs"])
+def test_batches_go_through_the_transfer_hooks_of_a_datamodule(when, own):
+    x = pictures()
+
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return loader(x * 50 + 128)
+
+        val_dataloader = train_dataloader
+
+        def on_before_batch_transfer(self, batch, index):
+            batch[0].sub_(128)
+            return batch
+
+        def on_after_batch_transfer(self, batch, index):
+            training = self.trainer.training and self.trainer.lightning_module.training
+            return batch[0] / (50 if training else 1), batch[1]
+
+    data = {None: None, "pairs": list(loader(x * 50 + 128)), "inputs": x}[own]
+    model = Classifier()
+    fit(model, [RecalibrateCallback(data, when=when)], Data())
+    assert_right(model.net, x)
+
+
+class Validating(Classifier):
+    def validation_step(self, batch):
+        self.seen.append(copy.deepcopy(self.net))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("use_buffers", [True, False])
+def test_averaged_weights_are_right_wherever_they_are_validated_or_saved(order, use_buffers, tmp_path):
+    model, x = Validating(), pictures()
+    callbacks = [RecalibrateCallback(when="validation"), EMAWeightAveraging(decay=0.7, use_buffers=use_buffers)][
+        ::order
+    ]
+    saver = ModelCheckpoint(tmp_path, every_n_train_steps=4, save_top_k=-1)
+    options = {"enable_checkpointing": True, "num_sanity_val_steps": 0}
+    fit(model, [saver, *callbacks], loader(x), loader(x[:8]), **options).save_checkpoint("final.ckpt")
+    saved = [nt.load(path, factory=cnn, weights="state_dict") for path in tmp_path.glob("*.ckpt")]
+    assert (len(model.seen), len(saved)) == (2, 3)
+    for net in (*model.seen, *saved, model.net):
+        assert_right(net, x)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("average", [EMAWeightAveraging, lambda: StochasticWeightAveraging(0.1, 1)], ids=["ema", "swa"])
+def test_a_checkpoint_after_the_end_is_right(order, average):
+    model, x = Classifier(), pictures()
+    fit(model, [RecalibrateCallback(), average()][::order], loader(x), max_epochs=3).save_checkpoint("final.ckpt")
+    assert_right(model.net, x)
+    assert_right(nt.load("final.ckpt", factory=cnn, weights="state_dict"), x)
+
+
+def test_a_module_that_averages_by_itself():
+    class Averaging(Validating):
+        def on_validation_epoch_start(self):
+            self.net[0].weight.data.mul_(2)
+
+        on_train_end = on_validation_epoch_start
+
+    model, x = Averaging(), pictures()
+    fit(model, [RecalibrateCallback(when="validation")], loader(x), loader(x[:8]), num_sanity_val_steps=0)
+    for net in (*model.seen, model.net):
+        assert_right(net, x)
+
+
+class StepsOnly(lightning.LightningModule):
+    def __init__(self, prepare=lambda batch: batch[0]):
+        super().__init__()
+        self.net, self.prepare, self.steps = cnn(), prepare, 0
+
+    def training_step(self, batch, batch_idx):
+        loss, self.steps = self.net(self.prepare(batch)).square().mean(), self.steps + 1
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def test_without_forward_the_network_is_called_and_can_be_scored():
+    model, x, callback = StepsOnly(), pictures(), RecalibrateCallback()
+    fit(model, [callback], loader(x))
+    assert_right(model.net, x)
+    assert callback.report.exact and callback.report.predictions_compared
+
+
+@pytest.mark.parametrize("has_forward", [True, False])
+def test_a_step_that_prepares_its_input(has_forward):
+    cls = type("Module", (StepsOnly,), {"forward": lambda self, x: self.net(x)} if has_forward else {})
+    model, x, callback = cls(lambda batch: (batch[0] - 128) / 50), pictures(), RecalibrateCallback()
+    fit(model, [callback], loader(x * 50 + 128))
+    assert_right(model.net, x)
+    assert model.steps == 10 and callback.report.exact and "training_step" in str(callback.report)
+
+
+@pytest.mark.parametrize("mode", [None, "min_size"])
+def test_several_loaders(mode):
+    model, a, b = StepsOnly(lambda batch: torch.cat([batch["a"][0], batch["b"][0]])), pictures(32), pictures(16) + 2
+    loaders = {"a": loader(a), "b": loader(b)}
+    fit(model, [RecalibrateCallback()], CombinedLoader(loaders, mode) if mode else loaders)
+    assert_right(model.net, *((a[:16], b) if mode else (a, b, b)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_training_is_not_disturbed_in_the_middle_of_an_epoch(workers):
+    x, trained = pictures(), []
+    for callbacks in ([], [RecalibrateCallback(when="validation")]):
+        model = (torch.manual_seed(0) and Validating()).train()
+        data = loader(x, shuffle=True, generator=torch.Generator(), num_workers=workers, persistent_workers=workers > 0)
+        fit(model, callbacks, data, loader(x[:8]), val_check_interval=3, num_sanity_val_steps=0, max_steps=9)
+        trained.append(list(model.parameters()))
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
+    for net in (*model.seen, model.net):
+        assert_right(net, x)
+
+
+def test_an_endless_stream(monkeypatch):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return ((image, 0) for image in itertools.cycle(x))
+
+    monkeypatch.setattr(common, "STREAM_SAMPLES", 80)
+    model, x, callback = Classifier(), pictures(), RecalibrateCallback()
+    fit(model, [callback], DataLoader(Stream(), 8), max_steps=3)
+    assert_right(model.net, x, x)
+    assert callback.report.samples == 80 and "no length" in str(callback.report)
+
+
+def test_data_that_can_be_read_once():
+    model, x = Classifier(), pictures()
+    fit(model, [RecalibrateCallback(iter(loader(x)))], loader(x))
+    assert_right(model.net, x)
+    with pytest.raises(nt.ArgumentError, match="only once"):
+        RecalibrateCallback(iter([]), when="validation")
+
+
+class Manual(StepsOnly):
+    def __init__(self):
+        super().__init__()
+        self.other, self.automatic_optimization = nn.BatchNorm1d(4), False
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "cause"),
+    [
+        (StepsOnly, {"layers": "head.*"}, "matches no"),
+        (StepsOnly, {"keep": 2}, "keep is 2"),
+        (StepsOnly, {"data": []}, "empty"),
+        (StepsOnly, {"validate": [pictures(8)]}, "labels"),
+        (lambda: StepsOnly(lambda batch: batch[0] * 2), {"keep": "auto"}, "forward="),
+        (Manual, {}, "forward="),
+    ],
+)
+def test_what_cannot_work_fails_before_the_first_step(module, options, cause):
+    model = module()
+    with pytest.raises(nt.NormToolsError, match=cause):
+        fit(model, [RecalibrateCallback(**options)], loader(pictures()))
+    assert model.steps == 0
+
+
+def test_a_misspelt_option_fails_at_once():
+    with pytest.raises(nt.ArgumentError, match="max_sample"):
+        RecalibrateCallback(max_sample=8)
+
+
+def test_the_monitor_writes_to_tensorboard_and_warns():
+    def prepare(batch):
+        return batch[0] * (torch.inf if model.steps == 3 else 1)
+
+    class Skipping(StepsOnly):
+        def training_step(self, batch, batch_idx):
+            return loss if (loss := super().training_step(batch, batch_idx)).isfinite() else None
+
+    model, callback, logger = Skipping(prepare), MonitorCallback(guard=True, per_layer=True), TensorBoardLogger(".")
+    with pytest.warns(nt.NormToolsWarning) as caught:
+        fit(model, [callback, RecalibrateCallback()], loader(pictures()), logger=logger, log_every_n_steps=4)
+    assert sum("non-finite-batch" in str(each.message) for each in caught) == 1
+    report, scalars = callback.report, logged(logger.log_dir)
+    assert (report.steps, report.layers[0].calls, report.layers[0].non_finite_steps) == (10, 10, (3,))
+    assert list(scalars["batchnorm/non_finite_batches"].items()) == [(3, 1), (7, 1), (9, 1)]
+    assert scalars["batchnorm/distance"][9] == pytest.approx(max(layer.distance for layer in report.layers))
+    assert scalars["batchnorm_variation/net.4"][9] == pytest.approx(report.layers[1].variation)
+    assert not model.net[1]._forward_hooks

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from normtools.engine.moments import as_statistics
 from normtools.errors import ModelError
 from normtools.formats.keys import COUNTER
+from normtools.layers.adapters import keep_statistics_in_adapters
 from normtools.layers.catalog import own_tensor
-from normtools.layers.history import mark_recalibrated
+from normtools.layers.history import mark_recalibrated, set_measured_values
 from normtools.layers.state import transaction
 from normtools.layers.walk import Norm
 from normtools.reports.base import label
@@ -43,8 +44,13 @@ def shifts(new: NewStatistics, used: Mapping[Norm, Tensor] | None = None) -> lis
     return found
 
 
-def commit(model: nn.Module, new: NewStatistics, *, fresh: bool, steps: Mapping[Norm, int]) -> None:
-    """`fresh` says that nothing is left of the old values; `steps` adds to the batch counters."""
+def commit(
+    model: nn.Module, new: NewStatistics, *, fresh: bool, steps: Mapping[Norm, int], sizes: Mapping[Norm, int]
+) -> None:
+    """`fresh` says that nothing is left of the old values; `steps` adds to the batch counters.
+
+    `sizes` are the values per channel that they were measured on, by which `apply` pools them.
+    """
     with transaction(model) as changes:
         for norm, values in new.items():
             for buffer, value in zip(norm.statistics, values, strict=True):
@@ -53,3 +59,6 @@ def commit(model: nn.Module, new: NewStatistics, *, fresh: bool, steps: Mapping[
                 changes.write(counter, counter + steps[norm])
             if fresh:
                 mark_recalibrated(norm.module)
+            set_measured_values(norm.module, sizes.get(norm))
+        if new:
+            keep_statistics_in_adapters(model)

@@ -18,7 +18,7 @@ from normtools.formats.config import Description
 from normtools.formats.manifest import Architecture, Manifest, Preprocessing, version_for
 from normtools.layers.catalog import has_own_forward
 from normtools.layers.config_edits import with_edits
-from normtools.layers.history import all_edits, description_of
+from normtools.layers.history import all_edits, description_of, measured_values
 from normtools.layers.records import record
 from normtools.layers.state import transaction
 from normtools.layers.walk import is_transformers, norms, unwrap, walk
@@ -48,6 +48,7 @@ def manifest_of(model: nn.Module, state: State) -> Manifest:
         labels=None if is_transformers(model) or stale else labels,
         norms=tuple(map(record, norms(model))),
         edits=edits,
+        values={norm.name: size for norm in norms(model) if (size := measured_values(norm.module))},
     )
     for guess in _guesses(unwrap(model)):
         try:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -30,9 +31,9 @@ from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Architecture, Manifest
 from normtools.formats.state_dicts import Weights
-from normtools.layers.history import set_description
+from normtools.layers.history import set_description, set_measured_values
 from normtools.layers.state import transaction
-from normtools.layers.walk import is_transformers, network_inside, require_eager, require_network, unwrap, walk
+from normtools.layers.walk import is_transformers, network_inside, norms, require_eager, require_network, unwrap, walk
 
 Factory = Callable[[], nn.Module]
 _CHECK = "check --arch, --factory or model="
@@ -158,7 +159,7 @@ def _with_edits(contents: _Contents, manifest: Manifest) -> _Contents:
     description = Description(
         architecture or manifest.architecture, preprocessing or manifest.preprocessing, labels or manifest.labels
     )
-    return contents._replace(manifest=manifest, description=description)
+    return contents._replace(manifest=replace(manifest, values={}), description=description)
 
 
 def _settle_architecture(contents: _Contents, arch: str | None, source: Source) -> tuple[Architecture, Description]:
@@ -251,6 +252,9 @@ def _fill(model: nn.Module, contents: _Contents, source: Source, *, built: bool,
                 model.load_state_dict(fitted, strict=False)
         except RuntimeError as error:
             raise CheckpointError(f"{source} does not fit the model ({brief(error)}); {_CHECK}") from None
+        sizes = contents.manifest.values if contents.manifest else {}
+        for norm in norms(model):
+            set_measured_values(norm.module, sizes.get(norm.name))
     return missing
 
 

@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from normtools.checkpoints.applying import statistics_file
 from normtools.checkpoints.describing import manifest_of
 from normtools.checkpoints.folders import config_files
 from normtools.checkpoints.published import as_published, published_paths
-from normtools.checkpoints.statistics import statistics_file
 from normtools.checkpoints.weights import State, cast_for_file, plain_state
 from normtools.checkpoints.writing_back import write_back
 from normtools.errors import ArgumentError, CheckpointError, ModelError, warn

@@ -24,7 +24,7 @@ from normtools.formats.state_dicts import Weights
 from normtools.formats.storage import Place, StoredTensor
 from normtools.formats.tensors import copy_with_metadata
 from normtools.formats.torch_archive import repair_checksums
-from normtools.layers.history import all_edits, is_recalibrated
+from normtools.layers.history import all_edits, is_recalibrated, measured_values
 from normtools.layers.reading import overwritten, read_tensor
 from normtools.layers.walk import norms, require_network
 from normtools.reports.saving import SaveReport
@@ -199,7 +199,8 @@ def _note_recalibration(model: nn.Module, checkpoint: Checkpoint, copies: Mappin
         return
     fresh = {norm.name for norm in norms(model) if is_recalibrated(norm.module)}
     records = tuple(replace(norm, recalibrated=True) if norm.name in fresh else norm for norm in manifest.norms)
-    if records != manifest.norms:
+    sizes = {norm.name: size for norm in norms(model) if (size := measured_values(norm.module))}
+    if (updated := replace(manifest, norms=records, values=sizes)) != manifest:
         copy = copies[checkpoint.path]
-        copy_with_metadata(copy, new := copy.with_name(".header"), {KEY: replace(manifest, norms=records).dumps()})
+        copy_with_metadata(copy, new := copy.with_name(".header"), {KEY: updated.dumps()})
         new.replace(copy)

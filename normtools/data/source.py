@@ -36,7 +36,7 @@ class BatchSource:
 
     def __init__(self, data: Any, runner: ModelRunner, max_samples: int | None = None) -> None:
         require_positive("max_samples", max_samples)
-        self._source, self._runner, self._max_samples = _iterable(data), runner, max_samples
+        self._source, self._runner, self._max_samples = as_batches(data), runner, max_samples
         self._cache: list[Batch] | None = None
         self._random: RandomState | None = None
         self._checksum: float | None = None
@@ -173,7 +173,7 @@ def _own_dataset(data: object) -> Samples | None:
     return dataset if isinstance(dataset, Samples) else None
 
 
-def _iterable(data: Any) -> Iterable[Any]:
+def as_batches(data: Any) -> Iterable[Any]:
     if isinstance(data, (str, os.PathLike)):
         raise DataError(f"the data is the path {data}; open it with nt.images(path, model) or nt.arrays(path, model)")
     if isinstance(data, Samples):

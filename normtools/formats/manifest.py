@@ -95,8 +95,12 @@ class Manifest:
     edits: tuple[Edit, ...] = ()
     weights_digest: str | None = None
     published: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    batches: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if not all(type(n) is int and 0 <= n < 2**63 for n in (*self.values.values(), *self.batches.values())):
+            raise ValueError("values and batches must map paths to counts")
         if not all(isinstance(path, str) for path in self.published.values()):
             raise ValueError("published must map paths to paths")
 

@@ -54,7 +54,7 @@ def _from_pickle(record: NormRecord, module: PickledModule) -> StoredNorm:
     if record.kind == "unknown":
         tracked = "track_running_stats" in module.settings
         candidates = ("batch", "instance") if tracked else ("layer", "rms", "other")
-    info, tensors = stored_norm(record, module.tensors, candidates)
+    info, tensors, _ = stored_norm(record, module.tensors, candidates)
     training = module.settings.get("training")
     return StoredNorm(replace(info, mode="train" if training else "eval") if type(training) is bool else info, tensors)
 

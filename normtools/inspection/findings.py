@@ -19,6 +19,9 @@ CODES: dict[str, Severity] = {
     "missing-buffers": "error",
     "mismatched-shapes": "error",
     "one-value-groups": "error",
+    "non-finite-batch": "warning",
+    "lagging-statistics": "warning",
+    "high-momentum": "warning",
     "never-updated": "warning",
     "few-batches": "warning",
     "statistics-still-move": "warning",
@@ -36,20 +39,26 @@ CODES: dict[str, Severity] = {
 _FP16_MAX = 65504
 # Up to here a value rounds to 0 in float16. In the wider types it is subnormal, which accelerators may flush to 0.
 _LEAST = {"float16": 2**-25, "bfloat16": 2**-127, "float32": 2**-127}
+_KERAS_LIKE = 0.8
 _USUAL_MOMENTUM = 0.1
 _MOST_INITIAL_WEIGHT = 0.05
 _RECALIBRATE = "'normtools recalibrate' measures them afresh."
 
 
-def finding(code: str, layer: str | None, message: str) -> Finding:
-    return Finding(code, CODES[code], layer, message)
+def finding(code: str, layer: str | None, message: str, step: int | None = None) -> Finding:
+    return Finding(code, CODES[code], layer, message, step)
 
 
 class StoredNorm(NamedTuple):
-    """A layer's description and its own tensors, from a file or a module."""
+    """A layer's description and its own tensors, from a file or a module.
+
+    Attributes:
+        moves: Its parameters are frozen, and yet a call would update its statistics.
+    """
 
     info: LayerInfo
     tensors: Mapping[str, StoredTensor]
+    moves: bool = False
 
     def values(self, name: str) -> Sequence[float] | None:
         return self.tensors[name].values() if name in self.tensors else None
@@ -93,7 +102,7 @@ def check_buffers(norms: Sequence[StoredNorm]) -> list[Finding]:
     trained |= any(norm.info.buffers and norm.info.buffers.state == "updated" for norm in norms)
     findings = []
     for norm, (weight, bias) in zip(norms, affine, strict=True):
-        problems = [*_shapes(norm), *_statistics(norm, trained), *_settings(norm.info)]
+        problems = [*_shapes(norm), *_statistics(norm, trained), *_settings(norm)]
         if not all(map(math.isfinite, (*weight, *bias))):
             problems.append(
                 ("non-finite-affine", "Its weight or bias holds NaN or infinity. Go back to an earlier checkpoint.")
@@ -191,8 +200,16 @@ def _underflowing(norm: StoredNorm, var: Sequence[float]) -> int:
     return sum(0 <= v <= least for v in var)
 
 
-def _settings(info: LayerInfo) -> Iterator[tuple[str, str]]:
-    if info.kind == "batch" and info.mode == "train" and info.requires_grad is False and info.buffers:
+def _settings(norm: StoredNorm) -> Iterator[tuple[str, str]]:
+    info = norm.info
+    # A hand-written layer may follow Keras on purpose. Only torch's own kind has a counter.
+    if info.kind == "batch" and COUNTER in norm.tensors and info.momentum and _KERAS_LIKE <= info.momentum < 1:
+        yield (
+            "high-momentum",
+            f"Its momentum is {info.momentum:g}, so its statistics are little more than the last batch's. Keras and "
+            f"TensorFlow mean the opposite by it; in torch, set {1 - info.momentum:.3g}, and recalibrate.",
+        )
+    if norm.moves:
         yield (
             "statistics-still-move",
             "Its parameters are frozen, but in train mode its statistics still move. nt.freeze(model) stops that.",

@@ -1,8 +1,10 @@
 """Module-level inspection: classes, settings and modes."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from normtools.data.batches import Forward
@@ -11,6 +13,7 @@ from normtools.inspection.findings import StoredNorm, check_buffers, stored_norm
 from normtools.layers.devices import Device
 from normtools.layers.graphs import GraphNorm, graph_norms, is_holder
 from normtools.layers.records import own_tensors, record
+from normtools.layers.state import sandbox
 from normtools.layers.walk import Norm, norms, unwrap
 from normtools.reports.inspection import InspectionReport
 
@@ -21,14 +24,29 @@ def describe(norm: Norm, node: GraphNorm | None = None) -> StoredNorm:
     if node:
         settings = replace(settings, class_name=node.operator, momentum=node.momentum, groups=node.groups)
         training = node.training
-    info, tensors = stored_norm(settings, own_tensors(norm.module))
+    info, tensors, _ = stored_norm(settings, own_tensors(norm.module))
     flags = [parameter.requires_grad for parameter in norm.module.parameters(recurse=False)]
     info = replace(
         info,
         mode=None if training is None else "train" if training else "eval",
         requires_grad=any(flags) if flags else None,
     )
-    return StoredNorm(info, tensors)
+    exposed = info.kind == "batch" and info.mode == "train" and info.requires_grad is False and bool(info.buffers)
+    return StoredNorm(info, tensors, exposed and (bool(info.momentum) if node else _updates(norm)))
+
+
+def _updates(norm: Norm) -> bool:
+    """Whether a call in train mode moves the statistics. An unknown forward is tried on a scratch copy."""
+    module: Any = norm.module
+    if norm.is_plain_batch_norm:
+        return bool(module.track_running_stats) and module.momentum != 0
+    for rank in (4, 2, 3, 5):
+        with sandbox(module), suppress(Exception):  # It may take another rank, or other arguments.
+            module.training = True
+            before = [tensor.clone() for tensor in norm.statistics]
+            module(1 + torch.randn(4, norm.size, *[3] * (rank - 2), device="cpu").to(before[0]))
+            return not all(map(torch.equal, before, norm.statistics))
+    return False
 
 
 def inspect_module(model: nn.Module, example: Any, forward: Forward | None, device: Device) -> InspectionReport:

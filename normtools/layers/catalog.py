@@ -1,5 +1,6 @@
 """Look a module up among the known and the registered norm classes."""
 
+import inspect
 from dataclasses import replace
 from typing import get_args
 
@@ -77,7 +78,8 @@ def has_own_forward(module: nn.Module) -> bool:
         forward = vars(module).get("_old_forward")
     if forward is not None and forward is vars(module).get("forward"):
         forward = vars(module).get("_original_forward", forward)
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+    original = inspect.getattr_static(type(module), "forward")
+    return forward is not None and getattr(forward, "__func__", None) is not original
 
 
 def own_tensor(module: nn.Module, *names: str) -> Tensor | None:

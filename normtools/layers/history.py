@@ -3,15 +3,17 @@
 It is stored as plain data, so that a pickled model opens without normtools. Older pickles hold the records themselves.
 """
 
+import math
 from dataclasses import asdict, replace
 
 from torch import nn
 
 from normtools.formats.config import Description
 from normtools.formats.manifest import EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE, Architecture, Edit, Preprocessing
+from normtools.layers.catalog import running_statistics
 from normtools.layers.walk import paths, unwrap
 
-_DESCRIPTION = "_normtools_description"
+_DESCRIPTION, _MEASURED = "_normtools_description", "_normtools_measured"
 
 
 def edits_of(module: nn.Module) -> tuple[Edit, ...]:
@@ -36,6 +38,24 @@ def is_recalibrated(module: nn.Module) -> bool:
 
 def mark_recalibrated(module: nn.Module) -> None:
     vars(module)[RECALIBRATED_ATTRIBUTE] = True
+
+
+def measured_values(module: nn.Module) -> int | None:
+    """On how many values per channel its statistics were measured, unless they have changed since."""
+    size, checksum = vars(module).get(_MEASURED, (None, None))
+    return size if size and checksum == _checksum(module) else None
+
+
+def set_measured_values(module: nn.Module, size: int | None) -> None:
+    vars(module).pop(_MEASURED, None)
+    if size:
+        vars(module)[_MEASURED] = size, _checksum(module)
+
+
+def _checksum(module: nn.Module) -> float:
+    return math.fsum(
+        v for t in running_statistics(module) or () for v in t.detach().nan_to_num(0, 0, 0).flatten().tolist()
+    )
 
 
 def description_of(model: nn.Module) -> Description:

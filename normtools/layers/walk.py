@@ -228,7 +228,9 @@ def select(found: Sequence[Norm], patterns: Patterns) -> list[Norm]:
     return [norm for norm in found if norm in chosen]
 
 
-def batch_norms(model: nn.Module, patterns: Patterns, verb: str) -> tuple[list[Norm], list[Skipped]]:
+def batch_norms(
+    model: nn.Module, patterns: Patterns, verb: str, lazy: bool = False
+) -> tuple[list[Norm], list[Skipped]]:
     """The selected layers that keep or use batch statistics, and those of them that must be left alone."""
     found = [
         norm
@@ -239,7 +241,8 @@ def batch_norms(model: nn.Module, patterns: Patterns, verb: str) -> tuple[list[N
         raise ModelError(
             f"the model has no BatchNorm layers to {verb}; 'normtools inspect' or nt.inspect lists its norms"
         )
-    require_values(model)
+    if not lazy:
+        require_values(model)
     usable, skipped = [], []
     for norm in select(found, patterns):
         if norm.entry.kind not in classes.BATCH_KINDS:

@@ -91,9 +91,10 @@ class ApplyReport(Report):
     layers: tuple[LayerMove, ...]
     same_weights: bool
     _shifts: tuple[Shift, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def _view(self) -> View:
-        notes = [] if self.same_weights else ["These statistics were saved with other weights."]
+        notes = [*self.notes, *([] if self.same_weights else ["These statistics were saved with other weights."])]
         verdict = f"Applied the statistics of {count(len(self.layers), 'layer')}."
         return _moves(f"Statistics from {self.source}", verdict, self.layers, notes, self._shifts)
 

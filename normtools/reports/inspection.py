@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,10 +17,13 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
 @dataclass(frozen=True)
 class Finding:
+    """`step` is where the monitor first saw it."""
+
     code: str
     severity: Severity
     layer: str | None
     message: str
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -98,9 +102,8 @@ class InspectionReport(Report):
 
     def _view(self) -> View:
         kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(x.kind for x in self.layers).most_common())
-        tally = Counter(finding.severity for finding in self.findings)
         verdict = f"{count(len(self.layers), 'norm layer')}{f' ({kinds})' if kinds else ''}: "
-        verdict += f"{count(tally['error'], 'error')}, {count(tally['warning'], 'warning')}."
+        verdict += f"{tally(self.findings)}."
         rows = [_row(layer) for layer in self.layers]
         names = [layer.name for layer in self.layers]
         medians = [layer.buffers and layer.buffers.var_median for layer in self.layers]
@@ -112,21 +115,27 @@ class InspectionReport(Report):
             f"{self.source}{f' ({self.architecture})' if self.architecture else ''}, {self.level} level",
             verdict,
             table(list(rows[0]) if rows else [], [list(row.values()) for row in rows]),
-            [*self.notes, *self._finding_notes()],
+            [*self.notes, *finding_notes(self.findings)],
             [spread if any(spread.values) else widths],
         )
 
-    def _finding_notes(self) -> list[str]:
-        """One paragraph for each code, so that 200 layers with one fault do not fill the screen."""
-        by_code: dict[tuple[Severity, str], list[Finding]] = {}
-        for finding in sorted(self.findings, key=lambda f: SEVERITIES.index(f.severity)):
-            by_code.setdefault((finding.severity, finding.code), []).append(finding)
-        notes = []
-        for (severity, code), (first, *rest) in by_code.items():
-            where = "" if first.layer is None else f" {label(first.layer)}:"
-            more = f" Also in {some([f.layer for f in rest], 5)}." if rest else ""
-            notes.append(f"{severity} [{code}]{where} {first.message}{more}")
-        return notes
+
+def finding_notes(findings: Sequence[Finding]) -> list[str]:
+    """One paragraph for each code, so that 200 layers with one fault do not fill the screen."""
+    by_code: dict[tuple[Severity, str], list[Finding]] = {}
+    for finding in sorted(findings, key=lambda f: SEVERITIES.index(f.severity)):
+        by_code.setdefault((finding.severity, finding.code), []).append(finding)
+    notes = []
+    for (severity, code), (first, *rest) in by_code.items():
+        where = "" if first.layer is None else f" {label(first.layer)}:"
+        more = f" Also in {some([f.layer for f in rest], 5)}." if rest else ""
+        notes.append(f"{severity} [{code}]{where} {first.message}{more}")
+    return notes
+
+
+def tally(findings: Sequence[Finding]) -> str:
+    numbers = Counter(finding.severity for finding in findings)
+    return f"{count(numbers['error'], 'error')}, {count(numbers['warning'], 'warning')}"
 
 
 def _row(layer: LayerInfo) -> dict[str, object]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from normtools.errors import printable
-from normtools.reports.view import Banner, Bars, Scatter, View
+from normtools.reports.view import Banner, Bars, Curves, Scatter, View
 
 # Every rule is scoped and colours are inherited, so that a notebook's own theme is left alone.
 _STYLE = """
@@ -32,6 +32,7 @@ background:#2f7fd11a}
 white-space:nowrap}
 """
 _INK, _MARK, _GRID = "#2f7fd1", "#d9730d", "#8885"
+_NAMED, _ALARM = (_INK, _MARK, "#2e9e4f"), "#d1342f"
 _LEFT, _TOP, _BOTTOM = 62, 10, 40
 
 
@@ -47,7 +48,7 @@ def page(view: View) -> str:
 
 
 def fragment(view: View) -> str:
-    plots = "".join(_bars(p) if isinstance(p, Bars) else _scatter(p) for p in view.plots)
+    plots = "".join(map(_plot, view.plots))
     rows = "".join(f"<tr>{_each('td', row)}</tr>" for row in view.table.rows)
     return (
         f'<div class="normtools"><style>{_STYLE}</style>{_banner(view.banner)}<h1>{_escape(view.title)}</h1>'
@@ -107,6 +108,42 @@ def _scale(ticks: Sequence[float], start: float, end: float) -> Callable[[float]
 
 def _drawable(*values: float | None) -> bool:
     return all(value is not None and abs(value) < 1e100 for value in values)
+
+
+def _plot(plot: Bars | Scatter | Curves) -> str:
+    if isinstance(plot, Curves):
+        return _curves(plot)
+    return _bars(plot) if isinstance(plot, Bars) else _scatter(plot)
+
+
+def _curves(plot: Curves) -> str:
+    """On a logarithmic scale, since layers differ by orders of magnitude."""
+    width, height = 900, 240
+    lines = {
+        name: [(step, math.log10(value)) for step, value in line if value and _drawable(value)]
+        for name, line in plot.lines.items()
+    }
+    if not (lines := {name: line for name, line in lines.items() if line}):
+        return ""
+    points = [point for line in lines.values() for point in line]
+    steps, levels = _ticks([*(step for step, _ in points), *plot.marks], 1), _ticks([v for _, v in points], 1)
+    x, y = _scale(steps, _LEFT, width - 20), _scale(levels, height - _BOTTOM, _TOP + 16)
+    parts = [_line(_LEFT, y(v), width - 20, y(v)) + _text(_LEFT - 6, y(v) + 4, f"{10**v:g}", "end") for v in levels]
+    parts += [_text(x(step), height - _BOTTOM + 16, f"{step:,.0f}") for step in steps]
+    worst = sorted(lines, key=lambda name: sum(v for _, v in lines[name]) / len(lines[name]), reverse=not plot.fewest)
+    colours = dict(zip(worst, _NAMED, strict=False))
+    for name in reversed(worst):
+        path = "L".join(f"{x(step):.1f} {y(value):.1f}" for step, value in lines[name])
+        parts.append(
+            f'<path d="M{path}h0" fill="none" stroke="{colours.get(name, _GRID)}" stroke-linecap="round"'
+            f' stroke-width="{1.6 if name in colours else 1}"><title>{_escape(name)}</title></path>'
+        )
+    for place, (name, colour) in enumerate(colours.items()):
+        parts.append(_text(_LEFT + 280 * place, _TOP + 4, name[-40:], "start", f' style="fill:{colour}"'))
+    parts += [_line(x(step), y(levels[0]), x(step), y(levels[-1]), _ALARM, 2) for step in plot.marks]
+    marked = f"; red: {plot.mark_label}" if plot.marks else ""
+    parts.append(_text((_LEFT + width) / 2, height - 6, f"step{marked}"))
+    return _figure(plot.title, width, height, parts, "wide")
 
 
 def _bars(plot: Bars) -> str:

@@ -1,6 +1,6 @@
 """What a report shows, independent of the medium."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -30,6 +30,16 @@ class Scatter(NamedTuple):
     log: bool = False
 
 
+class Curves(NamedTuple):
+    """One line of (step, value) for each layer. The highest are named, or with `fewest` the lowest."""
+
+    title: str
+    lines: Mapping[str, Sequence[tuple[int, float | None]]]
+    marks: Sequence[int] = ()
+    mark_label: str = ""
+    fewest: bool = False
+
+
 class Banner(NamedTuple):
     """An outcome with its grounds, and the command to try next."""
 
@@ -43,7 +53,7 @@ class View(NamedTuple):
     verdict: str
     table: Table
     notes: Sequence[str] = ()
-    plots: Sequence[Bars | Scatter] = ()
+    plots: Sequence[Bars | Scatter | Curves] = ()
     command: str | None = None
     banner: Banner | None = None
 

@@ -7,16 +7,16 @@ from normtools_cli.outputs import check_outputs
 
 @click.command("apply")
 @model_options
-@click.argument("stats", type=click.Path(readable=False))
+@click.argument("stats", type=click.Path(readable=False), nargs=-1, required=True)
 @output_options(saves=True, keeps_format=True)
-def command(source: ModelOptions, stats: str, out: OutputOptions) -> None:
-    """Put statistics saved with --stats-only into their model.
+def command(source: ModelOptions, stats: tuple[str, ...], out: OutputOptions) -> None:
+    """Put statistics saved with --stats-only into their model. Several are pooled.
 
     \b
     Example:
       normtools apply model.safetensors night.safetensors -o night-model.safetensors
     """
-    check_outputs(out, source, (stats,))
+    check_outputs(out, source, stats)
     from normtools_cli.workbench import Workbench
 
     bench = Workbench(source)

@@ -1,0 +1,227 @@
+"""Running statistics apart from their model: as a value or a small file, one for each domain or client."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normtools.calibration.commit import commit, require_representable, shifts
+from normtools.checkpoints.weights import State, match_keys, read_state
+from normtools.engine.moments import Moments, merge
+from normtools.errors import ArgumentError, CheckpointError, ModelError, count, some, warn
+from normtools.formats.checkpoint import open_checkpoint
+from normtools.formats.keys import COUNTER, STATISTICS, join
+from normtools.formats.locate import Source, locate
+from normtools.formats.manifest import Manifest, version_for
+from normtools.layers.catalog import own_tensor, running_statistics
+from normtools.layers.history import is_recalibrated, measured_values
+from normtools.layers.records import record
+from normtools.layers.walk import Norm, norms, require_values
+from normtools.reports.calibration import ApplyReport, LayerMove
+
+_SAMPLED_WEIGHTS = 64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RunningStatistics:
+    """A copy of a model's running statistics, on the CPU.
+
+    Attributes:
+        tensors: The running means and variances, under their state dict keys.
+        values: For each layer that was recalibrated, on how many values per channel.
+        batches: For each layer that has a batch counter, its count.
+    """
+
+    tensors: Mapping[str, Tensor]
+    values: Mapping[str, int] = field(default_factory=dict)
+    batches: Mapping[str, int] = field(default_factory=dict)
+    _recalibrated: bool = False
+    _digest: str | None = None  # Of the weights that they belong to.
+    _file: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<running statistics of {count(len(self.tensors) // 2, 'layer')}>"
+
+
+Statistics = RunningStatistics | Source
+
+
+def statistics(model: nn.Module) -> RunningStatistics:
+    """Copy the model's running statistics, for `apply`.
+
+    Example:
+        >>> day = nt.statistics(model)
+        >>> _ = nt.recalibrate(model, loader)
+        >>> _ = nt.apply(model, day)
+    """
+    layers = _layers(model)
+    require_values(model)
+    tensors = {
+        join(norm.name, leaf): tensor.detach().to("cpu", copy=True)
+        for norm in layers
+        for leaf, tensor in zip(STATISTICS, norm.statistics, strict=True)
+    }
+    fresh = all(is_recalibrated(norm.module) for norm in layers)
+    return RunningStatistics(tensors, _values(layers), _batches(layers), fresh, _digest(model, sampled=True))
+
+
+def apply(model: nn.Module, source: Statistics | Sequence[Statistics]) -> ApplyReport:
+    """Overwrite the model's running statistics with those from `statistics`, or from `save(..., stats_only=True)`.
+
+    They must cover exactly the model's layers. If they were taken with other weights, there is a warning.
+    Several are pooled by their counts, with the variance between them. Only the first layer is then exact.
+
+    Example:
+        >>> nt.save(model, "night.safetensors", stats_only=True)
+        >>> report = nt.apply(model, "night.safetensors")
+    """
+    layers = _layers(model)
+    require_values(model)
+    given: list[Any] = list(source) if isinstance(source, (list, tuple)) else [source]
+    if not given or not all(isinstance(each, (RunningStatistics, str, os.PathLike)) for each in given):
+        raise ArgumentError("source must be what nt.statistics returns, a path, or a list of those; give at least one")
+    sets = [_matched(each if isinstance(each, RunningStatistics) else _read(each), layers) for each in given]
+    name = some([each._file or "memory" for each in sets], 8)
+    notes: list[str] = []
+    new = {norm: _pair(sets[0], norm) for norm in layers} if len(sets) == 1 else _pooled(sets, layers, notes)
+    for norm, pair in new.items():
+        require_representable(norm, pair)
+    digests = {sampled: _digest(model, sampled) for sampled in {each._file is None for each in sets if each._digest}}
+    same = all(each._digest in (None, digests.get(each._file is None)) for each in sets)
+    if not same:
+        warn(
+            f"the statistics from {name} were taken with other weights, and may not suit these; recalibrate to be sure"
+        )
+    moves = shifts(new)
+    counted = [norm for norm in layers if all(norm.name in each.values for each in sets)]
+    sizes = {norm: sum(each.values[norm.name] for each in sets) for norm in counted}
+    commit(model, new, fresh=all(each._recalibrated for each in sets), steps={}, sizes=sizes)
+    moved = tuple(LayerMove(n.name, *move.summary(), sizes.get(n)) for n, move in zip(new, moves, strict=True))
+    return ApplyReport(name, moved, same, tuple(moves), tuple(notes))
+
+
+def _read(source: Source) -> RunningStatistics:
+    path = locate(source)
+    if path is None:
+        raise CheckpointError(f"{source} does not exist; give a file saved with --stats-only")
+    checkpoint = open_checkpoint(path)
+    state, manifest = read_state(checkpoint, checkpoint.weights()), checkpoint.manifest or Manifest(1)
+    counters = {key.rpartition(".")[0]: int(t) for key, t in state.items() if key.endswith(COUNTER) and t.numel() == 1}
+
+    def as_stored(counts: Mapping[str, int]) -> dict[str, int]:
+        return {manifest.published.get(name, name): number for name, number in counts.items()}
+
+    return RunningStatistics(
+        {key: tensor.clone() for key, tensor in state.items() if key.endswith(STATISTICS)},
+        as_stored(manifest.values),
+        counters | as_stored(manifest.batches),
+        bool(manifest.norms) and all(norm.recalibrated for norm in manifest.norms),
+        manifest.weights_digest,
+        os.fspath(source),
+    )
+
+
+def _matched(given: RunningStatistics, layers: Sequence[Norm]) -> RunningStatistics:
+    """Checked, and under the model's own paths."""
+    source, remedy = given._file or "the set of statistics", "apply it to the model that it was measured on"
+    wanted = [join(name, leaf) for norm in layers for name in norm.names for leaf in STATISTICS]
+    own = [join(norm.name, leaf) for norm in layers for leaf in STATISTICS]
+    matches = match_keys(given.tensors, wanted)
+    missing, extra = [key for key in own if key not in matches], sorted(given.tensors.keys() - matches.values())
+    if missing or extra:
+        problem = f"lacks {some(missing)}" if missing else f"has {some(extra)} to spare"
+        raise CheckpointError(f"{source} does not fit the model: it {problem}; {remedy}")
+    paths = {norm.name: matches[join(norm.name, STATISTICS[0])].rpartition(".")[0] for norm in layers}
+    values, batches = ({n: c[path] for n, path in paths.items() if path in c} for c in (given.values, given.batches))
+    found = replace(given, tensors={key: given.tensors[matches[key]] for key in own}, values=values, batches=batches)
+    for norm in layers:
+        mean, var = _pair(found, norm)
+        if not mean.shape == var.shape == norm.statistics[0].shape:
+            raise CheckpointError(
+                f"{source} does not fit the model: {norm.name} has {mean.numel()} channels in it, "
+                f"not {norm.channels}; {remedy}"
+            )
+        if not (mean.isfinite().all() and var.isfinite().all() and (var >= 0).all()):
+            raise CheckpointError(
+                f"{source} has NaN, infinite or negative statistics for {norm.name}; measure them again"
+            )
+    return found
+
+
+def _pair(given: RunningStatistics, norm: Norm) -> list[Tensor]:
+    return [given.tensors[join(norm.name, leaf)] for leaf in STATISTICS]
+
+
+def _pooled(sets: Sequence[RunningStatistics], layers: Sequence[Norm], notes: list[str]) -> dict[Norm, list[Tensor]]:
+    new, by_batches, equally = {}, list[str](), list[str]()
+    for norm in layers:
+        pairs = [[tensor.double().flatten() for tensor in _pair(each, norm)] for each in sets]
+        sizes = [each.values.get(norm.name, 0) for each in sets]
+        if all(sizes):  # The stored variances are unbiased, and only biased ones add up.
+            total = merge([Moments(n, mean, var * (n - 1) / n) for n, (mean, var) in zip(sizes, pairs, strict=True)])
+            pair = total.mean, total.unbiased_var
+        else:
+            # A counter says nothing about statistics that were measured after it had counted.
+            sizes = [0 if norm.name in each.values else each.batches.get(norm.name, 0) for each in sets]
+            (by_batches if min(sizes) > 0 else equally).append(norm.name)
+            shares = sizes if min(sizes) > 0 else [1] * len(sets)
+            total = merge([Moments(share, *each) for share, each in zip(shares, pairs, strict=True)])
+            pair = total.mean, total.var
+        new[norm] = [tensor.view(norm.statistics[0].shape) for tensor in pair]
+    notes.append(
+        f"Pooled {len(sets)} sets. Only the first layer is exact, since each set's later layers were measured behind "
+        "its own earlier statistics."
+    )
+    if by_batches:
+        notes.append(f"Weighted by their batch counters: {some(by_batches)}.")
+    if equally:
+        notes.append(f"Weighted equally, for lack of comparable counts: {some(equally)}.")
+        warn(f"the sets have no comparable counts for {some(equally)}, so they weigh equally; recalibrate each first")
+    return new
+
+
+def statistics_file(model: nn.Module, state: State) -> tuple[Manifest, State]:
+    layers = _layers(model)
+    manifest = Manifest(
+        version_for(),
+        "statistics",
+        norms=tuple(map(record, layers)),
+        weights_digest=_digest(model, sampled=False),
+        values=_values(layers),
+        batches=_batches(layers),
+    )
+    return manifest, {key: state.get(key, tensor) for key, tensor in statistics(model).tensors.items()}
+
+
+def _layers(model: nn.Module) -> list[Norm]:
+    layers = [norm for norm in norms(model) if running_statistics(norm.module)]
+    if not layers:
+        raise ModelError("the model has no running statistics; use a model with BatchNorm layers")
+    return layers
+
+
+def _values(layers: Sequence[Norm]) -> dict[str, int]:
+    return {norm.name: size for norm in layers if (size := measured_values(norm.module))}
+
+
+def _batches(layers: Sequence[Norm]) -> dict[str, int]:
+    counters = {norm.name: own_tensor(norm.module, COUNTER) for norm in layers}
+    return {name: max(int(t), 0) for name, t in counters.items() if t is not None and t.numel() == 1}
+
+
+def _digest(model: nn.Module, sampled: bool) -> str:
+    """Of the weight matrices and kernels, which neither freezing nor a wrapper changes.
+
+    Switching domains in a server must be quick, so a value takes only a few weights from across each.
+    """
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        if parameter.ndim > 1 and parameter.is_floating_point():
+            weights = parameter.detach().flatten()
+            weights = weights[:: len(weights) // _SAMPLED_WEIGHTS + 1] if sampled else weights
+            digest.update(weights.to("cpu", torch.float32).contiguous().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Watch BatchNorm inside the user's own training loop."""

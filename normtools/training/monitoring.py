@@ -1,0 +1,233 @@
+"""An observer without an executor: hooks that note how each call in the user's own loop moves the statistics."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from normtools.errors import some, warn
+from normtools.formats.keys import COUNTER
+from normtools.layers.catalog import own_tensor, running_statistics
+from normtools.layers.walk import Norm, Patterns, batch_norms, nothing_to_do, unwrap
+from normtools.reports.base import Skipped, label
+from normtools.reports.monitoring import MonitorReport
+from normtools.training.symptoms import describe
+from normtools.training.traces import Call, Trace
+
+_UNSEEN = (
+    "it trains, but the monitor cannot see it, as inside compiled code; "
+    "give the monitor the model that torch.compile(model) returns"
+)
+_NO_MOMENTUM = "its batches cannot be recovered from its running statistics, so only non-finite ones are noticed"
+_TRACKER = ModuleTracker()  # Never entered. It is the public way to ask whether a backward pass is running.
+
+
+def monitor(model: nn.Module, *, guard: bool = False, layers: Patterns = None) -> "Monitor":
+    """Watch the model's BatchNorm layers while you train it, until the `with` block ends or `close` is called.
+
+    Training gives the same bits with and without it. Steps count the model's calls in train mode, from 0.
+
+    Args:
+        guard: Undo any update that would make a layer's running statistics NaN or infinite.
+        layers: Glob patterns over dotted paths.
+
+    Example:
+        >>> with nt.monitor(model, guard=True) as monitor:
+        ...     for batch in loader:
+        ...         _ = model(batch)
+        >>> monitor.report().steps
+        5
+    """
+    return Monitor(model, guard, layers)
+
+
+class Monitor:
+    """Use `monitor` to make one."""
+
+    def __init__(self, model: nn.Module, guard: bool, layers: Patterns) -> None:
+        found, self._skipped = batch_norms(model, layers, "monitor", lazy=True)
+        norms = [norm for norm in found if running_statistics(norm.module)]
+        self._skipped += [Skipped(norm.name, "it tracks no statistics") for norm in found if norm not in norms]
+        if not norms:
+            raise nothing_to_do("monitor", self._skipped)
+        self._guard, self._hooks = guard, ExitStack()
+        self._layers = [_Layer(norm) for norm in norms]
+        self._order: list[_Layer] = []  # Of their first calls.
+        self._step: int | None = None
+        self._counting = True
+        self._unseen: list[_Layer] | None = None
+        self._attach(model)
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self.close(quietly=error is not None)
+
+    def close(self, quietly: bool = False) -> None:
+        """Remove the hooks. The report stays available."""
+        if self._unseen is not None:
+            return
+        self._hooks.close()
+        self._unseen = self._find_unseen()
+        if self._guard and self._unseen and not quietly:
+            warn(f"the guard did not cover {some([label(each.norm.name) for each in self._unseen])}: {_UNSEEN}")
+
+    def set_step(self, step: int) -> None:
+        """Number the calls from now on as your trainer does, instead of counting them."""
+        self._step, self._counting = step, False
+
+    def report(self) -> MonitorReport:
+        """What has been seen so far. On a GPU, this waits for the device."""
+        described = [describe(layer.norm, layer.trace) for layer in self._order]
+        unseen = self._find_unseen() if self._unseen is None else self._unseen
+        skipped = [*self._skipped, *(Skipped(layer.norm.name, _UNSEEN) for layer in unseen)]
+        skipped += [Skipped(layer.norm.name, _NO_MOMENTUM) for layer in self._order if not layer.recoverable]
+        idle = [layer for layer in self._layers if layer not in self._order and layer not in unseen]
+        skipped += [Skipped(layer.norm.name, "it was not called in train mode, or does not update") for layer in idle]
+        return MonitorReport(
+            steps=max([-1 if self._step is None else self._step, *(each.trace.step for each in self._order)]) + 1,
+            guard=self._guard,
+            layers=tuple(course for course, _ in described),
+            findings=tuple(sorted((f for _, found in described for f in found), key=lambda f: f.step or 0)),
+            skipped=tuple(skipped),
+        )
+
+    def _find_unseen(self) -> list["_Layer"]:
+        return [layer for layer in self._layers if not layer.trace.calls and layer.has_counted()]
+
+    def _attach(self, model: nn.Module) -> None:
+        # Compiled code ignores hooks or bakes them in, so its layers are watched from outside, all at once.
+        compiled = [module for module in model.modules() if "_orig_mod" in module._modules]
+        self._hook(compiled[0] if compiled and unwrap(compiled[0]) is unwrap(model) else unwrap(model), self._count)
+        rest = list(self._layers)
+        for wrapper in compiled:
+            inside = set(wrapper.modules())
+            self._watch(wrapper, [layer for layer in rest if layer.norm.module in inside])
+            rest = [layer for layer in rest if layer.norm.module not in inside]
+        for layer in rest:
+            self._watch(layer.norm.module, [layer])
+
+    def _watch(self, module: nn.Module, layers: Sequence["_Layer"]) -> None:
+        def before(args: tuple[Any, ...]) -> None:
+            for layer in layers:
+                layer.begin(args if layer.norm.module is module else None)
+
+        def after(args: tuple[Any, ...]) -> None:
+            for layer in layers:
+                if layer.end(self._step, self._guard) and layer.trace.calls == 1:
+                    self._order.append(layer)
+
+        self._hook(module, before)
+        # Gradient checkpointing ends a repeated forward with an exception, which may come after the update.
+        self._hooks.enter_context(module.register_forward_hook(_Hook(module, after), always_call=True))
+
+    def _hook(self, module: nn.Module, action: Callable[[tuple[Any, ...]], None]) -> None:
+        self._hooks.enter_context(module.register_forward_pre_hook(_Hook(module, action)))
+
+    def _count(self, args: tuple[Any, ...]) -> None:
+        if self._counting and any(layer.updates for layer in self._layers) and not _TRACKER.is_bw:
+            self._step = 0 if self._step is None else self._step + 1
+
+
+class _Hook:
+    """Acts for one module only, and not in its replicas, its copies or compiled code."""
+
+    def __init__(self, module: nn.Module, action: Callable[[tuple[Any, ...]], None]) -> None:
+        self._module, self._action = module, action
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], output: object = None) -> None:
+        if not torch.compiler.is_compiling() and module is self._module:
+            self._action(args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy or a pickle of the model gets a function of the standard library that does nothing.
+        return partial, (sys.audit, "normtools.monitor")
+
+
+class _Layer:
+    """Nothing here reads a tensor's value on the host, which would make a GPU wait."""
+
+    def __init__(self, norm: Norm) -> None:
+        self.norm, self.trace = norm, Trace(norm.eps)
+        self._module: Any = norm.module
+        self.recoverable = isinstance(norm.module, nn.modules.batchnorm._BatchNorm)
+        self._plain = norm.is_plain_batch_norm
+        counter = own_tensor(norm.module, COUNTER)
+        self._first_count = None if counter is None else counter.clone()
+        self._pending: tuple[Tensor, Tensor | None, int | None] | None = None
+
+    @property
+    def updates(self) -> bool:
+        module = self._module
+        tracks = getattr(module, "track_running_stats", True) and self.norm.entry.kind == "batch"
+        return bool(module.training and tracks)
+
+    def has_counted(self) -> bool:
+        counter = own_tensor(self._module, COUNTER)
+        return counter is not None and self._first_count is not None and int(counter) != int(self._first_count)
+
+    def begin(self, args: tuple[Any, ...] | None) -> None:
+        """`args` is None for a call of compiled code around the layer."""
+        if not self.updates:
+            return
+        module, values, counter = self._module, None, None
+        if args and isinstance(args[0], Tensor):
+            values = args[0].numel() // max(module.running_mean.numel(), 1) * self._ranks()
+        # A plain layer with a momentum updates once in each call. For any other, its counter tells.
+        if args is None or not self._plain or module.momentum is None:
+            counter = getattr(module, COUNTER, None)
+        self._pending = self._statistics(), None if counter is None else counter.clone(), values
+
+    def end(self, step: int | None, guard: bool) -> bool:
+        """Returns whether a call was recorded."""
+        if self._pending is None:
+            return False
+        (before, count, values), self._pending = self._pending, None
+        after, rate = self._statistics(), self._rate(count)
+        if guard:
+            self._undo_if_broken(before, after, count)
+        if _TRACKER.is_bw or values == 0:  # Gradient checkpointing shows the same batch again.
+            return False
+        frozen = _is_frozen(self._module)
+        self.trace.add(Call(self.trace.calls if step is None else step, before, after, rate, values, frozen))
+        return True
+
+    def _statistics(self) -> Tensor:
+        return torch.stack((self._module.running_mean, self._module.running_var)).detach()
+
+    def _ranks(self) -> int:
+        if isinstance(self._module, nn.SyncBatchNorm) and torch.distributed.is_initialized():
+            return torch.distributed.get_world_size(self._module.process_group)
+        return 1
+
+    def _rate(self, count: Tensor | None) -> float | Tensor:
+        """The share of the running statistics that the call replaced. 0 where that cannot be known."""
+        if not self.recoverable:
+            return 0.0
+        momentum, counter = self._module.momentum, getattr(self._module, COUNTER, None)
+        if count is None or counter is None:
+            return float(momentum or 0)
+        updates = (counter - count).float()
+        rate: Tensor = updates / counter.clamp_min(1) if momentum is None else 1 - (1 - momentum) ** updates
+        return rate
+
+    def _undo_if_broken(self, before: Tensor, after: Tensor, count: Tensor | None) -> None:
+        module = self._module
+        broken = (after - after).sum().isnan()
+        mean, var = torch.where(broken, before, after)
+        # Through .data, since autograd has saved these buffers and would refuse a changed version.
+        module.running_mean.data.copy_(mean)
+        module.running_var.data.copy_(var)
+        if (counter := getattr(module, COUNTER, None)) is not None:
+            counter.data.copy_(torch.where(broken, counter - 1 if count is None else count, counter))
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    parameters = [each for each in module._parameters.values() if each is not None]
+    return bool(parameters) and not any(each.requires_grad for each in parameters)

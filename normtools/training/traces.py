@@ -1,0 +1,148 @@
+"""One layer's course through training, in bounded memory and on the layer's own device.
+
+BatchNorm sets  after = (1 - rate) * before + rate * batch,  so  batch = before + (after - before) / rate.
+A batch's statistics thus cost no pass over the activations. Calls are worked on several at a time.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normtools.reports.statistics import DEFAULT_EPS
+
+WINDOW = 16  # Calls over which the lag is taken.
+MOST_POINTS = 256
+_LEAST_FOR_LAG = 8
+_KEPT_STEPS = 8
+_NEVER = 2**62
+
+
+class Call(NamedTuple):
+    """`before` and `after` hold the running mean and variance, stacked."""
+
+    step: int
+    before: Tensor
+    after: Tensor
+    rate: float | Tensor
+    values: int | None
+    frozen: bool
+
+
+class Span(NamedTuple):
+    """Consecutive calls that share a point of the curves."""
+
+    first_step: int
+    last_step: int
+    fewest_values: int | None
+    most_values: int | None
+
+
+class Trace:
+    """When its points run out, neighbours are merged, and each then stands for twice as many calls.
+
+    Attributes:
+        sums: Shaped (MOST_POINTS, 2, 3). For distance, variation and lag: the sum of squares, and the count.
+        broken: How many calls made finite statistics NaN or infinite. `broken_steps` has the first few.
+        frozen_since: The first call that was made with frozen parameters.
+    """
+
+    def __init__(self, eps: float | None) -> None:
+        self._eps = eps or DEFAULT_EPS
+        self.recent: deque[Call] = deque(maxlen=WINDOW + 1)
+        self.spans: list[Span] = []
+        self.calls = self._summed = 0
+        self._width = 1
+        self.step = -1
+        self.sums = torch.zeros(MOST_POINTS, 2, 3, dtype=torch.float32, device="cpu")
+        self.broken = torch.zeros((), dtype=torch.long, device="cpu")
+        self._broken_steps = torch.full((_KEPT_STEPS,), _NEVER, device="cpu")
+        self.frozen_since: Call | None = None
+
+    def add(self, call: Call) -> None:
+        last = self.recent[-1].before if self.recent else call.before
+        if last.device != call.before.device or last.shape != call.before.shape:  # Moved, or pruned.
+            self.flush()
+            self.recent.clear()
+            self.frozen_since = None
+        self.recent.append(call)
+        self.calls, self.step = self.calls + 1, call.step
+        self.frozen_since = (self.frozen_since or call) if call.frozen else None
+        if self.calls - self._summed == WINDOW:
+            self.flush()
+
+    def broken_steps(self) -> list[int]:
+        return sorted({step for step in self._broken_steps.tolist() if step != _NEVER})
+
+    def flush(self) -> None:
+        """Add the calls that are still waiting."""
+        waiting = list(self.recent)[len(self.recent) - (self.calls - self._summed) :]
+        if not waiting:
+            return
+        squares, broken = (each[-len(waiting) :] for each in self.measure())
+        device = squares.device
+        points = self._place(waiting)
+        point, step = torch.tensor([points, [call.step for call in waiting]], device="cpu").to(
+            device, non_blocking=True
+        )
+        rows = torch.stack((squares.nan_to_num(0, 0, 0), squares.isfinite().float()), 1)
+        self.sums = _moved(self.sums, device).index_add(0, point, rows)
+        self.broken = _moved(self.broken, device) + broken.sum()
+        steps = torch.cat((_moved(self._broken_steps, device), step.where(broken, _NEVER)))
+        self._broken_steps, self._summed = steps.sort().values[:_KEPT_STEPS], self.calls
+
+    def measure(self) -> tuple[Tensor, Tensor]:
+        """For each recent call: its squared distance, variation and lag, or NaN; and whether it broke the layer."""
+        before = torch.stack([call.before for call in self.recent]).float().flatten(2)
+        after = torch.stack([call.after for call in self.recent]).float().flatten(2)
+        rates = [call.rate for call in self.recent]
+        if all(isinstance(rate, float) and rate == rates[0] for rate in rates):
+            batches = before + (after - before) / rates[0]
+        else:
+            each = [rate if isinstance(rate, Tensor) else before.new_full((), rate) for rate in rates]
+            batches = before + (after - before) / torch.stack(each).view(-1, 1, 1)
+        valid = _finite(batches)
+        # Each batch's noise is in the distance between two twice.
+        variation = self.distance(batches[:-1], batches[1:]) / 2
+        variation = torch.cat((before.new_full((1,), torch.nan), variation))
+        # Over many batches their noise cancels, and what remains is the lag.
+        usable = valid.sum()
+        typical = [side.where(valid.view(-1, 1, 1), 0).sum(0, keepdim=True) / usable for side in (before, batches)]
+        lag = self.distance(*typical).where(usable >= _LEAST_FOR_LAG, torch.nan).expand(len(before))
+        squares = torch.stack((self.distance(before, batches), variation, lag), 1)
+        return squares, _finite(before) & ~_finite(after)
+
+    def distance(self, a: Tensor, b: Tensor) -> Tensor:
+        """The square of the distance that `Shift` measures, for statistics shaped (calls, 2, channels)."""
+        # A recovered variance of 0 can come out slightly negative.
+        first, second = (side[:, 1].clamp_min(0) + self._eps for side in (a, b))
+        means = (a[:, 0] - b[:, 0]).square() * 2 / (first + second)
+        return (means + (second / first).log().square() / 4).mean(1)
+
+    def _place(self, waiting: list[Call]) -> list[int]:
+        """The point of each call."""
+        if self.calls > self._width * MOST_POINTS:
+            halved = self.sums.view(-1, 2, 2, 3).sum(1)
+            self.sums, self._width = torch.cat((halved, torch.zeros_like(halved))), 2 * self._width
+            self.spans = [_joined(self.spans[i : i + 2]) for i in range(0, len(self.spans), 2)]
+        points = [number // self._width for number in range(self._summed, self.calls)]
+        for point, call in zip(points, waiting, strict=True):
+            self.spans[point:] = [_joined([*self.spans[point:], Span(call.step, call.step, call.values, call.values)])]
+        return points
+
+
+def _finite(statistics: Tensor) -> Tensor:
+    return statistics.isfinite().flatten(1).all(1)
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+def _joined(spans: list[Span]) -> Span:
+    first, last = spans[0], spans[-1]
+    if first.fewest_values is None or last.fewest_values is None:
+        return Span(first.first_step, last.last_step, None, None)
+    fewest, most = min(first.fewest_values, last.fewest_values), max(first.most_values or 0, last.most_values or 0)
+    return Span(first.first_step, last.last_step, fewest, most)

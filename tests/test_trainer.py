@@ -1,0 +1,129 @@
+"""The callbacks, in a real transformers Trainer."""
+
+import copy
+import itertools
+import pickle
+from pathlib import Path
+
+import accelerate
+import peft
+import pytest
+import torch
+import transformers
+from torch.utils.data import IterableDataset
+
+import normtools as nt
+from normtools.integrations import common
+from normtools.integrations.transformers import MonitorCallback, RecalibrateCallback
+from oracle import error
+from support import logged, outputs, pictures, randomised
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def resnet():
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    return randomised(transformers.ResNetForImageClassification(config))
+
+
+def rows(x):
+    return [{"pixel_values": image, "labels": number % 2} for number, image in enumerate(x)]
+
+
+def train(model, data, callbacks, **options):
+    usual = {"max_steps": 5, "use_cpu": True, "report_to": [], "save_strategy": "no", "learning_rate": 0.01}
+    arguments = transformers.TrainingArguments(".", disable_tqdm=True, label_names=["labels"], **usual | options)
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks)
+    trainer.train()
+    accelerate.state.AcceleratorState._reset_state(True)
+    return trainer
+
+
+def assert_right(model, x, tolerance=1e-4):
+    assert error(copy.deepcopy(model).eval(), [x]) < tolerance
+
+
+@pytest.mark.parametrize("options", [{}, {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}])
+def test_checkpoints_are_right_and_training_is_not_disturbed(options):
+    x, plain, model = pictures(40, 32), resnet(), resnet()
+    options = options | {"gradient_accumulation_steps": 2}
+    train(plain, rows(x), [], **options)
+    train(model, rows(x), [RecalibrateCallback(when="validation")], save_strategy="steps", save_steps=2, **options)
+    torch.testing.assert_close(list(model.parameters()), list(plain.parameters()), rtol=0, atol=0)
+    for each in (model, *(type(model).from_pretrained(f"checkpoint-{step}") for step in (2, 4, 5))):
+        assert_right(each, x)
+
+
+def test_evaluation_sees_them_and_so_does_the_best_model():
+    class Checking(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, model, **given):
+            checked.append(assert_right(model, other))
+
+    x, other, model, checked = pictures(16, 32), pictures(12, 32) + 1, resnet(), []
+    callbacks = [RecalibrateCallback(_Rows(rows(other)), when="validation"), Checking()]
+    train(model, rows(x), callbacks, eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True)
+    assert len(checked) == 3
+    assert_right(model, other)
+
+
+class _Rows(list, torch.utils.data.Dataset):
+    pass
+
+
+def test_an_endless_stream_in_mixed_precision(monkeypatch):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return itertools.cycle(rows(x))
+
+    monkeypatch.setattr(common, "STREAM_SAMPLES", 40)
+    x, model, callback = pictures(40, 32), resnet(), RecalibrateCallback()
+    train(model, Stream(), [callback], bf16=True)
+    assert callback.report.samples == 40 and "self-check" not in str(callback.report)
+    assert error(model.eval(), [x]) < 1e-2
+
+
+def test_what_cannot_work_fails_before_the_first_step():
+    model = resnet()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(nt.ArgumentError, match="matches no"):
+        train(model, rows(pictures(8, 32)), [RecalibrateCallback(layers="head")])
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def lora(**options):
+    return peft.LoraConfig(r=2, target_modules=["convolution"], **options)
+
+
+@pytest.mark.parametrize("saved_too", [["classifier"], ["classifier", "shortcut.normalization"]])
+def test_a_lora_adapter_from_a_trainer_keeps_the_statistics(saved_too):
+    x, model = pictures(24, 32), peft.get_peft_model(resnet(), lora(modules_to_save=saved_too))
+    train(model, rows(x), [RecalibrateCallback(when="validation")], save_strategy="steps", save_steps=5)
+    loaded = peft.PeftModel.from_pretrained(resnet(), "checkpoint-5")
+    assert_right(loaded, x)
+    assert torch.equal(outputs(loaded, x).logits, outputs(model, x).logits)
+
+
+@pytest.mark.parametrize("how", ["safetensors", "bin", "named", "built in"])
+def test_an_adapter_keeps_them_after_a_plain_call(how):
+    x, name = pictures(24, 32), "night" if how == "named" else "default"
+    resnet().save_pretrained("base")
+    model = transformers.ResNetForImageClassification.from_pretrained("base")
+    model = (model.add_adapter(lora()) or model) if how == "built in" else peft.get_peft_model(model, lora(), name)
+    keys = list(model.state_dict())
+    nt.recalibrate(model, x)
+    assert list(model.state_dict()) == keys and b"normtools.layers" not in pickle.dumps(vars(model)["save_pretrained"])
+    copy.deepcopy(model).save_pretrained("adapter", **({"safe_serialization": False} if how == "bin" else {}))
+    folder = "adapter/night" if how == "named" else "adapter"
+    assert_right(peft.PeftModel.from_pretrained(resnet(), folder), x)
+    if how != "bin":  # transformers itself opens only safetensors adapters.
+        assert_right(transformers.AutoModelForImageClassification.from_pretrained(folder), x)
+
+
+def test_the_monitor_writes_to_tensorboard():
+    callback = MonitorCallback()
+    trainer = train(resnet(), rows(pictures(40, 32)), [callback], report_to=["tensorboard"], logging_steps=2)
+    scalars, report = logged(next(Path("runs").iterdir())), callback.report
+    assert report.steps == 5 and list(scalars["train/batchnorm/variation"]) == [2, 4, 5]
+    assert scalars["train/batchnorm/distance"][5] == pytest.approx(max(layer.distance for layer in report.layers))
+    assert trainer.state.log_history[0]["batchnorm/values_per_channel"] == 8 * 4 * 4
