@@ -138,7 +138,9 @@ def test_lag_is_found_when_it_begins_and_not_once_it_is_over():
     batches = torch.randn(160, 64, 8)
     batches[80:] += 2
     report = watch(nn.BatchNorm1d(8, momentum=0.001), batches)
-    assert found(report) == {("lagging-statistics", ""): 80} and report.layers[0].lag == pytest.approx(1.86, abs=0.05)
+    ((where, step),) = found(report).items()
+    assert where == ("lagging-statistics", "") and 80 <= step <= 84
+    assert report.layers[0].lag == pytest.approx(1.86, abs=0.05)
     assert not watch(nn.BatchNorm1d(8), batches).findings
 
 
@@ -173,12 +175,12 @@ def test_memory_is_bounded_and_early_events_are_kept(monkeypatch):
     assert [point.step for point in layer.history] == [*range(31, 700, 32), 699]
     assert layer.non_finite_steps == (5, 333)
     assert [point.variation for point in layer.history] == pytest.approx([(1.5 / 400) ** 0.5] * 22, rel=0.4)
-    assert len(monitor._layers[0].trace.recent) <= traces.WINDOW + 1
+    assert len(monitor._layers[0].trace.recent) <= traces.WINDOW + traces.MOST_WAITING
 
 
 def test_no_step_waits_for_the_device():
     with SimulatedDevice() as simulated, nt.monitor(model := cnn().cuda(), guard=True) as monitor:
-        for x in pictures(160).cuda().split(4):
+        for x in pictures(280).cuda().split(4):
             model(x)
         assert simulated.reads == 0
         assert monitor.report().layers[0].distance > 0 and simulated.reads > 0

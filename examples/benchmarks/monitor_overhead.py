@@ -2,12 +2,13 @@
 
     python examples/benchmarks/monitor_overhead.py
 
-Three equal models take their steps in turn, so that the machine's noise reaches all alike. The monitor does its sums
-every 16 steps, so those are timed together.
+Four equal models take their steps in random turns, so that the machine's noise reaches all alike. The last has no
+monitor, and shows that noise. The monitor does its sums every 64 steps, so those are timed together.
 """
 
 import argparse
 import copy
+import random
 import statistics
 import time
 
@@ -19,8 +20,8 @@ from common import print_header, print_row
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--device", default="cpu")
-parser.add_argument("--rounds", type=int, default=9)
-parser.add_argument("--sizes", nargs="+", default=["4x64", "32x64", "8x224"], help="batch size x pixels")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--sizes", nargs="+", default=["4x64", "4x224"], help="batch size x pixels")
 args = parser.parse_args()
 
 
@@ -34,17 +35,19 @@ def step(model, optimiser, x):
     return time.perf_counter() - start
 
 
-print_header("Batch", "Pixels", "Plain step, ms", "With the monitor", "With the guard too")
+print_header("Batch", "Pixels", "Plain step, ms", "With the monitor", "With the guard too", "Plain again")
 for size in args.sizes:
     batch, side = map(int, size.split("x"))
     x = torch.randn(batch, 3, side, side, device=args.device)
     plain = timm.create_model("resnet18").to(args.device)
-    models = [plain, copy.deepcopy(plain), copy.deepcopy(plain)]
+    models = [copy.deepcopy(plain) for _ in range(4)]
     runs = [(model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)) for model in models]
     rounds = []
     with nt.monitor(models[1]), nt.monitor(models[2], guard=True):
-        for _ in range(1 + args.rounds):
-            times = [[step(*run, x) for run in runs] for _ in range(16)]
-            rounds.append([sum(column) for column in zip(*times, strict=True)])
-    ratios = [statistics.median(each[i] / each[0] for each in rounds[1:]) for i in (1, 2)]
-    print_row(batch, side, statistics.median(r[0] for r in rounds[1:]) / 0.016, *(f"{r - 1:+.1%}" for r in ratios))
+        for _ in range(args.rounds):
+            rounds.append([0.0] * len(runs))
+            for _ in range(64):
+                for i in random.sample(range(len(runs)), len(runs)):
+                    rounds[-1][i] += step(*runs[i], x)
+    ratios = [statistics.median(each[i] / each[0] for each in rounds) for i in (1, 2, 3)]
+    print_row(batch, side, statistics.median(r[0] for r in rounds) / 0.064, *(f"{r - 1:+.1%}" for r in ratios))

@@ -1,5 +1,6 @@
 """An observer without an executor: hooks that note how each call in the user's own loop moves the statistics."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -151,7 +152,7 @@ class _Hook:
 
 
 class _Layer:
-    """Nothing here reads a tensor's value on the host, which would make a GPU wait."""
+    """Nothing here reads a value from a device, which would make the step wait."""
 
     def __init__(self, norm: Norm) -> None:
         self.norm, self.trace = norm, Trace(norm.eps)
@@ -199,7 +200,8 @@ class _Layer:
         return True
 
     def _statistics(self) -> Tensor:
-        return torch.stack((self._module.running_mean, self._module.running_var)).detach()
+        both = torch.stack((self._module.running_mean, self._module.running_var))
+        return both.detach() if both.requires_grad else both
 
     def _ranks(self) -> int:
         if isinstance(self._module, nn.SyncBatchNorm) and torch.distributed.is_initialized():
@@ -218,6 +220,8 @@ class _Layer:
         return rate
 
     def _undo_if_broken(self, before: Tensor, after: Tensor, count: Tensor | None) -> None:
+        if after.is_cpu and math.isfinite(after.sum()):  # There, looking costs no wait.
+            return
         module = self._module
         broken = (after - after).sum().isnan()
         mean, var = torch.where(broken, before, after)

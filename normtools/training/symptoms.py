@@ -26,9 +26,10 @@ def describe(norm: Norm, trace: Trace) -> tuple[LayerCourse, list[Finding]]:
         Point(span.last_step, _number(row[0]), _number(row[1]), _number(row[2]), span.fewest_values)
         for span, row in zip(trace.spans, rows, strict=True)
     )
-    squares = trace.measure()[0]
-    distance, variation, lag = map(_number, squares.where(squares.isfinite(), torch.nan).nanmean(0).sqrt().tolist())
-    values = max((call.values for call in trace.recent if call.values is not None), default=None)
+    squares, latest = trace.measure(WINDOW)[0], list(trace.recent)[-WINDOW:]
+    distance, variation, _ = map(_number, squares.where(squares.isfinite(), torch.nan).nanmean(0).sqrt().tolist())
+    lag = _number(float(squares[-1, 2].sqrt()))
+    values = max((call.values for call in latest if call.values is not None), default=None)
     steps = tuple(trace.broken_steps())
     course = LayerCourse(norm.name, trace.calls, distance, variation, lag, values, int(trace.broken), steps, history)
     return course, [finding(code, norm.name, text, step) for code, step, text in _problems(norm, trace, course)]
@@ -100,4 +101,4 @@ def _since(trace: Trace, history: Sequence[Point], holds: Callable[[Point], bool
         if misses > 3:
             break
         start = start if misses else number + 1
-    return trace.spans[start - 1].first_step if start else trace.recent[0].step
+    return trace.spans[start - 1].first_step if start else list(trace.recent)[-WINDOW:][0].step

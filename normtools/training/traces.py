@@ -13,6 +13,7 @@ from torch import Tensor
 from normtools.reports.statistics import DEFAULT_EPS
 
 WINDOW = 16  # Calls over which the lag is taken.
+MOST_WAITING = 64
 MOST_POINTS = 256
 _LEAST_FOR_LAG = 8
 _KEPT_STEPS = 8
@@ -50,7 +51,7 @@ class Trace:
 
     def __init__(self, eps: float | None) -> None:
         self._eps = eps or DEFAULT_EPS
-        self.recent: deque[Call] = deque(maxlen=WINDOW + 1)
+        self.recent: deque[Call] = deque(maxlen=WINDOW + MOST_WAITING)
         self.spans: list[Span] = []
         self.calls = self._summed = 0
         self._width = 1
@@ -69,7 +70,7 @@ class Trace:
         self.recent.append(call)
         self.calls, self.step = self.calls + 1, call.step
         self.frozen_since = (self.frozen_since or call) if call.frozen else None
-        if self.calls - self._summed == WINDOW:
+        if self.calls - self._summed == MOST_WAITING:
             self.flush()
 
     def broken_steps(self) -> list[int]:
@@ -80,7 +81,7 @@ class Trace:
         waiting = list(self.recent)[len(self.recent) - (self.calls - self._summed) :]
         if not waiting:
             return
-        squares, broken = (each[-len(waiting) :] for each in self.measure())
+        squares, broken = self.measure(len(waiting))
         device = squares.device
         points = self._place(waiting)
         point, step = torch.tensor([points, [call.step for call in waiting]], device="cpu").to(
@@ -92,26 +93,36 @@ class Trace:
         steps = torch.cat((_moved(self._broken_steps, device), step.where(broken, _NEVER)))
         self._broken_steps, self._summed = steps.sort().values[:_KEPT_STEPS], self.calls
 
-    def measure(self) -> tuple[Tensor, Tensor]:
-        """For each recent call: its squared distance, variation and lag, or NaN; and whether it broke the layer."""
-        before = torch.stack([call.before for call in self.recent]).float().flatten(2)
-        after = torch.stack([call.after for call in self.recent]).float().flatten(2)
-        rates = [call.rate for call in self.recent]
+    def measure(self, latest: int) -> tuple[Tensor, Tensor]:
+        """For the latest calls: their squared distance, variation and lag, or NaN; and whether each broke the layer."""
+        calls = list(self.recent)[-(latest + WINDOW) :]
+        before = torch.stack([call.before for call in calls]).float().flatten(2)
+        after = torch.stack([call.after for call in calls]).float().flatten(2)
+        rates = [call.rate for call in calls]
         if all(isinstance(rate, float) and rate == rates[0] for rate in rates):
             batches = before + (after - before) / rates[0]
         else:
             each = [rate if isinstance(rate, Tensor) else before.new_full((), rate) for rate in rates]
             batches = before + (after - before) / torch.stack(each).view(-1, 1, 1)
-        valid = _finite(batches)
         # Each batch's noise is in the distance between two twice.
         variation = self.distance(batches[:-1], batches[1:]) / 2
         variation = torch.cat((before.new_full((1,), torch.nan), variation))
-        # Over many batches their noise cancels, and what remains is the lag.
-        usable = valid.sum()
-        typical = [side.where(valid.view(-1, 1, 1), 0).sum(0, keepdim=True) / usable for side in (before, batches)]
-        lag = self.distance(*typical).where(usable >= _LEAST_FOR_LAG, torch.nan).expand(len(before))
-        squares = torch.stack((self.distance(before, batches), variation, lag), 1)
-        return squares, _finite(before) & ~_finite(after)
+        squares = torch.stack((self.distance(before, batches), variation, self._lag(before, batches)), 1)
+        return squares[-latest:], (_finite(before) & ~_finite(after))[-latest:]
+
+    def _lag(self, before: Tensor, batches: Tensor) -> Tensor:
+        """Over a window of batches their noise cancels, and what remains is the lag."""
+        valid = _finite(batches).view(-1, 1, 1)
+        window = before.new_ones(len(before), len(before)).tril().triu(1 - WINDOW) * valid.view(1, -1)
+        sizes = window.sum(1, keepdim=True)
+        with torch.autocast(before.device.type, enabled=False):
+            # Relative to one call, so that TF32 rounds only the differences.
+            centre = before[-1].nan_to_num(0, 0, 0)
+            means = [
+                (window / sizes @ (side - centre).where(valid, 0).flatten(1)).view_as(side) + centre
+                for side in (before, batches)
+            ]
+        return self.distance(*means).where(sizes[:, 0] >= _LEAST_FOR_LAG, torch.nan)
 
     def distance(self, a: Tensor, b: Tensor) -> Tensor:
         """The square of the distance that `Shift` measures, for statistics shaped (calls, 2, channels)."""
@@ -122,7 +133,7 @@ class Trace:
 
     def _place(self, waiting: list[Call]) -> list[int]:
         """The point of each call."""
-        if self.calls > self._width * MOST_POINTS:
+        while self.calls > self._width * MOST_POINTS:
             halved = self.sums.view(-1, 2, 2, 3).sum(1)
             self.sums, self._width = torch.cat((halved, torch.zeros_like(halved))), 2 * self._width
             self.spans = [_joined(self.spans[i : i + 2]) for i in range(0, len(self.spans), 2)]
@@ -133,7 +144,7 @@ class Trace:
 
 
 def _finite(statistics: Tensor) -> Tensor:
-    return statistics.isfinite().flatten(1).all(1)
+    return (statistics * 0).sum((1, 2)) == 0
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:
