@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import normtools as nt
 from normtools.engine import memory, profile
+from normtools.engine.moments import measure, merge
 from support import DEVICES, Net, assert_exact, assert_statistics, cnn, pictures, received, tiny_timm, unchanged
 
 
@@ -239,8 +240,6 @@ def test_autocast_and_nested_batches(device):
 @pytest.mark.parametrize("masked", [False, True])
 def test_measuring_off_the_cpu_never_reads_a_value(masked):
     """A meta tensor has no values, so any synchronisation with the host would raise."""
-    from normtools.engine.moments import measure, merge
-
     x = torch.empty(4, 3, 5, device="meta")
     mask = torch.empty(4, 5, dtype=torch.bool, device="meta") if masked else None
     merged = merge([measure(x, mask), measure(x, mask)])
@@ -256,3 +255,13 @@ def test_container_limits_are_read(tmp_path):
         (folder / "memory.stat").write_text("anon 500\ninactive_file 200\n")
     (tmp_path / "cgroup").write_text("0::/jobs/mine\n")
     assert memory.container_room(tmp_path, tmp_path / "cgroup") == [500]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("side", [3, 7, 128, 200])
+def test_moments_of_every_layout_agree_with_float64(layout, side):
+    scale, shift = torch.tensor([[1, 1, 1, 0, 0, 1e-12, 1e15], [0, 7.5, 1e4, 0, 3, 0, 0]]).view(2, 7, 1, 1)
+    x = (torch.randn(3, 7, side, side) * scale + shift).contiguous(memory_format=layout)
+    found, (var, mean) = merge([measure(x)]), torch.var_mean(x.double(), (0, 2, 3), correction=0)
+    torch.testing.assert_close(found.var, var, rtol=5e-5, atol=0)
+    assert ((found.mean - mean).abs() <= 1e-5 * var.sqrt()).all()

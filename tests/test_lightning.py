@@ -4,12 +4,13 @@ import copy
 import itertools
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import CombinedLoader
-from torch import nn
+from timm.data.loader import MultiEpochsDataLoader
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import normtools as nt
@@ -30,8 +31,9 @@ class Classifier(lightning.LightningModule):
         return self.net(x)
 
     def training_step(self, batch):
+        loss = torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
         assert self.net[1].training
-        return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+        return loss
 
     def validation_step(self, batch):
         self.seen.append(self.net[4].running_mean.clone())
@@ -209,7 +211,52 @@ def test_data_that_can_be_read_once():
 class Manual(StepsOnly):
     def __init__(self):
         super().__init__()
-        self.other, self.automatic_optimization = nn.BatchNorm1d(4), False
+        self.automatic_optimization = False
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, batch_idx):
+        optimiser = self.optimizers()
+        optimiser.zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        optimiser.step()
+        self.schedule.step()
+
+    def configure_optimizers(self):
+        optimiser = torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
+        self.schedule = torch.optim.lr_scheduler.StepLR(optimiser, 3)
+        return optimiser
+
+
+class Adversarial(StepsOnly):
+    def training_step(self, batch, batch_idx):
+        x = (batch[0] * 2).requires_grad_()
+        return super().training_step([x + torch.autograd.grad(self.net(x).sum(), x)[0]], batch_idx)
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        return self.tensors[0][index] + self.random.normal() * 1e-6, 0
+
+
+def test_manual_optimisation_schedulers_and_a_datasets_own_generator_are_not_disturbed():
+    x, trained = pictures(), []
+    for callbacks in ([], [RecalibrateCallback()]):
+        model, data = torch.manual_seed(0) and Manual(), Noisy(x / 2)
+        model.prepare, data.random = lambda batch: batch[0] * 2, np.random.default_rng(0)
+        fit(model, callbacks, DataLoader(data, 8))
+        trained.append([*model.parameters(), torch.tensor([model.schedule.last_epoch, data.random.normal()])])
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
+    assert_right(model.net, x)
+
+
+def test_layers_that_training_keeps_in_eval_mode_stay():
+    model, x, callback = Classifier(), pictures(), RecalibrateCallback()
+    before = model.net[4].eval().running_var.clone()
+    fit(model, [callback], loader(x))
+    assert torch.equal(model.net[4].running_var, before) and "eval mode: net.4" in str(callback.report)
+    assert [layer.name for layer in callback.report.layers] == ["net.1", "net.9"]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +267,7 @@ class Manual(StepsOnly):
         (StepsOnly, {"data": []}, "empty"),
         (StepsOnly, {"validate": [pictures(8)]}, "labels"),
         (lambda: StepsOnly(lambda batch: batch[0] * 2), {"keep": "auto"}, "forward="),
-        (Manual, {}, "forward="),
+        (Adversarial, {}, "forward="),
     ],
 )
 def test_what_cannot_work_fails_before_the_first_step(module, options, cause):
@@ -253,3 +300,86 @@ def test_the_monitor_writes_to_tensorboard_and_warns():
     assert scalars["batchnorm/distance"][9] == pytest.approx(max(layer.distance for layer in report.layers))
     assert scalars["batchnorm_variation/net.4"][9] == pytest.approx(report.layers[1].variation)
     assert not model.net[1]._forward_hooks
+
+
+@pytest.mark.parametrize("others", [list, lambda: [EMAWeightAveraging()]])
+def test_a_later_recalibration_is_what_a_checkpoint_gets(others):
+    model, other = Classifier(), pictures() + 2
+    trainer = fit(model, [RecalibrateCallback(), *others()], loader(pictures()))
+    nt.recalibrate(model, other)
+    trainer.save_checkpoint("final.ckpt")
+    assert_right(nt.load("final.ckpt", factory=cnn, weights="state_dict"), other)
+
+
+class Normalising(Classifier):
+    def on_after_batch_transfer(self, batch, index):
+        x, y = batch
+        return (x - 128) / 50, y
+
+
+@pytest.mark.parametrize("forward", [lambda m, b: m((b[0] - 128) / 50), lambda m, b: m(b[0])])
+def test_a_forward_that_does_the_hooks_work_does_not_get_it_twice(forward):
+    model, x = Normalising(), pictures()
+    fit(model, [RecalibrateCallback(forward=forward)], loader(x * 50 + 128))
+    assert_right(model.net, x)
+
+
+def test_own_data_that_the_hooks_cannot_take():
+    model, x = Normalising(), pictures()
+    with pytest.warns(nt.NormToolsWarning, match="used as it is"):
+        fit(model, [RecalibrateCallback(DataLoader(TensorDataset(x), 8))], loader(x))
+    assert_right(model.net, x)
+
+
+def test_validation_data_is_prepared_as_for_validation():
+    class Telling(Classifier):
+        def on_after_batch_transfer(self, batch, index):
+            told.add((len(batch[0]), self.trainer.training))
+            return batch
+
+    told = set()
+    fit(Telling(), [RecalibrateCallback(validate=loader(pictures(5)))], loader(pictures()))
+    assert told == {(8, True), (5, False)}
+
+
+def test_mixup_in_the_step_is_left_out():
+    model, x, callback = (
+        StepsOnly(lambda b: b[0].lerp(b[0].flip(0), torch.rand(()) / 2)),
+        pictures(),
+        RecalibrateCallback(),
+    )
+    fit(model, [callback], loader(x))
+    assert_right(model.net, x)
+    assert "at random" in str(callback.report)
+
+
+class Prefetcher:
+    def __init__(self, x):
+        self.loader = loader(x, num_workers=1, persistent_workers=True)
+
+    def __iter__(self):
+        yield from self.loader
+
+    def __len__(self):
+        return len(self.loader)
+
+
+@pytest.mark.parametrize(
+    "make", [Prefetcher, lambda x: MultiEpochsDataLoader(TensorDataset(x, x[:, 0, 0, 0].long() * 0), 8)]
+)
+def test_loaders_that_keep_an_iterator(make):
+    x, trained = pictures(), []
+    for callbacks in ([], [RecalibrateCallback(when="validation")]):
+        model = torch.manual_seed(0) and Classifier()
+        fit(model, callbacks, make(x), loader(x[:8]), val_check_interval=3, max_epochs=1)
+        trained.append(list(model.parameters()))
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
+    assert_right(model.net, x)
+
+
+def test_an_average_that_the_module_holds():
+    model, x = Classifier(), pictures()
+    model.ema = torch.optim.swa_utils.AveragedModel(cnn()).eval()
+    fit(model, [RecalibrateCallback()], loader(x))
+    for net in (model.net, model.ema.module):
+        assert_right(net, x)

@@ -181,3 +181,10 @@ def test_one_bright_image_does_not_hide_a_dark_folder():
     dark = (RAMP * 4095).astype(np.uint16)
     with pytest.warns(nt.NormToolsWarning, match="12-bit"):
         pixels(dark, dark, dark * 16)
+
+
+def test_one_bad_cell_among_numeric_labels():
+    Image.new("L", (8, 8)).save("a.png")
+    Path("list.csv").write_text("".join(f"a.png,{label}\n" for label in ("n/a", *range(2, 12))))
+    with pytest.warns(nt.NormToolsWarning, match="but not n/a"):
+        labels_of("list.csv", 11)

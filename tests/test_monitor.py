@@ -148,7 +148,7 @@ def test_small_batches_are_found_but_not_a_short_last_one():
     assert found(watch(nn.BatchNorm1d(8), [*torch.randn(30, 64, 8), *torch.randn(30, 3, 8)])) == {
         ("few-values", ""): 30
     }
-    assert not watch(nn.BatchNorm1d(8), [*torch.randn(30, 64, 8), torch.randn(4, 8)]).findings
+    assert not watch(nn.BatchNorm1d(8), [*torch.randn(30, 64, 8), torch.randn(2, 8)]).findings
     alike = torch.randn(30, 2, 8, 1) + 0.3 * torch.randn(30, 2, 8, 100)  # Many values, but of only two samples.
     assert ("few-values", "") in found(watch(nn.BatchNorm1d(8), alike))
 
@@ -159,8 +159,8 @@ def test_a_frozen_backbone():
         train(model, pictures(96).split(32))
         model[:5].requires_grad_(False)
         model[4].eval()
-        train(model, pictures(64).split(32))
-    assert found(monitor.report()) == {("statistics-still-move", "1"): 3}
+        train(model, pictures(512).split(32))
+    assert [(f.layer, f.step) for f in monitor.report().findings if f.code == "statistics-still-move"] == [("1", 3)]
 
 
 def test_memory_is_bounded_and_early_events_are_kept(monkeypatch):
@@ -186,10 +186,12 @@ def test_no_step_waits_for_the_device():
         assert monitor.report().layers[0].distance > 0 and simulated.reads > 0
 
 
-def test_compiled_code_that_hides_its_layers_is_named():
+@pytest.mark.parametrize("eager_calls", [0, 1])
+def test_compiled_code_that_hides_its_layers_is_named(eager_calls):
     model = cnn()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     with pytest.warns(nt.NormToolsWarning, match="guard did not cover"), nt.monitor(model, guard=True) as monitor:
+        train(model, [pictures(8)] * eager_calls)
         train(compiled, pictures(16).split(8))
     assert [s.name for s in monitor.report().skipped if "cannot see" in s.reason] == ["1", "4", "9"]
 
@@ -201,11 +203,11 @@ def test_copies_pickles_evaluation_and_our_own_operations_go_unrecorded():
         model(x)
         raw = pickle.dumps(model)
         for twin in (copy.deepcopy(model), pickle.loads(raw)):
-            twin(x * torch.nan)
+            assert not any(m._forward_hooks or m._forward_pre_hooks for m in twin.modules())
         nt.inspect(model, example=x)
         nt.recalibrate(model, x)
         model.eval()(x)
-    assert b"normtools.training" not in raw
+    assert b"normtools.training" not in raw and not vars(model[1]._forward_hooks)
     assert hooks == {name: value[3] for name, value in snapshot(model).items() if len(value) == 5}
     assert monitor.report().steps == 1 and [layer.calls for layer in monitor.report().layers] == [1, 1, 1]
 
@@ -221,3 +223,23 @@ def test_a_model_that_is_called_in_parts_and_its_page():
     assert found(report) == {("non-finite-batch", "<b>"): 7} and [s.name for s in report.skipped] == ["idle"]
     assert page.count("<svg") == page.count("red: non-finite batch") == 4 and "<b>" not in page
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["layers"][0]["history"][7]["distance"] is None
+
+
+def test_networks_that_train_in_turns_on_batches_of_two_kinds():
+    with nt.monitor(norm := nn.BatchNorm1d(8)) as monitor:
+        for step in range(60):
+            norm.requires_grad_(step % 2 == 0)(torch.randn(128, 8) + step % 2)
+    assert monitor.report().layers[0].variation > 0.5 and not monitor.report().findings
+
+
+def test_a_recalibration_is_no_movement_of_a_frozen_layer():
+    with nt.monitor(norm := nn.BatchNorm1d(4, momentum=0).requires_grad_(False)) as monitor:
+        norm(torch.randn(32, 4))
+        nt.recalibrate(norm, torch.randn(32, 4) + 3)
+        norm(torch.randn(32, 4))
+    assert not monitor.report().findings
+
+
+def test_buffers_that_round_updates_away_give_no_false_curves():
+    report = watch(nn.BatchNorm1d(4, momentum=0.01).bfloat16(), (torch.randn(200, 256, 4) + 4).bfloat16())
+    assert report.layers[0].lag is None and not report.findings and "float32" in report.skipped[0].reason

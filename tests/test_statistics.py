@@ -64,6 +64,7 @@ def test_trained_clients_count_by_their_batches():
     model = nn.BatchNorm1d(2)
     assert "batch counters" in str(nt.apply(model, [nt.statistics(twin) for twin in twins]))
     assert (model.running_mean.tolist(), model.running_var.tolist()) == ([3, 3], [4, 4])
+    assert nt.statistics(model).batches == {"": 4}
 
 
 def test_released_files_have_no_counts_and_weigh_equally():

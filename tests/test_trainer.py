@@ -31,10 +31,10 @@ def rows(x):
     return [{"pixel_values": image, "labels": number % 2} for number, image in enumerate(x)]
 
 
-def train(model, data, callbacks, **options):
+def train(model, data, callbacks, cls=transformers.Trainer, **options):
     usual = {"max_steps": 5, "use_cpu": True, "report_to": [], "save_strategy": "no", "learning_rate": 0.01}
     arguments = transformers.TrainingArguments(".", disable_tqdm=True, label_names=["labels"], **usual | options)
-    trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks)
+    trainer = cls(model, arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks)
     trainer.train()
     accelerate.state.AcceleratorState._reset_state(True)
     return trainer
@@ -61,14 +61,32 @@ def test_evaluation_sees_them_and_so_does_the_best_model():
             checked.append(assert_right(model, other))
 
     x, other, model, checked = pictures(16, 32), pictures(12, 32) + 1, resnet(), []
-    callbacks = [RecalibrateCallback(_Rows(rows(other)), when="validation"), Checking()]
+    callbacks = [RecalibrateCallback(rows(other), when="validation"), Checking()]
     train(model, rows(x), callbacks, eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True)
     assert len(checked) == 3
     assert_right(model, other)
 
 
-class _Rows(list, torch.utils.data.Dataset):
-    pass
+def test_a_trainer_whose_loss_prepares_the_inputs():
+    class Normalising(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            return model(inputs["pixel_values"].sub_(128) / 50, labels=inputs["labels"]).loss
+
+    x, model = pictures(16, 32), resnet()
+    train(model, rows(x * 50 + 128), [RecalibrateCallback()], Normalising)
+    assert_right(model, x)
+
+
+def test_every_adapter_is_saved_with_the_statistics_even_those_of_the_base():
+    x, base, model = pictures(16, 32), resnet(), peft.get_peft_model(resnet(), lora())
+    model.add_adapter("other", lora())
+    model.set_adapter("other")
+    nt.recalibrate(base, x)
+    with pytest.warns(nt.NormToolsWarning, match="other weights"):
+        nt.apply(model, nt.statistics(base))
+    model.save_pretrained("adapters")
+    for folder in ("adapters", "adapters/other"):
+        assert_right(peft.PeftModel.from_pretrained(resnet(), folder), x)
 
 
 def test_an_endless_stream_in_mixed_precision(monkeypatch):

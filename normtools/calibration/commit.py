@@ -45,11 +45,16 @@ def shifts(new: NewStatistics, used: Mapping[Norm, Tensor] | None = None) -> lis
 
 
 def commit(
-    model: nn.Module, new: NewStatistics, *, fresh: bool, steps: Mapping[Norm, int], sizes: Mapping[Norm, int]
+    model: nn.Module,
+    new: NewStatistics,
+    *,
+    fresh: bool,
+    steps: Mapping[Norm, int],
+    counts: Mapping[Norm, tuple[int | None, int | None]],
 ) -> None:
     """`fresh` says that nothing is left of the old values; `steps` adds to the batch counters.
 
-    `sizes` are the values per channel that they were measured on, by which `apply` pools them.
+    `counts` are the values per channel or the batches that they come from, by which `apply` pools them.
     """
     with transaction(model) as changes:
         for norm, values in new.items():
@@ -59,6 +64,6 @@ def commit(
                 changes.write(counter, counter + steps[norm])
             if fresh:
                 mark_recalibrated(norm.module)
-            set_measured_values(norm.module, sizes.get(norm))
+            set_measured_values(norm.module, *counts.get(norm, (None, None)))
         if new:
             keep_statistics_in_adapters(model)

@@ -134,7 +134,8 @@ def recalibrate(
     if outcome == "worse":
         remedy = '--keep auto (keep="auto")' if "keep" in report.suggestion else "--validate (validate=)"
         warn(f"recalibrating made the model worse. {evidence.reason} On the original, try {remedy}.")
-    commit(model, new, fresh=method != "ema" and best.keep == 0, steps=best.steps, sizes=best.sizes)
+    counts = {norm: (size, None) for norm, size in best.sizes.items()}
+    commit(model, new, fresh=method != "ema" and best.keep == 0, steps=best.steps, counts=counts)
     return report
 
 

@@ -18,7 +18,7 @@ from normtools.formats.keys import COUNTER, STATISTICS, join
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Manifest, version_for
 from normtools.layers.catalog import own_tensor, running_statistics
-from normtools.layers.history import is_recalibrated, measured_values
+from normtools.layers.history import applied_batches, is_recalibrated, measured_values
 from normtools.layers.records import record
 from normtools.layers.walk import Norm, norms, require_values
 from normtools.reports.calibration import ApplyReport, LayerMove
@@ -99,7 +99,8 @@ def apply(model: nn.Module, source: Statistics | Sequence[Statistics]) -> ApplyR
     moves = shifts(new)
     counted = [norm for norm in layers if all(norm.name in each.values for each in sets)]
     sizes = {norm: sum(each.values[norm.name] for each in sets) for norm in counted}
-    commit(model, new, fresh=all(each._recalibrated for each in sets), steps={}, sizes=sizes)
+    counts = {norm: (sizes.get(norm), sum(each.batches.get(norm.name, 0) for each in sets)) for norm in layers}
+    commit(model, new, fresh=all(each._recalibrated for each in sets), steps={}, counts=counts)
     moved = tuple(LayerMove(n.name, *move.summary(), sizes.get(n)) for n, move in zip(new, moves, strict=True))
     return ApplyReport(name, moved, same, tuple(moves), tuple(notes))
 
@@ -131,6 +132,8 @@ def _matched(given: RunningStatistics, layers: Sequence[Norm]) -> RunningStatist
     wanted = [join(name, leaf) for norm in layers for name in norm.names for leaf in STATISTICS]
     own = [join(norm.name, leaf) for norm in layers for leaf in STATISTICS]
     matches = match_keys(given.tensors, wanted)
+    if not matches:  # The model may be the one with the prefix, as under PEFT.
+        matches = {own: key for key, own in match_keys(wanted, given.tensors).items()}
     missing, extra = [key for key in own if key not in matches], sorted(given.tensors.keys() - matches.values())
     if missing or extra:
         problem = f"lacks {some(missing)}" if missing else f"has {some(extra)} to spare"
@@ -210,7 +213,8 @@ def _values(layers: Sequence[Norm]) -> dict[str, int]:
 
 def _batches(layers: Sequence[Norm]) -> dict[str, int]:
     counters = {norm.name: own_tensor(norm.module, COUNTER) for norm in layers}
-    return {name: max(int(t), 0) for name, t in counters.items() if t is not None and t.numel() == 1}
+    own = {name: max(int(t), 0) for name, t in counters.items() if t is not None and t.numel() == 1}
+    return own | {norm.name: number for norm in layers if (number := applied_batches(norm.module)) is not None}
 
 
 def _digest(model: nn.Module, sampled: bool) -> str:

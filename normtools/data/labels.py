@@ -31,7 +31,7 @@ def match_labels(names: Sequence[str], model: nn.Module, by_folder: bool) -> Mat
     for how, index in _schemes(distinct, numbers, model, head, by_folder):
         missing = [name for name in distinct if _plain(name) not in index]
         if not missing:
-            doubt = _doubt(distinct, numbers, how, head) if by_folder else None
+            doubt = _doubt(distinct, numbers, how, head) if by_folder else _stray(distinct, numbers, how)
             if how == _INDICES and head and min(numbers.values()) > 0:
                 how += ", counted from 0 though none is 0"
             return Matched([index[_plain(name)] for name in names], how, doubt)
@@ -72,6 +72,16 @@ def _schemes(
     if len(ranks) == head:
         yield "class numbers in numeric order", {name: ranks[n] for name, n in numbers.items()}
     yield _SORTED, in_order
+
+
+def _stray(distinct: list[str], numbers: dict[str, int], how: str) -> str | None:
+    """One bad cell turns a column of numbers into text, which sorts differently."""
+    others = [name for name in distinct if _plain(name) not in numbers]
+    if how != _SORTED or not others or len(others) >= len(numbers):
+        return None
+    return (
+        f"most labels are numbers, but not {some(others)}, so all were sorted as text; correct those if they are errors"
+    )
 
 
 def _doubt(distinct: list[str], numbers: dict[str, int], how: str, head: int | None) -> str | None:

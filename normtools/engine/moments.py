@@ -1,5 +1,6 @@
 """Per-channel moments: measured in float32, piece by piece, and merged in float64."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from normtools.layers.devices import float64, float64_device
 from normtools.reports.statistics import Statistics
 
 _LANES = 1024
+_SHORTEST_ROW, _LONGEST_ROW = 32, 2**14
 _OFF_CENTRE = 64  # The largest squared mean, in variances, that float32 sums handle well.
 
 
@@ -62,16 +64,22 @@ def measure(x: Tensor, mask: Tensor | None = None) -> Moments:
 
 
 def _measure_on_cpu(x: Tensor) -> Moments:
-    """BatchNorm's own kernel is some twenty times faster than var_mean here, but sums naively."""
+    """var_mean is some twenty times slower than these kernels. They sum naively, so their sums are kept short."""
     channels, lanes = x.shape[1], 1
-    last = x.movedim(1, -1)
+    last, positions = x.movedim(1, -1), math.prod(x.shape[2:])
     if last.is_contiguous():
-        # Treating neighbouring positions as further channels keeps each float32 sum short.
+        # Neighbouring positions are treated as further channels.
         rows = x.numel() // channels
         while rows % 2 == 0 and rows > 1024 and 2 * lanes * channels <= _LANES:
             rows, lanes = rows // 2, lanes * 2
         x = last.view(rows, lanes * channels)
-    mean, var = torch.batch_norm_update_stats(x, None, None, 0.0)
+    if x.ndim > 2 and x.is_contiguous() and _SHORTEST_ROW <= positions <= _LONGEST_ROW:
+        maps, size = x.view(len(x), channels, positions), len(x) * positions
+        mean = maps.sum(2).double().sum(0) / size
+        var = torch.linalg.vector_norm(maps, dim=2).double().square().sum(0) / size - mean.square()
+        var = var.nan_to_num(-1, -1)  # Squares can overflow where deviations do not.
+    else:
+        mean, var = torch.batch_norm_update_stats(x, None, None, 0.0)
     risky = (mean.square() > _OFF_CENTRE * var).nonzero()[:, 0]
     if len(risky):
         exact = torch.batch_norm_update_stats(x.index_select(1, risky).double(), None, None, 0.0)
@@ -99,7 +107,12 @@ def merge(parts: Sequence[Moments]) -> Moments:
     means = [part.mean.reshape(-1, channels) for part in parts]
     mean = float64(torch.cat(means))
     var = float64(torch.cat([part.var.reshape(-1, channels) for part in parts]))
-    weights = torch.cat([mean.new_ones(len(rows)) * part.size for rows, part in zip(means, parts, strict=True)])
+    if any(isinstance(part.size, Tensor) for part in parts) or not mean.is_cpu:
+        weights = torch.cat([mean.new_ones(len(rows)) * part.size for rows, part in zip(means, parts, strict=True)])
+    else:
+        weights = mean.new_tensor(
+            [part.size for rows, part in zip(means, parts, strict=True) for _ in range(len(rows))]
+        )
     weights = weights / weights.sum().clamp_min(1)
     centre = (weights[:, None] * mean).sum(0)
     size: float | Tensor = sum(len(rows) * part.size for rows, part in zip(means, parts, strict=True))

@@ -1,7 +1,7 @@
 """Recalibration and monitoring inside a Lightning Trainer. Needs the `lightning` extra."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch.distributed as dist
@@ -10,9 +10,18 @@ from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
 from normtools.data.samples import require_positive
-from normtools.errors import ArgumentError
-from normtools.integrations.common import Batches, Recalibrator, Watcher, is_lazy
-from normtools.integrations.lightning_steps import Call, TrainingBatches, batch_transfer, choose_call
+from normtools.errors import ArgumentError, brief, warn
+from normtools.formats.keys import STATISTICS
+from normtools.integrations.common import Batches, Recalibrator, Watcher, is_lazy, weights_digest
+from normtools.integrations.lightning_steps import (
+    UNCHECKED,
+    Call,
+    TrainingBatches,
+    Transfer,
+    batch_transfer,
+    choose_call,
+    prepares_by_itself,
+)
 from normtools.layers.process import same_random_state
 from normtools.layers.state import sandbox
 from normtools.layers.walk import Patterns
@@ -20,8 +29,6 @@ from normtools.reports.calibration import CalibrationReport
 from normtools.reports.monitoring import MonitorReport
 
 __all__ = ["MonitorCallback", "RecalibrateCallback"]
-
-_BY_STEP = "The module was run through its training_step, since no plain call gives its norms the same inputs."
 
 
 class RecalibrateCallback(Callback):
@@ -42,7 +49,7 @@ class RecalibrateCallback(Callback):
     def __init__(self, data: Any = None, *, when: Literal["end", "validation"] = "end", **options: Any) -> None:
         self._recalibrator = Recalibrator(data, when, options)
         self._data, self._when = data, when
-        self._transfer: Callable[[Any, int], Any] | None = None
+        self._transfer: Transfer | None = None
         self._call: Call | None = None
         self._fitting = self._due = self._ended = False
         self.report: CalibrationReport | None = None
@@ -56,13 +63,23 @@ class RecalibrateCallback(Callback):
         trainer.callbacks = sorted([*others, self], key=lambda each: isinstance(each, Checkpoint))  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._transfer, self._call, self._ended, self.report = batch_transfer(trainer, pl_module), None, False, None
-        self._recalibrator.forget()
+        self._transfer, self._call, self._ended, self.report = (
+            batch_transfer(trainer, pl_module, True),
+            None,
+            False,
+            None,
+        )
+        self._recalibrator.begin(pl_module)
         if not isinstance(self._data, Iterator) and not is_lazy(pl_module):
             with trainer.precision_plugin.forward_context():
                 data, options = self._plan(trainer, pl_module)
                 self._recalibrator.try_out(pl_module, data, **options)
+        if self._call and self._call.note == UNCHECKED and trainer.is_global_zero:
+            warn(UNCHECKED)
         self._fitting = True
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        self._recalibrator.note_modes()
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._due = self._when == "validation" and self._fitting and not trainer.sanity_checking
@@ -87,16 +104,21 @@ class RecalibrateCallback(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """With weight averaging, a checkpoint holds other tensors than the module does."""
-        if not (self._ended or (self._fitting and self._when == "validation")):
-            return
         saved = checkpoint["state_dict"]
-        if not self._recalibrator.is_current(saved, self._fitting and _is_distributed(trainer)):
-            if not self._fitting or isinstance(self._data, Iterator):
+        if self._ended:
+            own = pl_module.state_dict()
+            statistics = {key: t for key, t in own.items() if key.endswith(STATISTICS)}
+            if weights_digest(saved) != weights_digest(own):
                 return
-            with sandbox(pl_module):
-                pl_module.load_state_dict(saved, strict=False)
-                self._run(trainer, pl_module)
-        saved.update({key: t.to(saved[key]) for key, t in self._recalibrator.statistics.items() if key in saved})
+        elif self._fitting and self._when == "validation":
+            if not self._recalibrator.is_current(saved, _is_distributed(trainer)):
+                with sandbox(pl_module):
+                    pl_module.load_state_dict(saved, strict=False)
+                    self._run(trainer, pl_module)
+            statistics = self._recalibrator.statistics
+        else:
+            return
+        saved.update({key: t.to(saved[key]) for key, t in statistics.items() if key in saved})
 
     def _update(self, trainer: Trainer, module: LightningModule) -> None:
         if not self._recalibrator.restore(module, _is_distributed(trainer)):
@@ -105,31 +127,27 @@ class RecalibrateCallback(Callback):
     def _run(self, trainer: Trainer, module: LightningModule) -> None:
         with trainer.precision_plugin.forward_context():
             data, options = self._plan(trainer, module)
-            self._recalibrator.run(module, data, [_BY_STEP] if self._call and self._call.by_step else [], **options)
+            self._recalibrator.run(module, data, [self._call.note] if self._call and self._call.note else [], **options)
         self.report = self._recalibrator.report
 
     def _plan(self, trainer: Trainer, module: LightningModule) -> tuple[Batches, dict[str, Any]]:
         """The batches, and the options that go with them."""
-        given, transfer = self._recalibrator.options, self._transfer
+        given = self._recalibrator.options
         options: dict[str, Any] = {"distributed": _is_distributed(trainer)}
         if module.device != trainer.strategy.root_device and "device" not in given:  # After fitting.
             options["device"] = trainer.strategy.root_device
-        with same_random_state():
-            data = TrainingBatches(trainer) if self._data is None else self._data
-            if isinstance(data, Iterator):  # Looking at a batch must not use it up.
-                first = next(data, None)
-                data = data if first is None else itertools.chain([first], data)
-            else:
-                first = next(iter(Batches(data)), None)
-            # Bare tensors of the user's own are the network's inputs, unless training has such batches too.
-            if self._data is not None and isinstance(first, Tensor) and not _trains_on_tensors(trainer):
-                transfer = None
-            if self._call is None:
-                self._call = Call(given.get("forward"))
-                if self._call.forward is None and first is not None:
-                    self._call = choose_call(module, transfer(first, 0) if transfer else first, transfer is not None)
-        if not (given.get("validate") is None or callable(given["validate"])) and self._transfer:
-            options["validate"] = Batches(given["validate"], self._transfer)
+        data = TrainingBatches(trainer) if self._data is None else self._data
+        if self._call is None:
+            with same_random_state():
+                if isinstance(data, Iterator):  # Looking at a batch must not use it up.
+                    first = next(data, None)
+                    data = data if first is None else itertools.chain([first], data)
+                else:
+                    first = next(iter(Batches(data)), None)
+                self._call = self._settle(trainer, module, first)
+        transfer = self._transfer
+        if not (given.get("validate") is None or callable(given["validate"])):
+            options["validate"] = Batches(given["validate"], transfer and batch_transfer(trainer, module, False))
         options["forward"] = self._call.forward
         if not self._call.by_step or transfer is None:
             return Batches(data, transfer), options
@@ -142,6 +160,27 @@ class RecalibrateCallback(Callback):
             options["mask"] = lambda numbered: mask(numbered[0])
         # Steps often log pictures at batch 0.
         return Batches(data, lambda batch, number: (transfer(batch, number), number + 1)), options
+
+    def _settle(self, trainer: Trainer, module: LightningModule, first: Any) -> Call:
+        """Choose the call, and drop the batch-transfer hooks where they are not meant for the data."""
+        forward, own, batch = self._recalibrator.options.get("forward"), self._data is not None, first
+        if first is None:
+            return Call(forward)
+        # Bare tensors of the user's own are the network's inputs, unless training has such batches too.
+        if own and isinstance(first, Tensor) and not _trains_on_tensors(trainer):
+            self._transfer = None
+        try:
+            batch = self._transfer(first, 0) if self._transfer else first
+        except (ValueError, TypeError, LookupError) as error:
+            if not own:
+                raise
+            self._transfer = None
+            warn(f"the batch-transfer hooks fail on the callback's data ({brief(error)}), so it is used as it is")
+        if forward is None:
+            return choose_call(module, batch, self._transfer is not None)
+        if self._transfer and prepares_by_itself(module, forward, first, batch):
+            self._transfer = None
+        return Call(forward)
 
 
 def _is_distributed(trainer: Trainer) -> bool:

@@ -1,17 +1,21 @@
 """Recalibration and monitoring inside transformers' Trainer. Needs the `transformers` extra."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import torch.distributed as dist
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
-from transformers.trainer_callback import CallbackHandler, TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from normtools.data.samples import Samples
+from normtools.errors import warn
 from normtools.integrations.common import Batches, Recalibrator, Watcher, is_lazy
 from normtools.layers.adapters import keep_statistics_in_adapters
 from normtools.layers.process import same_random_state
+from normtools.layers.trees import map_tensors, tensors
 from normtools.layers.walk import Patterns
 from normtools.reports.calibration import CalibrationReport
 from normtools.reports.monitoring import MonitorReport
@@ -37,14 +41,21 @@ class RecalibrateCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(self, data: Any = None, *, when: Literal["end", "validation"] = "end", **options: Any) -> None:
         self._recalibrator = Recalibrator(data, when, options)
         self._data, self._when = data, when
+        self._prepare: Callable[[Any, int], Any] | None = None
         self.report: CalibrationReport | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         _move(self, first=False)  # Others may ask for an evaluation, or change the weights for it.
-        self._recalibrator.forget()
+        trainer = _calling_trainer()
+        own_loss = trainer is not None and type(trainer).compute_loss is not Trainer.compute_loss
+        self._prepare = partial(_as_the_model_gets_it, trainer, given["model"]) if own_loss else None
+        self._recalibrator.begin(given["model"])
         if not isinstance(self._data, Iterator) and not is_lazy(given["model"]):
             self._recalibrator.try_out(given["model"], self._batches(args, given), distributed=_is_distributed(args))
         keep_statistics_in_adapters(given["model"])
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._recalibrator.note_modes()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._when == "validation" and (control.should_evaluate or control.should_save):
@@ -62,16 +73,49 @@ class RecalibrateCallback(TrainerCallback):  # type: ignore[misc]
             self.report = self._recalibrator.report
 
     def _batches(self, args: Any, given: dict[str, Any]) -> Batches:
-        loader = given["train_dataloader"]
-        if self._data is None:
-            return Batches(loader)
-        is_rows = isinstance(self._data, Dataset) or hasattr(self._data, "column_names")
-        if is_rows and not isinstance(self._data, Samples):
+        loader, data = given["train_dataloader"], self._data
+        if data is not None:
             with same_random_state():
-                if isinstance(next(iter(self._data), None), Mapping):
-                    size = args.per_device_train_batch_size
-                    return Batches(DataLoader(self._data, size, collate_fn=loader.collate_fn))
-        return Batches(self._data)
+                if not _holds_rows(data, loader.dataset):
+                    return Batches(data, self._prepare)
+            loader = DataLoader(data, args.per_device_train_batch_size, collate_fn=loader.collate_fn)
+        return Batches(loader, self._prepare)
+
+
+def _holds_rows(data: Any, training: Any) -> bool:
+    """Whether it has samples as a Trainer's dataset does, rather than batches."""
+    is_dataset = isinstance(data, Dataset) or hasattr(data, "column_names")
+    if isinstance(data, Samples) or not (is_dataset or isinstance(data, list)):
+        return False
+    row = next(iter(data), None)
+    if is_dataset or not isinstance(row, Mapping):
+        return isinstance(row, Mapping)
+    return [t.ndim for t in tensors(row)][:1] == [t.ndim for t in tensors(next(iter(training), None))][:1]
+
+
+class _Called(BaseException):
+    """Carries the model's arguments out of compute_loss, past its own handlers."""
+
+
+def _as_the_model_gets_it(trainer: Any, model: nn.Module, batch: Any, number: int) -> Any:
+    """A Trainer's own compute_loss may prepare the inputs. It runs as far as its first call of the model."""
+    if not isinstance(batch, Mapping):
+        return batch
+
+    def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        names = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+        raise _Called(dict(zip(names, args, strict=False)) | kwargs)
+
+    inputs = map_tensors(lambda tensor: tensor.to(trainer.args.device, copy=True), batch)
+    with model.register_forward_pre_hook(stop, with_kwargs=True):
+        try:
+            trainer.compute_loss(model, inputs)
+        except _Called as call:
+            return {name: value for name, value in call.args[0].items() if value is not None}
+        except KeyError:  # The user's own data may have no labels.
+            pass
+    warn("the Trainer's compute_loss did not call the model on this data, so batches go to the model as they are")
+    return batch
 
 
 def _is_distributed(args: Any) -> bool:
@@ -112,12 +156,15 @@ class MonitorCallback(TrainerCallback):  # type: ignore[misc]
 
 
 def _move(callback: object, first: bool) -> None:
-    """To one end of the trainer's callbacks. A callback is not given that list, but is called by its owner."""
+    """To one end of the trainer's callbacks."""
+    if (trainer := _calling_trainer()) and callback in (callbacks := trainer.callback_handler.callbacks):
+        others = [each for each in callbacks if each is not callback]
+        trainer.callback_handler.callbacks = [callback, *others] if first else [*others, callback]
+
+
+def _calling_trainer() -> Any:
+    """A callback is not given its Trainer, but is called by it."""
     frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), CallbackHandler):
+    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
         frame = frame.f_back
-    if frame is not None:
-        handler = frame.f_locals["self"]
-        others = [each for each in handler.callbacks if each is not callback]
-        if len(others) < len(handler.callbacks):
-            handler.callbacks = [callback, *others] if first else [*others, callback]
+    return frame and frame.f_locals["self"]

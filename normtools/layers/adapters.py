@@ -37,8 +37,8 @@ class _Save:
         result = original(model, *args, **kwargs)
         given = inspect.signature(original).bind(model, *args, **kwargs).arguments
         if given.get("is_main_process", True):
-            folder, names = Path(given["save_directory"]), given.get("selected_adapters") or model.active_adapters
-            for name in names() if callable(names) else names:
+            folder = Path(given["save_directory"])
+            for name in given.get("selected_adapters") or model.peft_config:
                 _add_statistics(model, folder / name if name != "default" and (folder / name).is_dir() else folder)
         return result
 

@@ -42,14 +42,23 @@ def mark_recalibrated(module: nn.Module) -> None:
 
 def measured_values(module: nn.Module) -> int | None:
     """On how many values per channel its statistics were measured, unless they have changed since."""
-    size, checksum = vars(module).get(_MEASURED, (None, None))
-    return size if size and checksum == _checksum(module) else None
+    return _counts(module)[0]
 
 
-def set_measured_values(module: nn.Module, size: int | None) -> None:
+def applied_batches(module: nn.Module) -> int | None:
+    """Likewise for statistics from another model's training, of which its own counter says nothing."""
+    return _counts(module)[1]
+
+
+def _counts(module: nn.Module) -> tuple[int | None, int | None]:
+    size, batches, checksum = vars(module).get(_MEASURED, (None, None, None))
+    return (size, batches) if checksum is not None and checksum == _checksum(module) else (None, None)
+
+
+def set_measured_values(module: nn.Module, size: int | None, batches: int | None = None) -> None:
     vars(module).pop(_MEASURED, None)
-    if size:
-        vars(module)[_MEASURED] = size, _checksum(module)
+    if size or batches is not None:
+        vars(module)[_MEASURED] = size or None, batches, _checksum(module)
 
 
 def _checksum(module: nn.Module) -> float:

@@ -21,6 +21,8 @@ class ModeSwitch(NamedTuple):
 
 def watch_mode_switch(model: nn.Module, norms: Sequence[Norm]) -> ModeSwitch:
     """Inside a sandbox. Ghost BatchNorm, for one, averages its statistics on every switch to eval."""
+    if all(getattr(module.train, "__func__", None) is nn.Module.train for module in model.modules()):
+        return ModeSwitch([], [])
     read: set[object] = set()
 
     class Recorder(TorchFunctionMode):

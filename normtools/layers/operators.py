@@ -15,6 +15,7 @@ METADATA = {
 INFERENCE_ONLY = "_native_batch_norm_legit_no_training"
 BATCH_NORMS = {"batch_norm", "native_batch_norm", "_native_batch_norm_legit_functional", INFERENCE_ONLY}
 LINEAR_OPERATORS = {"linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
+_PLAIN = {int, float, bool, str, type(None)}
 _FUNCTIONAL_ORDER = ("input", "running_mean", "running_var", "weight", "bias", "training")
 _ATEN_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training")
 
@@ -49,9 +50,15 @@ def batch_norm_call(function: object, args: Any, kwargs: dict[str, Any]) -> Batc
 
 def operands(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an operator is given, alone or in a list. Quicker than `trees.tensors`."""
-    given = (*args, *kwargs.values())
-    listed = (item for value in given if isinstance(value, (list, tuple)) for item in value)
-    return [value for value in (*given, *listed) if isinstance(value, Tensor)]
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) in _PLAIN:  # Asking a number whether it is a tensor is slow.
+            continue
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if type(item) not in _PLAIN and isinstance(item, Tensor)]
+    return found
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:

@@ -26,7 +26,8 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._contents = [(store, _flat(store)) for store in stores(model)]
+        self._stores = stores(model)
+        self._contents = list(map(_flat, self._stores))  # Most are empty, and a pair for each would set off the GC.
         scripted = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
         self._modes = [(module, module.training) for module in scripted if hasattr(module, "training")]
         # Each fx module has a class of its own, whose forward an overridden train() may recompile.
@@ -34,7 +35,9 @@ class Snapshot:
         self._forwards = [(cls, cls.forward) for cls in classes]
 
     def restore(self) -> None:
-        for store, contents in self._contents:
+        for store, contents in zip(self._stores, self._contents, strict=True):
+            if not contents and not len(store):
+                continue
             now = _flat(store)
             if len(now) == len(contents) and all(map(operator.is_, now, contents)):  # Some are read-only.
                 continue

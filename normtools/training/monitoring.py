@@ -1,10 +1,9 @@
 """An observer without an executor: hooks that note how each call in the user's own loop moves the statistics."""
 
 import math
-import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,10 +20,14 @@ from normtools.training.symptoms import describe
 from normtools.training.traces import Call, Trace
 
 _UNSEEN = (
-    "it trains, but the monitor cannot see it, as inside compiled code; "
-    "give the monitor the model that torch.compile(model) returns"
+    "it counts updates that the monitor cannot see, as in compiled code or after loading a checkpoint; "
+    "start the monitor after loading, on the model that torch.compile(model) returns"
 )
-_NO_MOMENTUM = "its batches cannot be recovered from its running statistics, so only non-finite ones are noticed"
+_NO_MOMENTUM = (
+    "only non-finite batches are noticed, since others cannot be recovered from a hand-written layer, or from "
+    "half-precision buffers that round its updates away; keep those in float32"
+)
+_MOST_ROUNDING = 0.1  # Of an update.
 _TRACKER = ModuleTracker()  # Never entered. It is the public way to ask whether a backward pass is running.
 
 
@@ -100,7 +103,7 @@ class Monitor:
         )
 
     def _find_unseen(self) -> list["_Layer"]:
-        return [layer for layer in self._layers if not layer.trace.calls and layer.has_counted()]
+        return [layer for layer in self._layers if layer.has_unseen_updates()]
 
     def _attach(self, model: nn.Module) -> None:
         # Compiled code ignores hooks or bakes them in, so its layers are watched from outside, all at once.
@@ -126,9 +129,11 @@ class Monitor:
 
         self._hook(module, before)
         # Gradient checkpointing ends a repeated forward with an exception, which may come after the update.
+        self._hooks.enter_context(_hidden_from_copies(module._forward_hooks))
         self._hooks.enter_context(module.register_forward_hook(_Hook(module, after), always_call=True))
 
     def _hook(self, module: nn.Module, action: Callable[[tuple[Any, ...]], None]) -> None:
+        self._hooks.enter_context(_hidden_from_copies(module._forward_pre_hooks))
         self._hooks.enter_context(module.register_forward_pre_hook(_Hook(module, action)))
 
     def _count(self, args: tuple[Any, ...]) -> None:
@@ -137,7 +142,7 @@ class Monitor:
 
 
 class _Hook:
-    """Acts for one module only, and not in its replicas, its copies or compiled code."""
+    """Acts for one module only, and not in its replicas or compiled code."""
 
     def __init__(self, module: nn.Module, action: Callable[[tuple[Any, ...]], None]) -> None:
         self._module, self._action = module, action
@@ -146,9 +151,20 @@ class _Hook:
         if not torch.compiler.is_compiling() and module is self._module:
             self._action(args)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy or a pickle of the model gets a function of the standard library that does nothing.
-        return partial, (sys.audit, "normtools.monitor")
+
+@contextmanager
+def _hidden_from_copies(hooks: Any) -> Iterator[None]:
+    """Models are copied and pickled in training. Both ask a dict of hooks how, and this one leaves ours out."""
+
+    def reduce(protocol: int) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter([item for item in hooks.items() if not isinstance(item[1], _Hook)])
+
+    vars(hooks)["__reduce_ex__"] = reduce
+    try:
+        yield
+    finally:
+        if not any(isinstance(hook, _Hook) for hook in hooks.values()):
+            vars(hooks).pop("__reduce_ex__", None)
 
 
 class _Layer:
@@ -161,6 +177,7 @@ class _Layer:
         self._plain = norm.is_plain_batch_norm
         counter = own_tensor(norm.module, COUNTER)
         self._first_count = None if counter is None else counter.clone()
+        self._seen: int | Tensor = 0
         self._pending: tuple[Tensor, Tensor | None, int | None] | None = None
 
     @property
@@ -169,9 +186,13 @@ class _Layer:
         tracks = getattr(module, "track_running_stats", True) and self.norm.entry.kind == "batch"
         return bool(module.training and tracks)
 
-    def has_counted(self) -> bool:
+    def has_unseen_updates(self) -> bool:
         counter = own_tensor(self._module, COUNTER)
-        return counter is not None and self._first_count is not None and int(counter) != int(self._first_count)
+        return (
+            counter is not None
+            and self._first_count is not None
+            and int(counter - self._seen) > self._first_count.item()
+        )
 
     def begin(self, args: tuple[Any, ...] | None) -> None:
         """`args` is None for a call of compiled code around the layer."""
@@ -190,12 +211,13 @@ class _Layer:
         if self._pending is None:
             return False
         (before, count, values), self._pending = self._pending, None
-        after, rate = self._statistics(), self._rate(count)
+        after, rate = self._statistics(), self._rate(count, before.dtype)
+        self._seen = self._seen + (1 if count is None else getattr(self._module, COUNTER) - count)
         if guard:
             self._undo_if_broken(before, after, count)
         if _TRACKER.is_bw or values == 0:  # Gradient checkpointing shows the same batch again.
             return False
-        frozen = _is_frozen(self._module)
+        frozen = _is_frozen(self._module) and getattr(self._module, "momentum", None) != 0
         self.trace.add(Call(self.trace.calls if step is None else step, before, after, rate, values, frozen))
         return True
 
@@ -208,11 +230,14 @@ class _Layer:
             return torch.distributed.get_world_size(self._module.process_group)
         return 1
 
-    def _rate(self, count: Tensor | None) -> float | Tensor:
+    def _rate(self, count: Tensor | None, dtype: torch.dtype) -> float | Tensor:
         """The share of the running statistics that the call replaced. 0 where that cannot be known."""
         if not self.recoverable:
             return 0.0
-        momentum, counter = self._module.momentum, getattr(self._module, COUNTER, None)
+        momentum, counter = self._module.momentum, getattr(self._module, COUNTER, None) if count is not None else None
+        if dtype.itemsize < 4 and torch.finfo(dtype).eps > _MOST_ROUNDING * (momentum or 0):
+            self.recoverable = False
+            return 0.0
         if count is None or counter is None:
             return float(momentum or 0)
         updates = (counter - count).float()

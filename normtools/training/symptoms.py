@@ -61,7 +61,7 @@ def _problems(norm: Norm, trace: Trace, now: LayerCourse) -> Iterator[tuple[str,
             "differs from training. Raise its momentum, or recalibrate before evaluating."
         )
         yield "lagging-statistics", since, text
-    if _is_noisy(now) and (trace.calls >= WINDOW // 2 or _too_few(now)):
+    if _too_few(now) or (_is_noisy(now) and trace.calls >= WINDOW // 2 and trace.noise() > _MOST_VARIATION):
         since = _since(trace, now.history, _is_noisy)
         facts = [f"give it {count(now.values_per_channel, 'value')} per channel"] if now.values_per_channel else []
         facts += [f"vary by {now.variation:.2g} deviations"] if now.variation else []
@@ -70,7 +70,8 @@ def _problems(norm: Norm, trace: Trace, now: LayerCourse) -> Iterator[tuple[str,
             "Use larger or better shuffled batches, nt.freeze or nt.swap."
         )
         yield "few-values", since, text
-    if start := trace.frozen_since:
+    # Networks that train in turns are frozen for a few calls at a time.
+    if (start := trace.frozen_since) and trace.frozen_calls >= min(trace.calls, WINDOW):
         ends = (each.float().flatten(1)[None] for each in (start.before, trace.recent[-1].after))
         if (moved := float(trace.distance(*ends).sqrt())) > 0:
             text = (

@@ -17,6 +17,7 @@ MOST_WAITING = 64
 MOST_POINTS = 256
 _LEAST_FOR_LAG = 8
 _KEPT_STEPS = 8
+_MOST_KINDS = 6
 _NEVER = 2**62
 
 
@@ -46,14 +47,15 @@ class Trace:
     Attributes:
         sums: Shaped (MOST_POINTS, 2, 3). For distance, variation and lag: the sum of squares, and the count.
         broken: How many calls made finite statistics NaN or infinite. `broken_steps` has the first few.
-        frozen_since: The first call that was made with frozen parameters.
+        frozen_since: The first of the latest calls that were all made with frozen parameters, and `frozen_calls`
+            how many those are.
     """
 
     def __init__(self, eps: float | None) -> None:
         self._eps = eps or DEFAULT_EPS
         self.recent: deque[Call] = deque(maxlen=WINDOW + MOST_WAITING)
         self.spans: list[Span] = []
-        self.calls = self._summed = 0
+        self.calls = self.frozen_calls = self._summed = 0
         self._width = 1
         self.step = -1
         self.sums = torch.zeros(MOST_POINTS, 2, 3, dtype=torch.float32, device="cpu")
@@ -70,6 +72,7 @@ class Trace:
         self.recent.append(call)
         self.calls, self.step = self.calls + 1, call.step
         self.frozen_since = (self.frozen_since or call) if call.frozen else None
+        self.frozen_calls = self.frozen_calls + 1 if call.frozen else 0
         if self.calls - self._summed == MOST_WAITING:
             self.flush()
 
@@ -95,7 +98,25 @@ class Trace:
 
     def measure(self, latest: int) -> tuple[Tensor, Tensor]:
         """For the latest calls: their squared distance, variation and lag, or NaN; and whether each broke the layer."""
-        calls = list(self.recent)[-(latest + WINDOW) :]
+        before, after, batches = self._recovered(latest + WINDOW)
+        # Each batch's noise is in the distance between two twice.
+        variation = self.distance(batches[:-1], batches[1:]) / 2
+        variation = torch.cat((before.new_full((1,), torch.nan), variation))
+        squares = torch.stack((self.distance(before, batches), variation, self._lag(before, batches)), 1)
+        return squares[-latest:], (_finite(before) & ~_finite(after))[-latest:]
+
+    def noise(self) -> float:
+        """The variation among like batches. A layer may get several kinds in turn, such as real and generated.
+
+        The median passes over an epoch's short last batch.
+        """
+        batches = self._recovered(WINDOW + 1)[2]
+        gaps = [self.distance(batches[:-n], batches[n:]) for n in range(1, min(_MOST_KINDS, len(batches) // 2) + 1)]
+        return min((float(each.nan_to_num(0, 0).median() / 2) ** 0.5 for each in gaps), default=0.0)
+
+    def _recovered(self, latest: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The running statistics before and after each call, and those of its batch."""
+        calls = list(self.recent)[-latest:]
         before = torch.stack([call.before for call in calls]).float().flatten(2)
         after = torch.stack([call.after for call in calls]).float().flatten(2)
         rates = [call.rate for call in calls]
@@ -104,11 +125,7 @@ class Trace:
         else:
             each = [rate if isinstance(rate, Tensor) else before.new_full((), rate) for rate in rates]
             batches = before + (after - before) / torch.stack(each).view(-1, 1, 1)
-        # Each batch's noise is in the distance between two twice.
-        variation = self.distance(batches[:-1], batches[1:]) / 2
-        variation = torch.cat((before.new_full((1,), torch.nan), variation))
-        squares = torch.stack((self.distance(before, batches), variation, self._lag(before, batches)), 1)
-        return squares[-latest:], (_finite(before) & ~_finite(after))[-latest:]
+        return before, after, batches
 
     def _lag(self, before: Tensor, batches: Tensor) -> Tensor:
         """Over a window of batches their noise cancels, and what remains is the lag."""
