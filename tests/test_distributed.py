@@ -183,9 +183,9 @@ def transformers_trainer(rank):
     from normtools.integrations.transformers import MonitorCallback, RecalibrateCallback
 
     as_under_torchrun(rank)
-    model, x, callback = on.resnet(), pictures(48, 32), RecalibrateCallback(when="validation")
+    model, x, callback = on.resnet(), pictures(50, 32), RecalibrateCallback(when="validation")
     on.train(model, on.rows(x), [callback, monitor := MonitorCallback()], save_strategy="steps", save_steps=2)
-    assert (callback.report.ranks, callback.report.samples, monitor.report.steps) == (2, 48, 5)
+    assert (callback.report.ranks, callback.report.samples, monitor.report.steps) == (2, 50, 5)
     for each in (model, type(model).from_pretrained("checkpoint-2")):
         on.assert_right(each, x)
 

@@ -383,3 +383,57 @@ def test_an_average_that_the_module_holds():
     fit(model, [RecalibrateCallback()], loader(x))
     for net in (model.net, model.ema.module):
         assert_right(net, x)
+
+
+def test_the_modules_own_validation_hooks_see_the_new_statistics():
+    class Bank(Classifier):
+        def on_validation_start(self):
+            banks.append(copy.deepcopy(self.net))
+
+    x, banks = pictures(), []
+    fit(Bank(), [RecalibrateCallback(when="validation")], loader(x), loader(x[:8]), num_sanity_val_steps=0)
+    assert len(banks) == 2
+    for net in banks:
+        assert_right(net, x)
+
+
+def test_a_step_that_updates_a_teacher_and_a_hook_that_counts():
+    class Distilling(StepsOnly):
+        def on_after_batch_transfer(self, batch, index):
+            self.batches += 1
+            return batch
+
+        def training_step(self, batch, batch_idx):
+            self.teacher[0].weight.data.lerp_(self.net[0].weight.data, 0.1)
+            return super().training_step(batch, batch_idx) + self.teacher(batch[0]).mean().detach()
+
+    model, x, callback = Distilling(), pictures(), RecalibrateCallback()
+    model.teacher, model.batches = cnn(), 0
+    fit(model, [callback], loader(x))
+    assert_right(model.net, x)
+    assert model.batches == 10 and [each.name for each in callback.report.skipped][:1] == ["teacher.1"]
+
+
+def test_a_step_that_writes_to_the_logger_itself():
+    def prepare(batch):
+        model.logger.log_metrics({"size": len(batch[0])}, model.steps + 100 * (not model.training))
+        return batch[0] * 50
+
+    model, logger = StepsOnly(prepare), TensorBoardLogger(".")
+    fit(model, [RecalibrateCallback()], loader(pictures()), logger=logger)
+    assert list(logged(logger.log_dir)["size"]) == list(range(10))
+
+
+def test_a_step_that_relies_on_its_hooks_and_the_trainer():
+    class Scheduled(StepsOnly):
+        def on_train_epoch_start(self):
+            self.rates = [0.9] * 10
+
+        def training_step(self, batch, batch_idx):
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= self.rates[self.global_step]
+            return super().training_step([batch[0] * 50], batch_idx)
+
+    model, x = Scheduled(), pictures()
+    trainer = fit(model, [RecalibrateCallback()], loader(x / 50))
+    assert_right(model.net, x)
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.01 * 0.9**10)

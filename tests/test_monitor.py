@@ -243,3 +243,11 @@ def test_a_recalibration_is_no_movement_of_a_frozen_layer():
 def test_buffers_that_round_updates_away_give_no_false_curves():
     report = watch(nn.BatchNorm1d(4, momentum=0.01).bfloat16(), (torch.randn(200, 256, 4) + 4).bfloat16())
     assert report.layers[0].lag is None and not report.findings and "float32" in report.skipped[0].reason
+
+
+def test_a_finding_ends_with_its_remedy():
+    with nt.monitor(model := cnn()) as monitor:
+        train(model, pictures(40).split(4))
+        assert ("few-values", "9") in found(monitor.report())
+        nt.freeze(model, layers="9")
+    assert ("few-values", "9") not in found(monitor.report()) and "replaced" in monitor.report().skipped[0].reason

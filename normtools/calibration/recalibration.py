@@ -134,7 +134,7 @@ def recalibrate(
     if outcome == "worse":
         remedy = '--keep auto (keep="auto")' if "keep" in report.suggestion else "--validate (validate=)"
         warn(f"recalibrating made the model worse. {evidence.reason} On the original, try {remedy}.")
-    counts = {norm: (size, None) for norm, size in best.sizes.items()}
+    counts = {norm: (size, None) for norm, size in best.sizes.items() if best.keep == 0 and method != "ema"}
     commit(model, new, fresh=method != "ema" and best.keep == 0, steps=best.steps, counts=counts)
     return report
 

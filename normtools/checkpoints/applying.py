@@ -175,10 +175,13 @@ def _pooled(sets: Sequence[RunningStatistics], layers: Sequence[Norm], notes: li
             total = merge([Moments(share, *each) for share, each in zip(shares, pairs, strict=True)])
             pair = total.mean, total.var
         new[norm] = [tensor.view(norm.statistics[0].shape) for tensor in pair]
-    notes.append(
-        f"Pooled {len(sets)} sets. Only the first layer is exact, since each set's later layers were measured behind "
-        "its own earlier statistics."
-    )
+    if by_batches or equally:
+        notes.append(f"Pooled {len(sets)} sets. The result is approximate, since not all say how many values they saw.")
+    else:
+        notes.append(
+            f"Pooled {len(sets)} sets. Only the first layer is exact, since each set's later layers were measured "
+            "behind its own earlier statistics."
+        )
     if by_batches:
         notes.append(f"Weighted by their batch counters: {some(by_batches)}.")
     if equally:

@@ -74,6 +74,8 @@ def unshared(loader: Iterable[Any]) -> Iterable[Any]:
     parts = {name: vars(loader).get(name) for name in ("sampler", "batch_sampler", "generator")}
     with suppress(TypeError, RuntimeError):  # One that cannot be copied has to be shared.
         own |= copy.deepcopy(parts, {id(loader.dataset): loader.dataset})
+        if getattr(own["batch_sampler"], "even_batches", False):  # accelerate would pad the ranks with repeats.
+            vars(own["batch_sampler"])["even_batches"] = False
     twin = _twin(loader, own)
     # Some loaders keep one endless iterator, to spare starting their workers in each epoch.
     kept = [name for name, value in vars(twin).items() if isinstance(value, Iterator)]

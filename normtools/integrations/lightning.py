@@ -22,7 +22,6 @@ from normtools.integrations.lightning_steps import (
     choose_call,
     prepares_by_itself,
 )
-from normtools.layers.process import same_random_state
 from normtools.layers.state import sandbox
 from normtools.layers.walk import Patterns
 from normtools.reports.calibration import CalibrationReport
@@ -51,7 +50,7 @@ class RecalibrateCallback(Callback):
         self._data, self._when = data, when
         self._transfer: Transfer | None = None
         self._call: Call | None = None
-        self._fitting = self._due = self._ended = False
+        self._fitting = self._tried = self._due = self._ended = False
         self.report: CalibrationReport | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,25 +69,37 @@ class RecalibrateCallback(Callback):
             None,
         )
         self._recalibrator.begin(pl_module)
+        self._fitting, self._tried = True, False
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        if self._tried:  # Not before, since the module's own hooks may still be setting it up.
+            return
+        self._tried, self._transfer = True, batch_transfer(trainer, pl_module, True)
         if not isinstance(self._data, Iterator) and not is_lazy(pl_module):
             with trainer.precision_plugin.forward_context():
                 data, options = self._plan(trainer, pl_module)
                 self._recalibrator.try_out(pl_module, data, **options)
         if self._call and self._call.note == UNCHECKED and trainer.is_global_zero:
             warn(UNCHECKED)
-        self._fitting = True
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         self._recalibrator.note_modes()
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    # A module may use the statistics in any of its validation hooks, and averaged weights may be swapped in at any.
+    # So each is followed up, and recalibrates if the weights have changed.
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._due = self._when == "validation" and self._fitting and not trainer.sanity_checking
+        others = (type(each) for each in trainer.callbacks if each is not self)  # type: ignore[attr-defined]
+        if self._due and not any(cls.__name__ == "WeightAveraging" for each in others for cls in each.__mro__):
+            self._update(trainer, pl_module)
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._due:
+            self._update(trainer, pl_module)
 
     def on_validation_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        # Only now has everything that swaps in averaged weights done so, the module's own hooks too.
-        if self._due:
-            self._due = False
-            self._update(trainer, pl_module)
+        self.on_validation_epoch_start(trainer, pl_module)
+        self._due = False
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._update(trainer, pl_module)
@@ -138,7 +149,7 @@ class RecalibrateCallback(Callback):
             options["device"] = trainer.strategy.root_device
         data = TrainingBatches(trainer) if self._data is None else self._data
         if self._call is None:
-            with same_random_state():
+            with sandbox(module):  # Hooks and steps may count, or draw random numbers.
                 if isinstance(data, Iterator):  # Looking at a batch must not use it up.
                     first = next(data, None)
                     data = data if first is None else itertools.chain([first], data)

@@ -11,6 +11,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from normtools.data.batches import Forward, ModelRunner
 from normtools.engine.moments import Moments, measure, merge
 from normtools.engine.self_check import gap
 from normtools.errors import ArgumentError, ModelError, brief
-from normtools.integrations.common import unshared
+from normtools.integrations.common import unshared, weights_digest
 from normtools.layers.catalog import running_statistics
 from normtools.layers.state import isolated, sandbox
 from normtools.layers.trees import map_tensors, tensors
@@ -126,19 +127,25 @@ def choose_call(module: LightningModule, batch: Any, is_training_batch: bool) ->
         for call, first in complete if not all(_alike(draw, start.received) for draw in draws) else ():
             if any(_alike(first, draw, _AUGMENTED) for draw in draws):
                 return call._replace(note=_AUGMENTING)
+        weights = weights_digest(module.state_dict())
         whole = _watch(module, norms, step) if start.received else start
+        steady = weights == weights_digest(module.state_dict())  # Not so if it updates a momentum teacher.
     for call, received in working if whole.received else ():
         if _alike(received, whole.received if whole.error is None else whole.received[: len(received)]):
             return call
-    if whole.received and whole.error is None:
+    if whole.received and whole.error is None and steady:
         return Call(training_step, True, _BY_STEP)
+    for call, received in working if whole.received else ():
+        if _alike(received[:1], whole.received[:1]):  # The report names the norms that it does not reach.
+            return call
     # A part of the module will only do if it is all that has norms.
     usable = [call for call in calls if call.forward is None or len(calls) == 1]
     if usable and not whole.received:
         return usable[0]._replace(note=UNCHECKED if is_training_batch else None)
     cause = f" ({brief(whole.error)})" if whole.error else ""
     raise ModelError(
-        f"no plain call of the module does what its training_step does, and that fails in eval without gradients{cause}; "
+        f"no plain call of the module does what its training_step does, and that step fails in eval mode{cause} "
+        "or changes weights; "
         "give the callback forward=lambda module, batch: ..."
     )
 
@@ -198,6 +205,22 @@ def _disarm(module: Any) -> None:
         vars(module)[name] = MagicMock(
             return_value=[MagicMock() for _ in real] if isinstance(real, list) else MagicMock()
         )
+    vars(module)["_trainer"] = _IdleTrainer(module.trainer)  # The public setter would reach child modules too.
+
+
+class _IdleTrainer:
+    """The trainer as at its latest step, which a schedule still covers, but with nothing that a step could drive."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._real = trainer
+        self.global_step = max(trainer.global_step - 1, 0)
+        self.current_epoch = trainer.current_epoch - (trainer.current_epoch == trainer.max_epochs)
+        self.loggers = [DummyLogger() for _ in trainer.loggers]
+        self.logger = next(iter(self.loggers), None)
+        self.optimizers = [MagicMock() for _ in trainer.optimizers]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
 
 
 class _Run(NamedTuple):

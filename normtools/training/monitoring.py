@@ -17,7 +17,7 @@ from normtools.layers.walk import Norm, Patterns, batch_norms, nothing_to_do, un
 from normtools.reports.base import Skipped, label
 from normtools.reports.monitoring import MonitorReport
 from normtools.training.symptoms import describe
-from normtools.training.traces import Call, Trace
+from normtools.training.traces import WINDOW, Call, Trace
 
 _UNSEEN = (
     "it counts updates that the monitor cannot see, as in compiled code or after loading a checkpoint; "
@@ -27,6 +27,7 @@ _NO_MOMENTUM = (
     "only non-finite batches are noticed, since others cannot be recovered from a hand-written layer, or from "
     "half-precision buffers that round its updates away; keep those in float32"
 )
+_REPLACED = "it was replaced, and the monitor cannot see its successor; start a new one"
 _MOST_ROUNDING = 0.1  # Of an update.
 _TRACKER = ModuleTracker()  # Never entered. It is the public way to ask whether a backward pass is running.
 
@@ -59,7 +60,7 @@ class Monitor:
         self._skipped += [Skipped(norm.name, "it tracks no statistics") for norm in found if norm not in norms]
         if not norms:
             raise nothing_to_do("monitor", self._skipped)
-        self._guard, self._hooks = guard, ExitStack()
+        self._model, self._guard, self._hooks = model, guard, ExitStack()
         self._layers = [_Layer(norm) for norm in norms]
         self._order: list[_Layer] = []  # Of their first calls.
         self._step: int | None = None
@@ -88,19 +89,29 @@ class Monitor:
 
     def report(self) -> MonitorReport:
         """What has been seen so far. On a GPU, this waits for the device."""
-        described = [describe(layer.norm, layer.trace) for layer in self._order]
+        steps = max([-1 if self._step is None else self._step, *(each.trace.step for each in self._order)]) + 1
+        present = set(self._model.modules())
+        gone = [layer for layer in self._layers if layer.norm.module not in present]
+        described = [
+            describe(layer.norm, layer.trace, layer not in gone and not self._has_stopped(layer))
+            for layer in self._order
+        ]
         unseen = self._find_unseen() if self._unseen is None else self._unseen
         skipped = [*self._skipped, *(Skipped(layer.norm.name, _UNSEEN) for layer in unseen)]
         skipped += [Skipped(layer.norm.name, _NO_MOMENTUM) for layer in self._order if not layer.recoverable]
-        idle = [layer for layer in self._layers if layer not in self._order and layer not in unseen]
+        skipped += [Skipped(layer.norm.name, _REPLACED) for layer in gone]
+        idle = [layer for layer in self._layers if layer not in (*self._order, *unseen, *gone)]
         skipped += [Skipped(layer.norm.name, "it was not called in train mode, or does not update") for layer in idle]
         return MonitorReport(
-            steps=max([-1 if self._step is None else self._step, *(each.trace.step for each in self._order)]) + 1,
+            steps=steps,
             guard=self._guard,
             layers=tuple(course for course, _ in described),
             findings=tuple(sorted((f for _, found in described for f in found), key=lambda f: f.step or 0)),
             skipped=tuple(skipped),
         )
+
+    def _has_stopped(self, layer: "_Layer") -> bool:
+        return self._step is not None and self._step - layer.trace.step > WINDOW
 
     def _find_unseen(self) -> list["_Layer"]:
         return [layer for layer in self._layers if layer.has_unseen_updates()]

@@ -18,7 +18,8 @@ _MOST_VARIATION = math.sqrt(1.5 / _FEW_VALUES)
 _MOST_LAG = 0.25
 
 
-def describe(norm: Norm, trace: Trace) -> tuple[LayerCourse, list[Finding]]:
+def describe(norm: Norm, trace: Trace, active: bool) -> tuple[LayerCourse, list[Finding]]:
+    """For a layer that no longer trains, only its non-finite batches are findings."""
     trace.flush()
     sums = trace.sums[: len(trace.spans)]
     rows = (sums[:, 0] / sums[:, 1]).sqrt().tolist()
@@ -32,14 +33,15 @@ def describe(norm: Norm, trace: Trace) -> tuple[LayerCourse, list[Finding]]:
     values = max((call.values for call in latest if call.values is not None), default=None)
     steps = tuple(trace.broken_steps())
     course = LayerCourse(norm.name, trace.calls, distance, variation, lag, values, int(trace.broken), steps, history)
-    return course, [finding(code, norm.name, text, step) for code, step, text in _problems(norm, trace, course)]
+    problems = [*_faults(norm, trace, course), *(_weaknesses(trace, course) if active else ())]
+    return course, [finding(code, norm.name, text, step) for code, step, text in problems]
 
 
 def _number(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _problems(norm: Norm, trace: Trace, now: LayerCourse) -> Iterator[tuple[str, int, str]]:
+def _faults(norm: Norm, trace: Trace, now: LayerCourse) -> Iterator[tuple[str, int, str]]:
     sound = all(bool(tensor.isfinite().all()) for tensor in norm.statistics)
     if now.non_finite_steps:
         first = now.non_finite_steps[0]
@@ -54,6 +56,9 @@ def _problems(norm: Norm, trace: Trace, now: LayerCourse) -> Iterator[tuple[str,
         yield "non-finite-batch", first, f"{which} had NaN or infinite statistics. {remedy}"
     elif not sound:
         yield "non-finite-statistics", trace.step, "Its statistics are NaN or infinite. Recalibrate."
+
+
+def _weaknesses(trace: Trace, now: LayerCourse) -> Iterator[tuple[str, int, str]]:
     if _lags(now):
         since = _since(trace, now.history, _lags)
         text = (
@@ -76,7 +81,7 @@ def _problems(norm: Norm, trace: Trace, now: LayerCourse) -> Iterator[tuple[str,
         if (moved := float(trace.distance(*ends).sqrt())) > 0:
             text = (
                 f"Its parameters are frozen, but since step {start.step} its statistics have moved by {moved:.2g} "
-                "deviations. nt.freeze(model) stops that."
+                "deviations. Unless you mean that, as for a momentum teacher, nt.freeze(model) stops it."
             )
             yield "statistics-still-move", start.step, text
 
