@@ -20,7 +20,8 @@ from normtools.errors import (
 if TYPE_CHECKING:
     from normtools.calibration.recalibration import recalibrate
     from normtools.checkpoints.applying import RunningStatistics, apply, statistics
-    from normtools.checkpoints.examining import diff, inspect
+    from normtools.checkpoints.diffing import diff
+    from normtools.checkpoints.examining import inspect
     from normtools.checkpoints.loading import load
     from normtools.checkpoints.saving import save
     from normtools.data.array_set import arrays
@@ -40,7 +41,8 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "calibration.recalibration": ("recalibrate",),
-    "checkpoints.examining": ("diff", "inspect"),
+    "checkpoints.diffing": ("diff",),
+    "checkpoints.examining": ("inspect",),
     "checkpoints.loading": ("load",),
     "checkpoints.saving": ("save",),
     "checkpoints.applying": ("RunningStatistics", "apply", "statistics"),

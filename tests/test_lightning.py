@@ -14,7 +14,7 @@ from timm.data.loader import MultiEpochsDataLoader
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import normtools as nt
-from normtools.integrations import common
+from normtools.integrations import recalibrator
 from normtools.integrations.lightning import MonitorCallback, RecalibrateCallback
 from oracle import error
 from support import assert_exact, cnn, logged, pictures
@@ -193,7 +193,7 @@ def test_an_endless_stream(monkeypatch):
         def __iter__(self):
             return ((image, 0) for image in itertools.cycle(x))
 
-    monkeypatch.setattr(common, "STREAM_SAMPLES", 80)
+    monkeypatch.setattr(recalibrator, "STREAM_SAMPLES", 80)
     model, x, callback = Classifier(), pictures(), RecalibrateCallback()
     fit(model, [callback], DataLoader(Stream(), 8), max_steps=3)
     assert_right(model.net, x, x)

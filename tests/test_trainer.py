@@ -13,7 +13,7 @@ import transformers
 from torch.utils.data import IterableDataset
 
 import normtools as nt
-from normtools.integrations import common
+from normtools.integrations import recalibrator
 from normtools.integrations.transformers import MonitorCallback, RecalibrateCallback
 from oracle import error
 from support import logged, outputs, pictures, randomised
@@ -94,7 +94,7 @@ def test_an_endless_stream_in_mixed_precision(monkeypatch):
         def __iter__(self):
             return itertools.cycle(rows(x))
 
-    monkeypatch.setattr(common, "STREAM_SAMPLES", 40)
+    monkeypatch.setattr(recalibrator, "STREAM_SAMPLES", 40)
     x, model, callback = pictures(40, 32), resnet(), RecalibrateCallback()
     train(model, Stream(), [callback], bf16=True)
     assert callback.report.samples == 40 and "self-check" not in str(callback.report)

@@ -5,38 +5,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from normtools.checkpoints.architectures import build, from_published, named, sized_for, timm_pretrained
-from normtools.checkpoints.describing import transformers_architecture
-from normtools.checkpoints.published import under_own_keys
-from normtools.checkpoints.replaying import replay
-from normtools.checkpoints.unpickled import TRUST, unpickled_module, warn_of_other_layers
+from normtools.checkpoints.filling import Incoming, fill, require_complete
+from normtools.checkpoints.unpickled import TRUST, unpickled_module
 from normtools.checkpoints.weights import (
-    EXTRA_STATE,
-    IF_EDITED,
-    State,
-    fit_keys,
-    match_keys,
-    plain_keys,
-    plain_state,
     read_state,
-    remedy_for,
 )
-from normtools.errors import ArgumentError, CheckpointError, brief, some, warn
+from normtools.errors import ArgumentError, CheckpointError, warn
 from normtools.formats.checkpoint import open_checkpoint, open_edits
 from normtools.formats.config import Description
-from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Architecture, Manifest
-from normtools.formats.state_dicts import Weights
-from normtools.layers.history import set_description, set_measured_values
-from normtools.layers.state import transaction
-from normtools.layers.walk import is_transformers, network_inside, norms, require_eager, require_network, unwrap, walk
+from normtools.layers.history import set_description
+from normtools.layers.walk import network_inside, require_eager, require_network
 
 Factory = Callable[[], nn.Module]
-_CHECK = "check --arch, --factory or model="
 
 
 class Loaded(NamedTuple):
@@ -45,13 +30,6 @@ class Loaded(NamedTuple):
     model: nn.Module
     missing_statistics: list[str]
     weights: str | None = None
-
-
-class _Contents(NamedTuple):
-    state: State
-    manifest: Manifest | None
-    description: Description
-    weights: Weights | None = None
 
 
 def load(
@@ -109,7 +87,7 @@ def open_model(
         pretrained = timm_pretrained(os.fspath(source)).eval()
         if not given and edits is None:
             return Loaded(pretrained, [])
-        contents = _Contents(pretrained.state_dict(), None, Description())
+        contents = Incoming(pretrained.state_dict(), None, Description())
     else:
         checkpoint = open_checkpoint(path)
         if checkpoint.manifest and checkpoint.manifest.content == "statistics":
@@ -127,15 +105,15 @@ def open_model(
         # A config.json that happens to lie beside the file says nothing about a model that the caller builds.
         described = checkpoint.manifest or (model is None and factory is None)
         description = checkpoint.describe() if described else Description()
-        contents = _Contents(read_state(checkpoint, chosen), own, description, chosen)
+        contents = Incoming(read_state(checkpoint, chosen), own, description, chosen)
     if repeated and not (contents.manifest and contents.manifest.edits):
         contents = _with_edits(contents, repeated)
 
     if model is not None:
-        missing = _fill(_network(model), contents, source, built=False, lenient=lenient)
+        missing = fill(_network(model), contents, source, built=False, lenient=lenient)
     elif factory is not None:
         model = _from_factory(factory)
-        missing = _fill(model, contents, source, built=True, lenient=lenient)
+        missing = fill(model, contents, source, built=True, lenient=lenient)
         model.eval()
     else:
         architecture, description = _settle_architecture(contents, arch, source)
@@ -153,7 +131,7 @@ def _steps(manifest: Manifest) -> list[tuple[object, ...]]:
     return [(edit.op, edit.to, edit.groups) for edit in manifest.edits]
 
 
-def _with_edits(contents: _Contents, manifest: Manifest) -> _Contents:
+def _with_edits(contents: Incoming, manifest: Manifest) -> Incoming:
     """The edited file also says what the network is, unless the checkpoint does."""
     architecture, preprocessing, labels = contents.description
     description = Description(
@@ -162,7 +140,7 @@ def _with_edits(contents: _Contents, manifest: Manifest) -> _Contents:
     return contents._replace(manifest=replace(manifest, values={}), description=description)
 
 
-def _settle_architecture(contents: _Contents, arch: str | None, source: Source) -> tuple[Architecture, Description]:
+def _settle_architecture(contents: Incoming, arch: str | None, source: Source) -> tuple[Architecture, Description]:
     description = contents.description
     known = description.architecture
     if arch is not None and (known is None or arch != _short_name(known)):
@@ -195,14 +173,14 @@ def _short_name(architecture: Architecture) -> str:
 
 
 def _build(
-    architecture: Architecture, contents: _Contents, source: Source, lenient: bool
+    architecture: Architecture, contents: Incoming, source: Source, lenient: bool
 ) -> tuple[nn.Module, list[str]]:
     if architecture.library == "transformers" and contents.manifest is None:
         model, missing = from_published(architecture, contents.state, source)
-        _require_complete(missing, source, lenient)
+        require_complete(missing, source, lenient)
     else:
         model = build(contents.description, architecture)
-        missing = _fill(model, contents, source, built=True, lenient=lenient)
+        missing = fill(model, contents, source, built=True, lenient=lenient)
     return model.eval(), missing
 
 
@@ -218,94 +196,3 @@ def _network(model: nn.Module) -> nn.Module:
     require_eager(model)
     require_network(model)
     return model
-
-
-def _fill(model: nn.Module, contents: _Contents, source: Source, *, built: bool, lenient: bool) -> list[str]:
-    with transaction(model) as changes:
-        if contents.manifest:
-            replay(changes, model, contents.manifest, momentum=built)
-        state = _converted(model, contents, source)
-        _size_quantisers(model, state)
-        plain = plain_state(model)
-        keys, missing, unused = fit_keys(state, plain, source, _CHECK)
-        _require_complete(missing, source, lenient)
-        if unused:
-            warn(f"took the model's tensors from {source}, and left {some(unused)}")
-        if lost := [name for name in plain if name.endswith(EXTRA_STATE) and name not in keys]:
-            warn(f"{some(lost)} in {source} is no tensor and was not loaded; set it yourself if the model needs it")
-        if contents.weights and keys:
-            warn_of_other_layers(model, contents.weights, next(iter(keys.items())), source)
-        fitted = model.state_dict()  # It carries the versions that some layers' loading code asks for.
-        names = plain_keys(model, fitted)
-        fitted.clear()
-        fitted.update({key: state[keys[name]] for key, name in names.items() if name in keys})
-        own = {key: plain[names[key]] for key in fitted if not nn.parameter.is_lazy(plain[names[key]])}
-        if hollow := [key for key, tensor in own.items() if tensor.is_meta or fitted[key].is_meta]:
-            raise CheckpointError(f"{hollow[0]} is on the meta device, which holds no values; use a real device")
-        if built:
-            _take_dtypes(model, own, fitted)
-        else:
-            for tensor in own.values():
-                changes.remember(tensor)
-        try:
-            with torch.inference_mode(any(tensor.is_inference() for tensor in own.values())), torch.no_grad():
-                model.load_state_dict(fitted, strict=False)
-        except RuntimeError as error:
-            raise CheckpointError(f"{source} does not fit the model ({brief(error)}); {_CHECK}") from None
-        sizes = contents.manifest.values if contents.manifest else {}
-        for norm in norms(model):
-            set_measured_values(norm.module, sizes.get(norm.name))
-    return missing
-
-
-def _size_quantisers(model: nn.Module, state: State) -> None:
-    """A per-channel quantiser's buffers are empty until it has seen data."""
-    owners = {
-        path: m for path, m in walk(model) if type(m).__module__.startswith(("torch.ao.quantization", "torchao."))
-    }
-    for name, key in match_keys(state, list(plain_state(model))).items() if owners else ():
-        path, _, leaf = name.rpartition(".")
-        buffer = owners[path]._buffers.get(leaf) if path in owners else None
-        if buffer is not None and buffer.shape != state[key].shape:
-            owners[path]._buffers[leaf] = buffer.new_empty(state[key].shape)
-
-
-def _converted(model: nn.Module, contents: _Contents, source: Source) -> State:
-    """The file's tensors as a transformers model names them. Its library also splits and joins some."""
-    if not is_transformers(model):
-        return contents.state
-    own = plain_state(model)
-    unsaved = dict(unwrap(model).named_buffers()).keys() - own.keys()  # Older versions saved these too.
-    state = {key: tensor for key, tensor in under_own_keys(model, contents.state).items() if key not in unsaved}
-    lacking = any(key not in state and not key.endswith((*STATISTICS, COUNTER)) for key in own)
-    spare = any(key not in own and not key.endswith(COUNTER) for key in state)
-    if not (lacking and spare) or (contents.manifest and contents.manifest.changes_tensors):
-        return state
-    try:
-        converted, missing = from_published(transformers_architecture(unwrap(model)), contents.state, source)
-    except CheckpointError:
-        return state
-    return state if missing else plain_state(converted)
-
-
-def _require_complete(missing: list[str], source: Source, lenient: bool) -> None:
-    if others := [key for key in missing if not key.endswith(STATISTICS)]:
-        raise CheckpointError(
-            f"{source} does not fit the model: it lacks {some(others)}; {remedy_for(missing, _CHECK)}"
-        )
-    if missing and not lenient:
-        raise CheckpointError(
-            f"{source} lacks running statistics ({some(missing, 2)}); {IF_EDITED}. "
-            "If only parameters were saved, save state_dict(), or load it with strict=False and recalibrate"
-        )
-
-
-def _take_dtypes(model: nn.Module, own: dict[str, Tensor], fitted: State) -> None:
-    floats = {
-        key: fitted[key].dtype for key, t in own.items() if t.is_floating_point() and fitted[key].is_floating_point()
-    }
-    if len(dtypes := set(floats.values())) == 1 and (dtype := dtypes.pop()) != torch.float32:
-        model.to(dtype)  # Also reaches buffers that are not saved, such as blur filters.
-        return
-    for key, dtype in floats.items():
-        own[key].data = own[key].data.to(dtype)

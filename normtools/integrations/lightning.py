@@ -12,16 +12,11 @@ from torch import Tensor
 from normtools.data.samples import require_positive
 from normtools.errors import ArgumentError, brief, warn
 from normtools.formats.keys import STATISTICS
-from normtools.integrations.common import Batches, Recalibrator, Watcher, is_lazy, weights_digest
-from normtools.integrations.lightning_steps import (
-    UNCHECKED,
-    Call,
-    TrainingBatches,
-    Transfer,
-    batch_transfer,
-    choose_call,
-    prepares_by_itself,
-)
+from normtools.integrations.lightning_batches import TrainingBatches, Transfer, batch_transfer
+from normtools.integrations.lightning_steps import UNCHECKED, Call, choose_call, prepares_by_itself
+from normtools.integrations.loaders import Batches
+from normtools.integrations.recalibrator import Recalibrator, is_lazy, weights_digest
+from normtools.integrations.watcher import Watcher
 from normtools.layers.state import sandbox
 from normtools.layers.walk import Patterns
 from normtools.reports.calibration import CalibrationReport

@@ -12,7 +12,9 @@ from transformers import Trainer, TrainerCallback
 
 from normtools.data.samples import Samples
 from normtools.errors import warn
-from normtools.integrations.common import Batches, Recalibrator, Watcher, is_lazy
+from normtools.integrations.loaders import Batches
+from normtools.integrations.recalibrator import Recalibrator, is_lazy
+from normtools.integrations.watcher import Watcher
 from normtools.layers.adapters import keep_statistics_in_adapters
 from normtools.layers.process import same_random_state
 from normtools.layers.trees import map_tensors, tensors

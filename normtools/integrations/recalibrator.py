@@ -1,104 +1,37 @@
-"""What the callbacks of all trainers share."""
+"""What the recalibrating callbacks of all trainers share."""
 
-import copy
 import glob
 import hashlib
 import inspect
 import itertools
-import random
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 
 from normtools.calibration.recalibration import recalibrate
-from normtools.data.source import as_batches
 from normtools.engine.communicator import Communicator
 from normtools.engine.observers import NonFinite
-from normtools.errors import ArgumentError, DistributedError, NormToolsWarning, some, warn
+from normtools.errors import ArgumentError, DistributedError, NormToolsWarning, some
 from normtools.formats.keys import COUNTER, STATISTICS
+from normtools.integrations.loaders import Batches
 from normtools.layers.catalog import running_statistics
 from normtools.layers.process import same_random_state
 from normtools.layers.state import sandbox, transaction
 from normtools.layers.trees import map_tensors
-from normtools.layers.walk import Norm, Patterns, norms
+from normtools.layers.walk import Norm, norms
 from normtools.reports.base import label
 from normtools.reports.calibration import CalibrationReport
-from normtools.reports.monitoring import MonitorReport
-from normtools.training.monitoring import Monitor, monitor
 
 STREAM_SAMPLES = 4096
-_ENDLESS = 10**7  # A loader that claims more batches than this is as good as endless.
 _TRIAL_BATCHES = 2
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg)|Ema|EMA|[Aa]verage")
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-Original = TypeVar("Original")
-
-
-class Batches:
-    """A loader that can be read again and again without disturbing the trainer, which may be in the middle of it."""
-
-    def __init__(self, data: Any, prepare: Callable[[Any, int], Any] | None = None) -> None:
-        self._data, self._prepare = data, prepare
-        self.length = length_of(as_batches(data))
-
-    def __iter__(self) -> Iterator[Any]:
-        # Some samplers have a length and yet never end.
-        for number, batch in enumerate(itertools.islice(unshared(as_batches(self._data)), self.length)):
-            yield self._prepare(batch, number) if self._prepare else batch
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        length = len(loader)
-    except (TypeError, NotImplementedError, OverflowError):
-        return None
-    return length if length < _ENDLESS else None
-
-
-def unshared(loader: Iterable[Any]) -> Iterable[Any]:
-    """With workers, samplers and random generators of its own."""
-    loader = getattr(loader, "base_dataloader", loader)  # accelerate's wrapper tells the trainer when it ends.
-    if not isinstance(loader, DataLoader):  # It may wrap one, as a prefetcher does.
-        inner = {name: unshared(v) for name, v in getattr(loader, "__dict__", {}).items() if isinstance(v, DataLoader)}
-        return _twin(loader, inner) if inner else loader
-    own = {"persistent_workers": False, "_iterator": None, "dataset": _with_own_generators(loader.dataset)}
-    parts = {name: vars(loader).get(name) for name in ("sampler", "batch_sampler", "generator")}
-    with suppress(TypeError, RuntimeError):  # One that cannot be copied has to be shared.
-        own |= copy.deepcopy(parts, {id(loader.dataset): loader.dataset})
-        if getattr(own["batch_sampler"], "even_batches", False):  # accelerate would pad the ranks with repeats.
-            vars(own["batch_sampler"])["even_batches"] = False
-    twin = _twin(loader, own)
-    # Some loaders keep one endless iterator, to spare starting their workers in each epoch.
-    kept = [name for name, value in vars(twin).items() if isinstance(value, Iterator)]
-    vars(twin).update({name: DataLoader.__iter__(twin) for name in kept})
-    return twin
-
-
-def _twin(original: Original, changes: dict[str, Any]) -> Original:
-    """Not copy.copy, since a DataLoader refuses some assignments, and a wrapper may forward its lookups."""
-    twin = object.__new__(type(original))
-    vars(twin).update(vars(original) | changes)
-    return twin
-
-
-def _with_own_generators(dataset: Any) -> Any:
-    """If it draws from random generators that it holds, a copy that leaves those as they are."""
-    own = {}
-    for name, value in getattr(dataset, "__dict__", {}).items():
-        if isinstance(value, _GENERATORS):
-            own[name] = copy.deepcopy(value)
-        elif isinstance(value, Dataset) and (inner := _with_own_generators(value)) is not value:
-            own[name] = inner
-    return _twin(dataset, own) if own else dataset
 
 
 class Recalibrator:
@@ -224,54 +157,3 @@ def weights_digest(state: Mapping[str, Any]) -> str:
         if isinstance(value, Tensor) and value.layout == torch.strided and not key.endswith((*STATISTICS, COUNTER)):
             digest.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-class Watcher:
-    """A monitor for the length of one training run."""
-
-    def __init__(self, guard: bool, layers: Patterns, per_layer: bool) -> None:
-        self._guard, self._layers, self._per_layer = guard, layers, per_layer
-        self._monitor: Monitor | None = None
-        self._final: MonitorReport | None = None
-        self._told: set[str] = set()
-
-    @property
-    def report(self) -> MonitorReport | None:
-        return self._monitor.report() if self._monitor else self._final
-
-    def start(self, model: nn.Module) -> None:
-        self.stop()
-        self._monitor, self._told = monitor(model, guard=self._guard, layers=self._layers), set()
-
-    def set_step(self, step: int) -> None:
-        if self._monitor:
-            self._monitor.set_step(step)
-
-    def stop(self) -> None:
-        if self._monitor:
-            self._monitor.close(quietly=True)
-            self._final, self._monitor = self._monitor.report(), None
-
-    def scalars(self, tell: bool) -> dict[str, float]:
-        """The worst layer's measures. With `tell`, each kind of finding is also a warning, once."""
-        report = self.report
-        if report is None:
-            return {}
-        if tell:
-            self._tell(report)
-        found = {}
-        for name in ("distance", "variation", "lag", "values_per_channel", "non_finite_batches"):
-            known = {x.name: float(value) for x in report.layers if (value := getattr(x, name)) is not None}
-            if known:
-                found[f"batchnorm/{name}"] = (min if name == "values_per_channel" else max)(known.values())
-            if self._per_layer:
-                found |= {f"batchnorm_{name}/{layer}": value for layer, value in known.items()}
-        return found
-
-    def _tell(self, report: MonitorReport) -> None:
-        messages = [(f.code, f"{label(f.layer or '')}: {f.message}") for f in report.findings]
-        messages += [("unseen", f"{s.name}: {s.reason}") for s in report.skipped if "cannot see" in s.reason]
-        for code, message in messages:
-            if code not in self._told:
-                self._told.add(code)
-                warn(f"[{code}] {message}")

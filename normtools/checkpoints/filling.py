@@ -1,0 +1,133 @@
+"""Put a checkpoint's edits and tensors into a model: all of them, or none."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normtools.checkpoints.architectures import from_published
+from normtools.checkpoints.describing import transformers_architecture
+from normtools.checkpoints.published import under_own_keys
+from normtools.checkpoints.replaying import replay
+from normtools.checkpoints.unpickled import warn_of_other_layers
+from normtools.checkpoints.weights import (
+    EXTRA_STATE,
+    IF_EDITED,
+    State,
+    fit_keys,
+    match_keys,
+    plain_keys,
+    plain_state,
+    remedy_for,
+)
+from normtools.errors import CheckpointError, brief, some, warn
+from normtools.formats.config import Description
+from normtools.formats.keys import COUNTER, STATISTICS
+from normtools.formats.locate import Source
+from normtools.formats.manifest import Manifest
+from normtools.formats.state_dicts import Weights
+from normtools.layers.history import set_measured_values
+from normtools.layers.state import transaction
+from normtools.layers.walk import is_transformers, norms, unwrap, walk
+
+_CHECK = "check --arch, --factory or model="
+
+
+class Incoming(NamedTuple):
+    """What is to be loaded. `weights` is None for a pretrained timm model."""
+
+    state: State
+    manifest: Manifest | None
+    description: Description
+    weights: Weights | None = None
+
+
+def fill(model: nn.Module, contents: Incoming, source: Source, *, built: bool, lenient: bool) -> list[str]:
+    with transaction(model) as changes:
+        if contents.manifest:
+            replay(changes, model, contents.manifest, momentum=built)
+        state = _converted(model, contents, source)
+        _size_quantisers(model, state)
+        plain = plain_state(model)
+        keys, missing, unused = fit_keys(state, plain, source, _CHECK)
+        require_complete(missing, source, lenient)
+        if unused:
+            warn(f"took the model's tensors from {source}, and left {some(unused)}")
+        if lost := [name for name in plain if name.endswith(EXTRA_STATE) and name not in keys]:
+            warn(f"{some(lost)} in {source} is no tensor and was not loaded; set it yourself if the model needs it")
+        if contents.weights and keys:
+            warn_of_other_layers(model, contents.weights, next(iter(keys.items())), source)
+        fitted = model.state_dict()  # It carries the versions that some layers' loading code asks for.
+        names = plain_keys(model, fitted)
+        fitted.clear()
+        fitted.update({key: state[keys[name]] for key, name in names.items() if name in keys})
+        own = {key: plain[names[key]] for key in fitted if not nn.parameter.is_lazy(plain[names[key]])}
+        if hollow := [key for key, tensor in own.items() if tensor.is_meta or fitted[key].is_meta]:
+            raise CheckpointError(f"{hollow[0]} is on the meta device, which holds no values; use a real device")
+        if built:
+            _take_dtypes(model, own, fitted)
+        else:
+            for tensor in own.values():
+                changes.remember(tensor)
+        try:
+            with torch.inference_mode(any(tensor.is_inference() for tensor in own.values())), torch.no_grad():
+                model.load_state_dict(fitted, strict=False)
+        except RuntimeError as error:
+            raise CheckpointError(f"{source} does not fit the model ({brief(error)}); {_CHECK}") from None
+        sizes = contents.manifest.values if contents.manifest else {}
+        for norm in norms(model):
+            set_measured_values(norm.module, sizes.get(norm.name))
+    return missing
+
+
+def _size_quantisers(model: nn.Module, state: State) -> None:
+    """A per-channel quantiser's buffers are empty until it has seen data."""
+    owners = {
+        path: m for path, m in walk(model) if type(m).__module__.startswith(("torch.ao.quantization", "torchao."))
+    }
+    for name, key in match_keys(state, list(plain_state(model))).items() if owners else ():
+        path, _, leaf = name.rpartition(".")
+        buffer = owners[path]._buffers.get(leaf) if path in owners else None
+        if buffer is not None and buffer.shape != state[key].shape:
+            owners[path]._buffers[leaf] = buffer.new_empty(state[key].shape)
+
+
+def _converted(model: nn.Module, contents: Incoming, source: Source) -> State:
+    """The file's tensors as a transformers model names them. Its library also splits and joins some."""
+    if not is_transformers(model):
+        return contents.state
+    own = plain_state(model)
+    unsaved = dict(unwrap(model).named_buffers()).keys() - own.keys()  # Older versions saved these too.
+    state = {key: tensor for key, tensor in under_own_keys(model, contents.state).items() if key not in unsaved}
+    lacking = any(key not in state and not key.endswith((*STATISTICS, COUNTER)) for key in own)
+    spare = any(key not in own and not key.endswith(COUNTER) for key in state)
+    if not (lacking and spare) or (contents.manifest and contents.manifest.changes_tensors):
+        return state
+    try:
+        converted, missing = from_published(transformers_architecture(unwrap(model)), contents.state, source)
+    except CheckpointError:
+        return state
+    return state if missing else plain_state(converted)
+
+
+def require_complete(missing: list[str], source: Source, lenient: bool) -> None:
+    if others := [key for key in missing if not key.endswith(STATISTICS)]:
+        raise CheckpointError(
+            f"{source} does not fit the model: it lacks {some(others)}; {remedy_for(missing, _CHECK)}"
+        )
+    if missing and not lenient:
+        raise CheckpointError(
+            f"{source} lacks running statistics ({some(missing, 2)}); {IF_EDITED}. "
+            "If only parameters were saved, save state_dict(), or load it with strict=False and recalibrate"
+        )
+
+
+def _take_dtypes(model: nn.Module, own: dict[str, Tensor], fitted: State) -> None:
+    floats = {
+        key: fitted[key].dtype for key, t in own.items() if t.is_floating_point() and fitted[key].is_floating_point()
+    }
+    if len(dtypes := set(floats.values())) == 1 and (dtype := dtypes.pop()) != torch.float32:
+        model.to(dtype)  # Also reaches buffers that are not saved, such as blur filters.
+        return
+    for key, dtype in floats.items():
+        own[key].data = own[key].data.to(dtype)
