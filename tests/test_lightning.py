@@ -70,7 +70,7 @@ def assert_right(net, *batches):
 
 
 @pytest.mark.parametrize("when", ["end", "validation"])
-@pytest.mark.parametrize("own", [None, "pairs", "inputs"])
+@pytest.mark.parametrize("own", [None, "pairs", "inputs", "ours"])
 def test_batches_go_through_the_transfer_hooks_of_a_datamodule(when, own):
     x = pictures()
 
@@ -88,7 +88,8 @@ def test_batches_go_through_the_transfer_hooks_of_a_datamodule(when, own):
             training = self.trainer.training and self.trainer.lightning_module.training
             return batch[0] / (50 if training else 1), batch[1]
 
-    data = {None: None, "pairs": list(loader(x * 50 + 128)), "inputs": x}[own]
+    np.savez("x.npz", x=x, y=np.zeros(40, int))
+    data = {None: None, "pairs": list(loader(x * 50 + 128)), "inputs": x, "ours": nt.arrays("x.npz", cnn())}[own]
     model = Classifier()
     fit(model, [RecalibrateCallback(data, when=when)], Data())
     assert_right(model.net, x)

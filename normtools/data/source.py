@@ -40,7 +40,7 @@ class BatchSource:
         self._cache: list[Batch] | None = None
         self._random: RandomState | None = None
         self._checksum: float | None = None
-        self.own = _own_dataset(data)
+        self.own = own_dataset(data)
         self.sample: Sample | None = None
         self.cache_limit = self.samples = self.batches = self._sampled = 0
         self.masks: set[str] = set()
@@ -168,7 +168,7 @@ def _checksum(batch: Batch) -> float:
     return 0.0 if x is None else float(float64(x.reshape(len(x), -1)[:, ::97]).abs().nan_to_num(0, 0, 0).sum())
 
 
-def _own_dataset(data: object) -> Samples | None:
+def own_dataset(data: object) -> Samples | None:
     dataset = data.dataset if isinstance(data, DataLoader) else data
     return dataset if isinstance(dataset, Samples) else None
 

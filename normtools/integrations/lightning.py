@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
 from normtools.data.samples import require_positive
+from normtools.data.source import own_dataset
 from normtools.errors import ArgumentError, brief, warn
 from normtools.formats.keys import STATISTICS
 from normtools.integrations.lightning_batches import TrainingBatches, Transfer, batch_transfer
@@ -57,12 +58,8 @@ class RecalibrateCallback(Callback):
         trainer.callbacks = sorted([*others, self], key=lambda each: isinstance(each, Checkpoint))  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._transfer, self._call, self._ended, self.report = (
-            batch_transfer(trainer, pl_module, True),
-            None,
-            False,
-            None,
-        )
+        self._transfer = batch_transfer(trainer, pl_module, True)
+        self._call, self._ended, self.report = None, False, None
         self._recalibrator.begin(pl_module)
         self._fitting, self._tried = True, False
 
@@ -152,12 +149,12 @@ class RecalibrateCallback(Callback):
                     first = next(iter(Batches(data)), None)
                 self._call = self._settle(trainer, module, first)
         transfer = self._transfer
-        if not (given.get("validate") is None or callable(given["validate"])):
+        if not (given.get("validate") is None or callable(given["validate"]) or own_dataset(given["validate"])):
             options["validate"] = Batches(given["validate"], transfer and batch_transfer(trainer, module, False))
         options["forward"] = self._call.forward
         if not self._call.by_step or transfer is None:
             return Batches(data, transfer), options
-        if given.get("keep") == "auto" or "validate" in options:
+        if given.get("keep") == "auto" or not (given.get("validate") is None or callable(given["validate"])):
             raise ArgumentError(
                 "the module runs only through its training_step, which gives no outputs to score; "
                 "give the callback forward=lambda module, batch: ..."
@@ -172,8 +169,10 @@ class RecalibrateCallback(Callback):
         forward, own, batch = self._recalibrator.options.get("forward"), self._data is not None, first
         if first is None:
             return Call(forward)
-        # Bare tensors of the user's own are the network's inputs, unless training has such batches too.
-        if own and isinstance(first, Tensor) and not _trains_on_tensors(trainer):
+        # Our datasets give the network's inputs. So do bare tensors, unless training has such batches too.
+        if own_dataset(self._data) is not None or (
+            own and isinstance(first, Tensor) and not _trains_on_tensors(trainer)
+        ):
             self._transfer = None
         try:
             batch = self._transfer(first, 0) if self._transfer else first

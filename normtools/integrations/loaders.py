@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from normtools.data.source import as_batches
+from normtools.data.source import as_batches, own_dataset
 
 _ENDLESS = 10**7  # A loader that claims more batches than this is as good as endless.
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -23,6 +23,7 @@ class Batches:
 
     def __init__(self, data: Any, prepare: Callable[[Any, int], Any] | None = None) -> None:
         self._data, self._prepare = data, prepare
+        self.notes = own.notes if (own := own_dataset(data)) is not None else []
         self.length = length_of(as_batches(data))
 
     def __iter__(self) -> Iterator[Any]:

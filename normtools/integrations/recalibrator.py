@@ -68,6 +68,7 @@ class Recalibrator:
             notes.append(
                 f"Left as they were, since training keeps them in eval mode: {some(pinned)}. frozen=True includes them."
             )
+        notes += data.notes
         capped = data.length is None and options.get("max_samples") is None
         if capped:
             options["max_samples"] = STREAM_SAMPLES
