@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import nullcontext
 
@@ -19,6 +20,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The models are tiny, so a core does m
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.register_profile("fuzz", deadline=None, database=None, max_examples=5000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all the libraries that the tests have imported.
 
 
 @pytest.fixture(autouse=True)
