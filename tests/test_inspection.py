@@ -11,7 +11,7 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import normtools as nt
-from support import cnn, pictures, randomised, tiny_timm, unchanged
+from support import Net, cnn, pictures, randomised, tiny_timm, unchanged
 
 
 def codes(report):
@@ -220,6 +220,24 @@ def test_statistics_are_said_to_move_only_where_they_do(cls, settings):
     before = norm.running_mean.clone()
     norm(pictures().flatten(2) if cls is Passing else pictures())
     assert said == (not torch.equal(before, norm.running_mean))
+
+
+@pytest.mark.parametrize("switches", [True, False])
+def test_an_example_shows_whether_forward_holds_a_backbone_still(switches):
+    model = Net(lambda self, x: (self.body.eval() if switches else self.body)(x), body=cnn().requires_grad_(False))
+    with unchanged(model):
+        said = "statistics-still-move" in codes(nt.inspect(model, example=pictures()))
+    assert said != switches
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_norm_without_parameters_is_frozen_if_its_block_is(frozen):
+    block = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4, affine=False)).requires_grad_(not frozen)
+    model = nn.Sequential(block, nn.Conv2d(4, 2, 1))
+    assert ("statistics-still-move" in codes(nt.inspect(model))) == frozen
+    with nt.monitor(model) as monitor:
+        model(pictures())
+    assert ("statistics-still-move" in codes(monitor.report())) == frozen
 
 
 @pytest.mark.parametrize(("momentum", "found"), [(0.9, True), (0.997, True), (0.5, False), (1.0, False), (None, False)])

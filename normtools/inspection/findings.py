@@ -212,7 +212,8 @@ def _settings(norm: StoredNorm) -> Iterator[tuple[str, str]]:
     if norm.moves:
         yield (
             "statistics-still-move",
-            "Its parameters are frozen, but in train mode its statistics still move. nt.freeze(model) stops that.",
+            "It is frozen but in train mode, so its statistics still move, unless the model's forward switches it "
+            "to eval (inspecting with an example checks that). nt.freeze(model) stops them.",
         )
     if info.kind == "batch" and info.class_name and not any((info.buffers, info.channels is None)):
         yield (

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from normtools.data.batches import Forward
+from normtools.data.batches import Forward, example_call
 from normtools.inspection.behaviour import observe
 from normtools.inspection.findings import StoredNorm, check_buffers, stored_norm
-from normtools.layers.devices import Device
+from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import GraphNorm, graph_norms, is_holder
 from normtools.layers.records import own_tensors, record
 from normtools.layers.state import sandbox
-from normtools.layers.walk import Norm, norms, unwrap
+from normtools.layers.walk import Norm, is_frozen, norms, trained_with, unwrap
 from normtools.reports.inspection import InspectionReport
 
 
@@ -31,8 +31,17 @@ def describe(norm: Norm, node: GraphNorm | None = None) -> StoredNorm:
         mode=None if training is None else "train" if training else "eval",
         requires_grad=any(flags) if flags else None,
     )
-    exposed = info.kind == "batch" and info.mode == "train" and info.requires_grad is False and bool(info.buffers)
-    return StoredNorm(info, tensors, exposed and (bool(info.momentum) if node else _updates(norm)))
+    return StoredNorm(info, tensors)
+
+
+def _in_model(model: nn.Module, norm: Norm, node: GraphNorm | None) -> StoredNorm:
+    """Adds whether the layer is frozen and yet moves its statistics."""
+    stored = describe(norm, node)
+    info = stored.info
+    if info.kind != "batch" or info.mode != "train" or not info.buffers:
+        return stored
+    frozen = is_frozen(trained_with(model, norm)) if info.requires_grad is None else not info.requires_grad
+    return stored._replace(moves=frozen and (bool(info.momentum) if node else _updates(norm)))
 
 
 def _updates(norm: Norm) -> bool:
@@ -49,15 +58,32 @@ def _updates(norm: Norm) -> bool:
     return False
 
 
+def _left_alone(
+    model: nn.Module, suspects: list[Norm], example: Any, forward: Forward | None, device: Device
+) -> list[Norm]:
+    """Those whose statistics stay when the model runs in its present modes, as where forward switches them to eval."""
+    modes = [(module, module.training) for module in model.modules()]
+    with sandbox(model, device), suppress(Exception):  # In train mode it may want targets, or a larger batch.
+        for module, training in modes:
+            module.training = training
+        before = [torch.stack(norm.statistics) for norm in suspects]
+        example_call(model, example, resolve_device(device, model), forward)()
+        return [norm for norm, old in zip(suspects, before, strict=True) if old.equal(torch.stack(norm.statistics))]
+    return []
+
+
 def inspect_module(model: nn.Module, example: Any, forward: Forward | None, device: Device) -> InspectionReport:
     known = norms(model)
     source = type(unwrap(model)).__name__
     in_graphs = {node.module: node for node in graph_norms(model)}
     if example is None:
-        described = [describe(norm, in_graphs.get(norm.module)) for norm in known]
+        described = [_in_model(model, norm, in_graphs.get(norm.module)) for norm in known]
         return InspectionReport(source, "module", tuple(d.info for d in described), tuple(check_buffers(described)))
     seen = observe(model, known, example, forward, device)
-    described = [describe(norm, in_graphs.get(norm.module)) for norm in seen.norms]
+    described = [_in_model(model, norm, in_graphs.get(norm.module)) for norm in seen.norms]
+    suspects = [norm for norm, d in zip(seen.norms, described, strict=True) if d.moves and norm.module not in in_graphs]
+    still = _left_alone(model, suspects, example, forward, device) if suspects else []
+    described = [d._replace(moves=False) if n in still else d for n, d in zip(seen.norms, described, strict=True)]
     pairs = [seen.complete(norm, d.info) for norm, d in zip(seen.norms, described, strict=True)]
     findings = (*check_buffers(described), *(finding for _, found in pairs for finding in found))
     return InspectionReport(source, "behaviour", tuple(info for info, _ in pairs), findings)

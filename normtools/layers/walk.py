@@ -101,6 +101,22 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def trained_with(model: nn.Module, norm: Norm) -> nn.Module:
+    """The norm itself or, if it has no parameters, the innermost module around it that has some."""
+    if next(norm.module.parameters(), None) is not None:
+        return norm.module
+    around = [module for path, module in walk(model) if not path or f"{norm.name}.".startswith(f"{path}.")]
+    return next((module for module in reversed(around) if next(module.parameters(), None) is not None), norm.module)
+
+
+def is_frozen(module: nn.Module) -> bool:
+    """It has parameters, and none of them trains."""
+    if any(each is not None and each.requires_grad for each in module._parameters.values()):
+        return False  # The usual case, spared the slow parameters().
+    flags = [each.requires_grad for each in module.parameters()]
+    return bool(flags) and not any(flags)
+
+
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module at every path, aliases included, with wrappers left out."""
     module = unwrap(module)

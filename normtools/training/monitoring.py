@@ -13,7 +13,7 @@ from torch.utils.module_tracker import ModuleTracker
 from normtools.errors import some, warn
 from normtools.formats.keys import COUNTER
 from normtools.layers.catalog import own_tensor, running_statistics
-from normtools.layers.walk import Norm, Patterns, batch_norms, nothing_to_do, unwrap
+from normtools.layers.walk import Norm, Patterns, batch_norms, is_frozen, nothing_to_do, trained_with, unwrap
 from normtools.reports.base import Skipped, label
 from normtools.reports.monitoring import MonitorReport
 from normtools.training.symptoms import describe
@@ -61,7 +61,7 @@ class Monitor:
         if not norms:
             raise nothing_to_do("monitor", self._skipped)
         self._model, self._guard, self._hooks = model, guard, ExitStack()
-        self._layers = [_Layer(norm) for norm in norms]
+        self._layers = [_Layer(norm, trained_with(model, norm)) for norm in norms]
         self._order: list[_Layer] = []  # Of their first calls.
         self._step: int | None = None
         self._counting = True
@@ -181,8 +181,8 @@ def _hidden_from_copies(hooks: Any) -> Iterator[None]:
 class _Layer:
     """Nothing here reads a value from a device, which would make the step wait."""
 
-    def __init__(self, norm: Norm) -> None:
-        self.norm, self.trace = norm, Trace(norm.eps)
+    def __init__(self, norm: Norm, block: nn.Module) -> None:
+        self.norm, self.trace, self._block = norm, Trace(norm.eps), block
         self._module: Any = norm.module
         self.recoverable = isinstance(norm.module, nn.modules.batchnorm._BatchNorm)
         self._plain = norm.is_plain_batch_norm
@@ -228,13 +228,15 @@ class _Layer:
             self._undo_if_broken(before, after, count)
         if _TRACKER.is_bw or values == 0:  # Gradient checkpointing shows the same batch again.
             return False
-        frozen = _is_frozen(self._module) and getattr(self._module, "momentum", None) != 0
+        frozen = is_frozen(self._block) and getattr(self._module, "momentum", None) != 0
         self.trace.add(Call(self.trace.calls if step is None else step, before, after, rate, values, frozen))
         return True
 
     def _statistics(self) -> Tensor:
-        both = torch.stack((self._module.running_mean, self._module.running_var))
-        return both.detach() if both.requires_grad else both
+        buffers = self._module._buffers  # A module's attribute look-up is slow, and this runs twice in each call.
+        if self._plain and "running_mean" in buffers:
+            return torch.cat((buffers["running_mean"], buffers["running_var"]))
+        return torch.stack((self._module.running_mean, self._module.running_var)).detach()
 
     def _ranks(self) -> int:
         if isinstance(self._module, nn.SyncBatchNorm) and torch.distributed.is_initialized():
@@ -260,14 +262,9 @@ class _Layer:
             return
         module = self._module
         broken = (after - after).sum().isnan()
-        mean, var = torch.where(broken, before, after)
+        mean, var = torch.where(broken, before, after).view(2, *module.running_mean.shape)
         # Through .data, since autograd has saved these buffers and would refuse a changed version.
         module.running_mean.data.copy_(mean)
         module.running_var.data.copy_(var)
         if (counter := getattr(module, COUNTER, None)) is not None:
             counter.data.copy_(torch.where(broken, counter - 1 if count is None else count, counter))
-
-
-def _is_frozen(module: nn.Module) -> bool:
-    parameters = [each for each in module._parameters.values() if each is not None]
-    return bool(parameters) and not any(each.requires_grad for each in parameters)

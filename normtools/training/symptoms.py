@@ -77,7 +77,7 @@ def _weaknesses(trace: Trace, now: LayerCourse) -> Iterator[tuple[str, int, str]
         yield "few-values", since, text
     # Networks that train in turns are frozen for a few calls at a time.
     if (start := trace.frozen_since) and trace.frozen_calls >= min(trace.calls, WINDOW):
-        ends = (each.float().flatten(1)[None] for each in (start.before, trace.recent[-1].after))
+        ends = (each.float().view(1, 2, -1) for each in (start.before, trace.recent[-1].after))
         if (moved := float(trace.distance(*ends).sqrt())) > 0:
             text = (
                 f"Its parameters are frozen, but since step {start.step} its statistics have moved by {moved:.2g} "

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from normtools.reports.statistics import DEFAULT_EPS
 
-WINDOW = 16  # Calls over which the lag is taken.
+WINDOW = 16  # Calls over which the lag is taken. A power of 2.
 MOST_WAITING = 64
 MOST_POINTS = 256
 _LEAST_FOR_LAG = 8
@@ -22,7 +22,7 @@ _NEVER = 2**62
 
 
 class Call(NamedTuple):
-    """`before` and `after` hold the running mean and variance, stacked."""
+    """`before` and `after` hold the running mean and then the variance, joined on axis 0."""
 
     step: int
     before: Tensor
@@ -117,8 +117,8 @@ class Trace:
     def _recovered(self, latest: int) -> tuple[Tensor, Tensor, Tensor]:
         """The running statistics before and after each call, and those of its batch."""
         calls = list(self.recent)[-latest:]
-        before = torch.stack([call.before for call in calls]).float().flatten(2)
-        after = torch.stack([call.after for call in calls]).float().flatten(2)
+        before = torch.cat([call.before for call in calls]).float().view(len(calls), 2, -1)
+        after = torch.cat([call.after for call in calls]).float().view_as(before)
         rates = [call.rate for call in calls]
         if all(isinstance(rate, float) and rate == rates[0] for rate in rates):
             batches = before + (after - before) / rates[0]
@@ -130,16 +130,10 @@ class Trace:
     def _lag(self, before: Tensor, batches: Tensor) -> Tensor:
         """Over a window of batches their noise cancels, and what remains is the lag."""
         valid = _finite(batches).view(-1, 1, 1)
-        window = before.new_ones(len(before), len(before)).tril().triu(1 - WINDOW) * valid.view(1, -1)
-        sizes = window.sum(1, keepdim=True)
-        with torch.autocast(before.device.type, enabled=False):
-            # Relative to one call, so that TF32 rounds only the differences.
-            centre = before[-1].nan_to_num(0, 0, 0)
-            means = [
-                (window / sizes @ (side - centre).where(valid, 0).flatten(1)).view_as(side) + centre
-                for side in (before, batches)
-            ]
-        return self.distance(*means).where(sizes[:, 0] >= _LEAST_FOR_LAG, torch.nan)
+        sizes = _window_sums(valid.float())
+        centre = before[-1].nan_to_num(0, 0, 0)  # Sums of differences from it round less.
+        means = [_window_sums((side - centre).where(valid, 0)) / sizes + centre for side in (before, batches)]
+        return self.distance(*means).where(sizes.flatten() >= _LEAST_FOR_LAG, torch.nan)
 
     def distance(self, a: Tensor, b: Tensor) -> Tensor:
         """The square of the distance that `Shift` measures, for statistics shaped (calls, 2, channels)."""
@@ -156,8 +150,17 @@ class Trace:
             self.spans = [_joined(self.spans[i : i + 2]) for i in range(0, len(self.spans), 2)]
         points = [number // self._width for number in range(self._summed, self.calls)]
         for point, call in zip(points, waiting, strict=True):
-            self.spans[point:] = [_joined([*self.spans[point:], Span(call.step, call.step, call.values, call.values)])]
+            span = Span(call.step, call.step, call.values, call.values)
+            self.spans[point:] = [_joined([self.spans[point], span]) if point < len(self.spans) else span]
         return points
+
+
+def _window_sums(rows: Tensor) -> Tensor:
+    """Each row plus the WINDOW - 1 before it, by doubling. A running sum would carry one huge batch's rounding on."""
+    sums, width = torch.cat((rows.new_zeros(WINDOW - 1, *rows.shape[1:]), rows)), 1
+    while width < WINDOW:
+        sums, width = sums[width:] + sums[:-width], 2 * width
+    return sums
 
 
 def _finite(statistics: Tensor) -> Tensor:
