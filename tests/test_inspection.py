@@ -225,8 +225,9 @@ def test_statistics_are_said_to_move_only_where_they_do(cls, settings):
 @pytest.mark.parametrize("switches", [True, False])
 def test_an_example_shows_whether_forward_holds_a_backbone_still(switches):
     model = Net(lambda self, x: (self.body.eval() if switches else self.body)(x), body=cnn().requires_grad_(False))
+    x = pictures()
     with unchanged(model):
-        said = "statistics-still-move" in codes(nt.inspect(model, example=pictures()))
+        said = "statistics-still-move" in codes(nt.inspect(model, example=x))
     assert said != switches
 
 

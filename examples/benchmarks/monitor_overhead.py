@@ -3,7 +3,7 @@
     python examples/benchmarks/monitor_overhead.py
 
 Four equal models take their steps in random turns, so that the machine's noise reaches all alike. The last has no
-monitor, and shows that noise. The monitor does its sums every 64 steps, so those are timed together.
+monitor, and shows that noise. The monitor does its sums every 128 steps, so those are timed together.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from common import print_header, print_row
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--device", default="cpu")
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--sizes", nargs="+", default=["4x64", "4x224"], help="batch size x pixels")
 args = parser.parse_args()
 
@@ -46,8 +46,8 @@ for size in args.sizes:
     with nt.monitor(models[1]), nt.monitor(models[2], guard=True):
         for _ in range(args.rounds):
             rounds.append([0.0] * len(runs))
-            for _ in range(64):
+            for _ in range(128):
                 for i in random.sample(range(len(runs)), len(runs)):
                     rounds[-1][i] += step(*runs[i], x)
     ratios = [statistics.median(each[i] / each[0] for each in rounds) for i in (1, 2, 3)]
-    print_row(batch, side, statistics.median(r[0] for r in rounds) / 0.064, *(f"{r - 1:+.1%}" for r in ratios))
+    print_row(batch, side, statistics.median(r[0] for r in rounds) / 0.128, *(f"{r - 1:+.1%}" for r in ratios))

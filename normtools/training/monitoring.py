@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.utils.module_tracker import ModuleTracker
 
 from normtools.errors import some, warn
@@ -159,7 +160,7 @@ class _Hook:
         self._module, self._action = module, action
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], output: object = None) -> None:
-        if not torch.compiler.is_compiling() and module is self._module:
+        if not is_compiling() and module is self._module:
             self._action(args)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from normtools.reports.statistics import DEFAULT_EPS
 
 WINDOW = 16  # Calls over which the lag is taken. A power of 2.
-MOST_WAITING = 64
+MOST_WAITING = 128
 MOST_POINTS = 256
 _LEAST_FOR_LAG = 8
 _KEPT_STEPS = 8
