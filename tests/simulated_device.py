@@ -2,11 +2,11 @@
 
 Values stay on the CPU. A table says which storages count as being on the device, and every torch call is held
 to a device's rules: no mixing with host tensors, no numpy, no host generator, no float64 on MPS, TF32 on CUDA.
-It covers forward passes only, and shows nothing about real kernels, streams, NCCL or speed.
+Streams only keep a log. It covers forward passes only, and shows nothing about real kernels, NCCL or speed.
 """
 
 import weakref
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import torch
@@ -47,6 +47,7 @@ class SimulatedDevice(TorchFunctionMode):
         self._free, self.default = free, default
         self._places = weakref.WeakKeyDictionary()
         self.reads = 0
+        self.log, self._stream = [], "main"
 
     def __enter__(self):
         self._patches = ExitStack()
@@ -59,7 +60,20 @@ class SimulatedDevice(TorchFunctionMode):
             (torch.backends.mps, "is_available", True),
         ]:
             self._patches.enter_context(mock.patch.object(owner, name, lambda *_, answer=answer, **__: answer))
+        main = mock.Mock(wait_stream=lambda stream: self.log.append(f"main waits for {stream}"))
+        self._patches.enter_context(mock.patch.object(torch.cuda, "current_stream", lambda *_: main))
+        self._patches.enter_context(mock.patch.object(torch.cuda, "stream", self._on_stream))
+        self._patches.enter_context(mock.patch("normtools.layers.devices._copy_stream", lambda _: "side"))
+        self._patches.enter_context(
+            mock.patch.object(torch.Tensor, "record_stream", lambda *_: self.log.append("kept for main"))
+        )
         return super().__enter__()
+
+    @contextmanager
+    def _on_stream(self, stream):
+        self._stream = stream
+        yield
+        self._stream = "main"
 
     def __exit__(self, *error):
         self._patches.close()
@@ -72,6 +86,10 @@ class SimulatedDevice(TorchFunctionMode):
             return place if field == "device" else field == f"is_{place.type}"
         if func is torch.device or name in ("__get__", "_parse_to", "untyped_storage", *KEEP_THEIR_PLACE):
             return func(*args, **kwargs)
+        if kwargs.pop("pin_memory", False):
+            self.log.append("pinned")
+        if kwargs.get("non_blocking"):
+            self.log.append(f"copied on {self._stream}")
         if name in MOVES:
             return self._move(name, args, kwargs)
         place = self._result_place(name, args, kwargs)

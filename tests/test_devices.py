@@ -162,3 +162,10 @@ def test_nccl_exchanges_on_the_models_device(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", selected)
     monkeypatch.setattr(dist, "all_gather_object", lambda found, _: found.__setitem__(slice(None), current * 2))
     assert communicator.exchange(None) == [torch.device("cuda", 3)] * 2
+
+
+def test_a_copy_to_a_gpu_goes_through_a_side_stream_that_the_model_waits_for():
+    with SimulatedDevice() as device:
+        nt.recalibrate(cnn(), [pictures(8, 32)], method="pooled", device="cuda")
+    steps = ["pinned", "copied on side", "main waits for side", "kept for main"]
+    assert device.log and device.log == steps * (len(device.log) // 4)

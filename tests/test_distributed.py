@@ -141,6 +141,17 @@ def one_failure_rolls_all_back(rank):
             nt.recalibrate(model, distributed=True, **options)
 
 
+def ranks_agree_on_enough_samples(rank):
+    x = torch.randn(30000, 32)
+    own = (x[:20000], x[20000:] + 3)[rank]
+    layer, loader = nn.BatchNorm1d(32), torch.utils.data.DataLoader(own, 50, shuffle=True)
+    report = nt.recalibrate(layer, loader, max_samples="auto", distributed=True)
+    assert 2500 < report.samples < 5000 and report.sampling_error == pytest.approx(0.02, rel=0.2)
+    assert float(layer.running_mean.mean()) == pytest.approx(1, abs=0.02)  # Each rank gave its share.
+    with unchanged(layer), pytest.raises(nt.NormToolsError, match="random order"):
+        nt.recalibrate(layer, [x] if rank else loader, max_samples="auto", distributed=True)
+
+
 def monitor_under_ddp(rank):
     model, twin, batches = (torch.manual_seed(0) and cnn()), (torch.manual_seed(0) and cnn()), pictures(96).split(8)
     for each in (twin, model):
@@ -193,7 +204,7 @@ def transformers_trainer(rank):
 SCENARIOS = [
     unequal_shards, empty_shard, one_rank_short_of_memory, ddp_with_sync_batch_norm, fallback_on_one_rank,
     batchwise_methods, validation, generated_models, fsdp_is_refused_untouched, one_failure_rolls_all_back,
-    monitor_under_ddp, lightning_trainer, transformers_trainer,
+    ranks_agree_on_enough_samples, monitor_under_ddp, lightning_trainer, transformers_trainer,
 ]  # fmt: skip
 
 
@@ -223,8 +234,11 @@ def test_both_ranks(name, logs):
         assert f"passed {name}" in log, "\n".join(logs)
 
 
+@pytest.mark.filterwarnings("ignore:skipped")
 def test_the_cli_under_torchrun_shards_the_files_and_writes_once(saved, run):
     Path("photos/a/000.png").unlink()
+    Path("photos/a/bad.png").touch()
+    Path("photos/a/bad2.png").touch()
     line = "recalibrate model.safetensors --data photos --json -o"
     launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
     launcher += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
@@ -233,6 +247,7 @@ def test_the_cli_under_torchrun_shards_the_files_and_writes_once(saved, run):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert (report["samples"], report["ranks"]) == (23, 2)
+    assert "Skipped 2 unreadable images" in report["notes"][0]  # One from each rank.
     run(f"{line} one.safetensors")
     torch.testing.assert_close(load_file("two.safetensors"), load_file("one.safetensors"), rtol=1e-3, atol=1e-5)
 

@@ -438,3 +438,105 @@ def test_a_step_that_relies_on_its_hooks_and_the_trainer():
     trainer = fit(model, [RecalibrateCallback()], loader(x / 50))
     assert_right(model.net, x)
     assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.01 * 0.9**10)
+
+
+class Conditioned(Classifier):
+    """Its step and its forward agree up to the first norm."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def forward(self, x, gain=1):
+        return self.net[3:](self.net[:3](x) * gain)
+
+    def training_step(self, batch, batch_idx):
+        return torch.nn.functional.cross_entropy(self.step(self, batch[0], batch_idx), batch[1])
+
+
+@pytest.mark.parametrize("step", [lambda m, x, i: m(x, 5), lambda m, x, i: m(x, 5 if m.current_epoch else 1)])
+def test_a_step_that_differs_behind_the_first_norm_or_in_later_epochs(step):
+    x, model, callback = pictures(), Conditioned(step), RecalibrateCallback()
+    fit(model, [callback], loader(x))
+    assert callback.report.exact
+    assert_exact(model, [x], call=lambda model, batch: model(batch, 5))
+    fit(model, [callback := RecalibrateCallback(validate=loader(x / 2))], loader(x))
+    assert not callback.report.exact and "other inputs" in str(callback.report)
+
+
+def test_a_step_with_two_views_is_not_called_exact():
+    fit(Conditioned(lambda m, x, i: m(x) + m(x * 3)), [callback := RecalibrateCallback()], loader(pictures()))
+    assert not callback.report.exact and callback.report.layers[2].values_per_channel == 80
+
+
+def test_the_rest_of_a_step_may_need_gradients_now_and_then():
+    def step(model, x, index):
+        scores = model(x.requires_grad_(), 5)
+        return scores + (torch.autograd.grad(scores.sum(), x, retain_graph=True)[0].mean() if index == 3 else 0)
+
+    x, model = pictures(), Conditioned(step)
+    fit(model, [RecalibrateCallback()], loader(x))
+    assert_exact(model, [x], call=lambda model, batch: model(batch, 5))
+
+
+def test_weights_only_checkpoints_and_exports_at_the_end(tmp_path):
+    class Exporting(lightning.Callback):
+        def on_train_end(self, trainer, model):
+            self.net = copy.deepcopy(model.net)
+
+    x, saver = pictures(), ModelCheckpoint(tmp_path, every_n_train_steps=3, save_top_k=-1, save_weights_only=True)
+    trainer = fit(Classifier(), [RecalibrateCallback(when="validation"), saver], loader(x), enable_checkpointing=True)
+    files = list(tmp_path.glob("*.ckpt"))
+    assert len(files) == 3 and "save_checkpoint" not in vars(trainer.strategy)
+    for file in files:
+        assert_right(Classifier.load_from_checkpoint(file).net, x)
+    fit(Classifier(), [RecalibrateCallback(), exporting := Exporting()], loader(x))
+    assert_right(exporting.net, x)
+
+
+def test_validating_an_average_after_fitting():
+    model, x = Classifier(), pictures()
+    trainer = fit(model, [EMAWeightAveraging(decay=0.9), RecalibrateCallback()], loader(x))
+    trainer.validate(model, loader(x), verbose=False)
+    assert torch.equal(model.seen[-1], model.net[4].running_mean)
+    assert_right(model.net, x)
+
+
+def test_a_backbone_that_is_pinned_whole_stays():
+    class Probe(Classifier):
+        def training_step(self, batch):
+            return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    model, callback = Probe().eval(), RecalibrateCallback(when="validation")
+    before = model.net[4].running_var.clone()
+    with pytest.warns(nt.NormToolsWarning, match="every BatchNorm in eval mode"):
+        fit(model, [callback], loader(pictures()), loader(pictures()))
+    assert torch.equal(model.net[4].running_var, before) and not callback.report.changed
+
+
+def test_a_stream_that_shuffles_in_place_with_a_transforms_generator_is_not_disturbed():
+    class Jitter:
+        def __init__(self):
+            self.random = np.random.default_rng(0)
+
+    class Stream(IterableDataset):
+        def __init__(self):
+            self.order, self.steps = list(range(40)), [Jitter()]
+
+        def __iter__(self):
+            self.steps[0].random.shuffle(self.order)
+            return ((x[i], i % 4) for i in self.order)
+
+    x, trained = pictures(), []
+    for callbacks in ([], [RecalibrateCallback()]):
+        fit(model := torch.manual_seed(0) and Classifier(), callbacks, DataLoader(Stream(), 8))
+        trained.append(list(model.parameters()))
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
+
+
+def test_auto_samples_need_a_shuffling_loader():
+    x = pictures()
+    fit(model := Classifier(), [RecalibrateCallback(max_samples="auto")], loader(x, shuffle=True))
+    assert_right(model.net, x)
+    with pytest.raises(nt.DataError, match="random order"):
+        fit(Classifier(), [RecalibrateCallback(max_samples="auto")], loader(x))

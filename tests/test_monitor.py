@@ -251,3 +251,33 @@ def test_a_finding_ends_with_its_remedy():
         assert ("few-values", "9") in found(monitor.report())
         nt.freeze(model, layers="9")
     assert ("few-values", "9") not in found(monitor.report()) and "replaced" in monitor.report().skipped[0].reason
+
+
+def test_sparse_features_and_one_huge_batch_are_not_few_values():
+    layer = nn.BatchNorm1d(60)
+    with nt.monitor(layer) as monitor:
+        for step in range(120):
+            x = torch.cat([nn.functional.one_hot(torch.randint(50, (128,)), 50), torch.randn(128, 10)], 1)
+            layer(x * (1e15 if step == 80 else 1))
+            if step == 79:
+                assert not monitor.report().findings
+    assert [finding.code for finding in monitor.report().findings] == ["lagging-statistics"]
+
+
+def test_recalibrating_ends_the_lag():
+    layer, x = nn.BatchNorm1d(4, momentum=0.001), torch.randn(64, 4) + 3
+    with nt.monitor(layer) as monitor:
+        for _ in range(30):
+            layer(x)
+        assert monitor.report().layers[0].lag > 2
+        nt.recalibrate(layer, [x])
+        assert monitor.report().layers[0].lag < 0.01 and not monitor.report().findings
+
+
+def test_steps_go_on_when_the_loop_turns_to_parts_of_the_model():
+    model, x = cnn(), pictures(8)
+    with nt.monitor(model) as monitor:
+        model(x)
+        for step in range(1, 6):
+            model[3:](model[:3](x * (torch.inf if step == 4 else 1)))
+    assert (monitor.report().steps, monitor.report().findings[0].step) == (6, 4)

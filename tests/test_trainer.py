@@ -145,3 +145,36 @@ def test_the_monitor_writes_to_tensorboard():
     assert report.steps == 5 and list(scalars["train/batchnorm/variation"]) == [2, 4, 5]
     assert scalars["train/batchnorm/distance"][5] == pytest.approx(max(layer.distance for layer in report.layers))
     assert trainer.state.log_history[0]["batchnorm/values_per_channel"] == 8 * 4 * 4
+
+
+@pytest.mark.parametrize("method", ["training_step", "_prepare_inputs", "compute_loss"])
+def test_wherever_a_trainer_prepares_its_inputs(method):
+    def scaled(inputs):
+        return {**inputs, "pixel_values": inputs["pixel_values"] * 20}
+
+    base = getattr(transformers.Trainer, method)
+
+    def with_model(self, model, inputs, num_items_in_batch):
+        return base(self, model, scaled(inputs), num_items_in_batch=num_items_in_batch)
+
+    own = (lambda self, inputs: base(self, scaled(inputs))) if method == "_prepare_inputs" else with_model
+    model, x = resnet(), pictures(40, 32)
+    train(
+        model,
+        rows(x / 20),
+        [RecalibrateCallback(max_samples="auto")],
+        type("Own", (transformers.Trainer,), {method: own}),
+    )
+    assert_right(model, x)
+
+
+def test_each_adapter_is_saved_with_its_own_statistics():
+    config, x = peft.LoraConfig(r=2, target_modules=["convolution"]), pictures(16, 32)
+    model = peft.get_peft_model(resnet(), config, adapter_name="day")
+    nt.recalibrate(model, [{"pixel_values": x}])
+    model.add_adapter("night", config)
+    model.set_adapter("night")
+    nt.recalibrate(model, [{"pixel_values": x / 5}])
+    model.save_pretrained("adapters")
+    for name, data in (("day", x), ("night", x / 5)):
+        assert_right(peft.PeftModel.from_pretrained(resnet(), f"adapters/{name}").get_base_model(), data)

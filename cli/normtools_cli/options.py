@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -88,7 +88,7 @@ class ModelOptions:
 @dataclass(frozen=True)
 class DataOptions:
     data: tuple[str, ...]
-    max_samples: int | None
+    max_samples: int | Literal["auto"] | None
     batch_size: int
     seed: int
     input_size: tuple[int, ...] | None
@@ -151,8 +151,15 @@ model_options = _group(
 )
 
 
-def data_options(required: bool = True) -> Decorator:
+def data_options(required: bool = True, auto: bool = True) -> Decorator:
+    """`auto`: the command measures statistics, and so can tell when it has enough samples."""
     positive = click.IntRange(min=1)
+    max_samples = click.option(
+        "--max-samples",
+        type=OrAuto("N|auto", positive) if auto else positive,
+        metavar="N|auto" if auto else "N",
+        help="Take this many samples, at random." + (" auto stops once more would change little." if auto else ""),
+    )
     return _group(
         "data",
         DataOptions,
@@ -163,7 +170,7 @@ def data_options(required: bool = True) -> Decorator:
             required=required,
             help="Image folder, tar shards, list or CSV of paths, array file or .npy folder. Repeatable for images.",
         ),
-        click.option("--max-samples", type=positive, metavar="N", help="Take this many samples, at random."),
+        max_samples,
         click.option("--batch-size", type=positive, metavar="N", default=32, help="Default: 32."),
         click.option("--seed", default=0, help="For the choice and order of samples. Default: 0."),
         click.option("--input-size", type=Numbers(int), help="Image size, instead of the model's: 224, H,W or C,H,W."),

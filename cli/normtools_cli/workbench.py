@@ -74,7 +74,7 @@ class Workbench:
                     "an array file stands alone and is not resized; leave out other data and the image size options"
                 )
             return arrays(paths[0], self.model, **common)
-        dataset = images(paths, self.model, progress=_progress(options), **common, **geometry)
+        dataset = images(paths, self.model, progress=_progress(options), lazy=True, **common, **geometry)
         if geometry or options.mean or options.std:  # The saved statistics belong to these settings.
             old, settings = description_of(self.model), dataset.preprocessing
             if old.preprocessing and not settings.processor:  # Saving adapts it.
@@ -83,14 +83,16 @@ class Workbench:
         return dataset
 
     def require_layers(self, layers: Patterns, verb: str, frozen: bool = True) -> None:
-        """Checking a large folder takes a while, so first see that there is something to work on."""
+        """Listing a large folder takes a while, so first see that there is something to work on."""
         usable, skipped = with_statistics(self.model, layers, frozen, verb)
         if not usable and verb != "swap":  # A swap also takes layers that have no statistics.
             raise nothing_to_do(verb, skipped)
 
     def data_arguments(self, options: DataOptions) -> dict[str, Any]:
+        number = None if options.max_samples == "auto" else options.max_samples
         return {
-            "data": self.dataset(options, options.data, options.max_samples) if options.data else None,
+            "data": self.dataset(options, options.data, number) if options.data else None,
+            "max_samples": "auto" if options.max_samples == "auto" else None,
             "mask": False if options.no_mask else None,
             "device": options.device,
             "memory": options.memory,

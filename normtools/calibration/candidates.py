@@ -10,7 +10,7 @@ from torch import Tensor
 from normtools.calibration.commit import require_representable
 from normtools.calibration.estimators import estimate
 from normtools.data.batches import Batch
-from normtools.engine.observers import Observers, RunningStatsObserver, StoredStatistics
+from normtools.engine.observers import Observers, SamplingObserver, StoredStatistics
 from normtools.engine.plan import Engine, Sweep
 from normtools.engine.sites import ObserverHooks, Site
 from normtools.engine.wave import Outputs
@@ -18,6 +18,7 @@ from normtools.errors import DataError, some
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped, label
 
+_DENSE_SAMPLES = 24  # Looking at every sample by itself would make a pass a third slower.
 Method = Literal["auto", "exact", "pooled", "average", "ema"]
 _Results = Mapping[Site, list[Tensor] | None]  # Mean and variance, or None if there were too few values.
 
@@ -32,6 +33,7 @@ class Candidate:
     used: dict[Norm, Tensor] = field(default_factory=dict)  # Which channels.
     sizes: dict[Norm, int] = field(default_factory=dict)
     steps: dict[Norm, int] = field(default_factory=dict)
+    errors: dict[Norm, float] = field(default_factory=dict)  # Of sampling, where there were samples enough to tell.
     skipped: list[Skipped] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     partial: bool = False  # Measured on a sample only.
@@ -56,7 +58,10 @@ class Calibrator:
         """On all the data, unless `batches` are given. The model holds the result until `restore`."""
         engine = self._engine
         self.restore()
-        observers = Observers(self._hooks, lambda s: RunningStatsObserver(self._layers[s.layer], s.channels, keep))
+        observers = Observers(
+            self._hooks, lambda site: SamplingObserver(self._layers[site.layer], site.channels, keep, _DENSE_SAMPLES)
+        )
+        shares: dict[Site, float] = {}
         if self.method in ("auto", "exact"):
             exact = self.method == "exact"
             sweep = engine.sweep(
@@ -76,9 +81,11 @@ class Calibrator:
             found = Candidate(keep, Sweep(passes=1))
             estimates = estimate(engine, observers, self.method, engine.source if batches is None else batches)
             results = {site: each.result(engine.communicator) for site, each in estimates.items()}
+            shares = {site: each.effective_share for site, each in estimates.items()}
             if self.method == "ema":
                 found.steps = {self._layers[site.layer].norm: int(each.steps) for site, each in estimates.items()}
         self._accept(found, observers, results)
+        found.errors = self._sampling_errors(observers, shares)
         if outputs and found.caveats:  # The values may then differ from those that the last pass ran with.
             outputs.clear()
         return found
@@ -87,7 +94,18 @@ class Calibrator:
         for layer in self._layers:
             layer.restore()
 
-    def _caveats(self, sweep: Sweep, observers: Observers[RunningStatsObserver]) -> list[str]:
+    def _sampling_errors(self, observers: Observers[SamplingObserver], shares: dict[Site, float]) -> dict[Norm, float]:
+        """Each layer's worst. `shares` has the part of the data that counts at a site, if not all does."""
+        communicator, samples = self._engine.communicator, self._engine.totals()[0]
+        errors: dict[Norm, float] = {}
+        for site in communicator.union(observers.made):
+            error = observers[site].sampling_error(communicator, samples * shares.get(site, 1.0))
+            if error is not None:
+                norm = self._layers[site.layer].norm
+                errors[norm] = max(errors.get(norm, 0.0), error)
+        return errors
+
+    def _caveats(self, sweep: Sweep, observers: Observers[SamplingObserver]) -> list[str]:
         caveats = []
         if sweep.pooled:
             remedy = "" if self.method == "exact" else " Method exact settles them, unless they form a cycle."
@@ -105,7 +123,7 @@ class Calibrator:
             )
         return caveats
 
-    def _accept(self, found: Candidate, observers: Observers[RunningStatsObserver], results: _Results) -> None:
+    def _accept(self, found: Candidate, observers: Observers[SamplingObserver], results: _Results) -> None:
         """Turn the results of sites into values for whole layers."""
         unmeasured = dict(self._engine.communicator.union(self._hooks.unmeasured.items()))
         mixed = []
@@ -126,7 +144,7 @@ class Calibrator:
         self,
         found: Candidate,
         layer: StoredStatistics,
-        uses: list[tuple[RunningStatsObserver, float | Tensor, list[Tensor] | None]],
+        uses: list[tuple[SamplingObserver, float | Tensor, list[Tensor] | None]],
     ) -> bool:
         """Channels that no site uses stay, and those that several use are pooled. Returns whether any are."""
         sizes = layer.values[0].new_zeros(len(uses), len(layer.values[0]))

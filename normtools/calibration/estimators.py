@@ -9,7 +9,7 @@ from torch import Tensor
 from normtools.data.batches import Batch
 from normtools.engine.communicator import Communicator
 from normtools.engine.moments import Moments, merge
-from normtools.engine.observers import Observers, RunningStatsObserver
+from normtools.engine.observers import Observers, SamplingObserver
 from normtools.engine.plan import Engine
 from normtools.engine.sites import Site
 from normtools.formats.keys import COUNTER
@@ -21,7 +21,7 @@ _DEFAULT_MOMENTUM = 0.1  # For frozen layers, which have none.
 class Estimate:
     """One site's running estimate, as a float64 stack of mean and variance."""
 
-    def __init__(self, observer: RunningStatsObserver, method: str) -> None:
+    def __init__(self, observer: SamplingObserver, method: str) -> None:
         self.observer, self._method = observer, method
         self._value = torch.stack(observer.stored)
         module = observer.layer.norm.module
@@ -29,6 +29,8 @@ class Estimate:
         self._start = int(counter) if method == "ema" and counter is not None else 0
         self._momentum = getattr(module, "momentum", _DEFAULT_MOMENTUM) if method == "ema" else None
         self.steps: Tensor = self._value.new_zeros(())
+        # The sums of the batches' weights in the estimate, and of their squares.
+        self._weight = self._squared_weight = self.steps
 
     def add(self, moments: Moments) -> None:
         moments = self.observer.use_batch(moments)
@@ -38,6 +40,15 @@ class Estimate:
         rate = usable / (self._start + self.steps).clamp_min(1) if self._momentum is None else usable * self._momentum
         new = torch.stack([moments.mean, moments.unbiased_var])
         self._value = torch.where(self._value.isfinite(), self._value * (1 - rate) + new * rate, new)
+        self._weight = self._weight * (1 - rate) + rate
+        self._squared_weight = self._squared_weight * (1 - rate) ** 2 + rate**2
+
+    @property
+    def effective_share(self) -> float:
+        """Of the data, by Kish's formula (Σw)² / Σw². A running average forgets all but its last few batches."""
+        if self._method != "ema" or not self._squared_weight:
+            return 1.0
+        return float(self._weight**2 / self._squared_weight / self.steps)
 
     def result(self, communicator: Communicator) -> list[Tensor] | None:
         """The estimate over all ranks, or None without enough values."""
@@ -52,7 +63,7 @@ class Estimate:
 
 
 def estimate(
-    engine: Engine, observers: Observers[RunningStatsObserver], method: str, batches: Iterable[Batch]
+    engine: Engine, observers: Observers[SamplingObserver], method: str, batches: Iterable[Batch]
 ) -> dict[Site, Estimate]:
     estimates: dict[Site, Estimate] = {}
 

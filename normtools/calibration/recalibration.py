@@ -1,5 +1,6 @@
 """Re-estimate running statistics on new data."""
 
+import math
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -9,7 +10,9 @@ from normtools.calibration.candidates import Calibrator, Candidate, Method
 from normtools.calibration.choosing import KEEP_GRID, Choice, with_fixed_keep, with_validation, without_labels
 from normtools.calibration.commit import commit, shifts
 from normtools.data.batches import Forward, Mask
+from normtools.data.source import MaxSamples
 from normtools.engine.communicator import Communicator
+from normtools.engine.enough import stop_when_enough
 from normtools.engine.plan import engine_for
 from normtools.errors import ArgumentError, some, warn
 from normtools.layers.devices import Device, resolve_device
@@ -17,7 +20,7 @@ from normtools.layers.graphs import exported_graph, graph_norms
 from normtools.layers.modes import watch_mode_switch
 from normtools.layers.walk import Patterns, nothing_to_do, require_module, with_statistics
 from normtools.reports.base import Skipped, label
-from normtools.reports.calibration import CalibrationReport, LayerMove
+from normtools.reports.calibration import LARGE_ERROR, CalibrationReport, LayerMove
 from normtools.scoring.validation import Validate, validator_for
 
 _READ_BY_EVAL = "the model's train() or eval() computes with its statistics, which would undo or miss new ones"
@@ -34,7 +37,7 @@ def recalibrate(
     mask: Mask = None,
     layers: Patterns = None,
     frozen: bool = False,
-    max_samples: int | None = None,
+    max_samples: MaxSamples = None,
     device: Device = None,
     memory: float | None = None,
     distributed: bool = False,
@@ -59,7 +62,8 @@ def recalibrate(
             mapping's `attention_mask` or `pixel_mask` is used; False turns that off.
         layers: Glob patterns over dotted paths.
         frozen: Include frozen BatchNorm layers. Selecting them with `layers` does so too.
-        max_samples: Read at most this many samples (on each rank).
+        max_samples: Read at most this many samples (on each rank). `auto` stops once the sampling error of every
+            layer is small, and needs data in random order.
         device: Where to compute. The model itself stays where it is.
         memory: Bytes for activations. Default: half of what is free.
         distributed: Merge the statistics of all ranks. Every rank must make this call.
@@ -80,7 +84,10 @@ def recalibrate(
         with engine_for(model, data, memory=memory, progress=progress, communicator=communicator, **options) as engine:
             switch = watch_mode_switch(model, norms)
             skipped += [Skipped(norm.name, _READ_BY_EVAL) for norm in switch.reads]
-            calibrator = Calibrator(engine, [norm for norm in norms if norm not in switch.reads], method)
+            norms = [norm for norm in norms if norm not in switch.reads]
+            if max_samples == "auto":
+                stop_when_enough(engine, norms)
+            calibrator = Calibrator(engine, norms, method)
             notes: list[str] = []
             if validate is not None:
                 engine.allow_rereading()
@@ -114,7 +121,10 @@ def recalibrate(
         batches=batches,
         waves=best.sweep.waves,
         passes=best.sweep.passes,
-        layers=tuple(LayerMove(n.name, *m.summary(), best.sizes[n]) for n, m in zip(new, moves, strict=True)),
+        layers=tuple(
+            LayerMove(norm.name, *move.summary(), best.sizes[norm], best.errors.get(norm))
+            for norm, move in zip(new, moves, strict=True)
+        ),
         skipped=(*skipped, *best.skipped),
         mask=" and ".join(masks) or None,
         ranks=communicator.size,
@@ -123,6 +133,8 @@ def recalibrate(
         predictions_compared=choice.changed and choice.changed[1],
         notes=(*engine.source.notes, *engine.notes, *notes, *_caveats(best, model, repeatable), *choice.warnings),
         remaining_error=max(best.sweep.gaps.values(), default=None),
+        sampling_error=max(best.errors.values(), default=None),
+        too_few_samples=_too_few_samples(best),
         outcome=outcome,
         evidence=evidence,
         suggestion=_suggestion(choice, keep, validate),
@@ -137,6 +149,10 @@ def recalibrate(
     counts = {norm: (size, None) for norm, size in best.sizes.items() if best.keep == 0 and method != "ema"}
     commit(model, new, fresh=method != "ema" and best.keep == 0, steps=best.steps, counts=counts)
     return report
+
+
+def _too_few_samples(best: Candidate) -> bool:
+    return any(best.errors.get(norm, math.inf) > LARGE_ERROR for norm in best.values)
 
 
 def _suggestion(choice: Choice, keep: object, validate: object) -> dict[str, str | int]:

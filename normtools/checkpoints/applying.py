@@ -180,10 +180,10 @@ def _pooled(sets: Sequence[RunningStatistics], layers: Sequence[Norm], notes: li
     else:
         notes.append(
             f"Pooled {len(sets)} sets. Only the first layer is exact, since each set's later layers were measured "
-            "behind its own earlier statistics."
+            "behind its own earlier statistics. With method average, not even the first is."
         )
     if by_batches:
-        notes.append(f"Weighted by their batch counters: {some(by_batches)}.")
+        notes.append(f"Weighted by their batch counters, which include any pretraining: {some(by_batches)}.")
     if equally:
         notes.append(f"Weighted equally, for lack of comparable counts: {some(equally)}.")
         warn(f"the sets have no comparable counts for {some(equally)}, so they weigh equally; recalibrate each first")

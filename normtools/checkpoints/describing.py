@@ -36,7 +36,7 @@ def manifest_of(model: nn.Module, state: State) -> Manifest:
         settings = replace(settings, processor=None)
         if is_transformers(model) and settings.mean and len(settings.mean) == 3 and settings.std:
             ours = Transform(model, settings)
-            config = nearest(image_processor(model), settings, lambda image: ours.finish(ours.resize(image)))
+            config = nearest(image_processor(model), settings, lambda image: ours.finish([ours.resize(image)])[0])
             settings = replace(settings, processor=config)
     elif processor := image_processor(model):
         settings = Preprocessing(processor=config_of(processor))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from normtools.data.traits import first_layer
 from normtools.errors import DataError, some
-from normtools.layers.devices import CPU
+from normtools.layers.devices import CPU, copy_to
 from normtools.layers.trees import leaves, map_tensors, tensors
 from normtools.layers.walk import unwrap
 
@@ -135,16 +135,18 @@ class ModelRunner:
         def place(tensor: Tensor) -> Tensor:
             unsupported = tensor.dtype == torch.float64 and self.device.type == "mps"
             cast = (tensor is main and tensor.is_floating_point()) or unsupported
-            return tensor.detach().to(self.device, self._dtype if cast else None, copy=True)
+            return copy_to(tensor.detach(), self.device, self._dtype if cast else None)
 
         payload = map_tensors(place, batch.payload)
         with context or nullcontext():
             return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
 
     def _listed_images(self, node: Any) -> int | None:
-        """Detectors take a list of images of different sizes, perhaps under a key."""
+        """Detectors take a list of images of different sizes, perhaps under a key or beside its targets."""
         if isinstance(node, Mapping):
             node = next((value for value in node.values() if tensors(value)), None)
+        elif isinstance(node, (list, tuple)) and node and isinstance(node[0], (list, tuple)):
+            node = node[0]
         return len(node) if self._is_image_list(node, strict=False) else None
 
     def _is_image_list(self, node: Any, strict: bool) -> bool:

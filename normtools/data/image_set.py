@@ -1,28 +1,25 @@
 """Image datasets with a model's own preprocessing."""
 
-import hashlib
-import os
-import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+import sys
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normtools.data.depth import Extent, Scale, choose_scale, extent, loses_low_bits, require_white
-from normtools.data.picture_files import Picture, decode, find_pictures, open_image
-from normtools.data.progress import progress_bar
+from normtools.data.decoding import Decoder
+from normtools.data.depth import require_white
+from normtools.data.picture_files import find_pictures
 from normtools.data.samples import BATCH_SIZE, Samples, require_positive
+from normtools.data.survey import MOST_NAMED, Survey
 from normtools.data.transforms import Transform, resolve_preprocessing
-from normtools.errors import DataError, count, some
+from normtools.errors import DataError, capitalised, warn
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Preprocessing
 
 NO_LABEL = -1
-_MOST_CORRUPT = 0.1
-Result = TypeVar("Result")
 
 
 def images(
@@ -41,6 +38,7 @@ def images(
     crop_mode: str | None = None,
     pixel_max: float | None = None,
     progress: bool = False,
+    lazy: bool = False,
 ) -> "ImageSet":
     """Open images as a Dataset of `(image, label)` pairs, preprocessed as the model expects.
 
@@ -53,6 +51,7 @@ def images(
         shard: `(rank, ranks)`: this process's share, without padding.
         input_size: Like `mean`, `std`, `interpolation`, `crop_pct` and `crop_mode`, overrides the model's.
         pixel_max: The value of white in float and 16-bit images, such as 4095.
+        lazy: Open no file yet. Operations then skip unreadable images as they meet them.
 
     Example:
         >>> data = nt.images("photos", model, max_samples=512, input_size=32, mean=0.5, std=0.25)
@@ -61,50 +60,55 @@ def images(
     require_white(pixel_max)
     overrides = {"input_size": input_size, "mean": mean, "std": std, "interpolation": interpolation}
     settings = resolve_preprocessing(model, overrides | {"crop_pct": crop_pct, "crop_mode": crop_mode})
-    dataset = ImageSet(Transform(model, settings), settings, seed, batch_size)
-    pictures, problem = find_pictures(path)
+    dataset = ImageSet(settings, seed, batch_size)
+    transform, (pictures, problem) = Transform(model, settings), find_pictures(path)
     by_folder = all(picture.by_folder for picture in pictures)
     labels = dataset.label([(picture.name, picture.classes) for picture in pictures], model, by_folder, problem)
-    chosen = dataset._readable(pictures, max_samples, progress)
-    dataset._settle_depth({pictures[i].name: checked for i, checked in chosen.items()}, pixel_max)
-    dataset._items = [(pictures[i], labels[i] if labels else NO_LABEL) for i in dataset.share(list(chosen), shard)]
+    queue, wanted = dataset.shuffled(len(pictures)), min(max_samples or len(pictures), len(pictures))
+    dataset._open(Decoder(pictures, queue, wanted, transform, pixel_max, lazy, progress), labels, shard)
     return dataset
 
 
-class _Checked(NamedTuple):
-    """`dark_colour`: 16-bit colour that uses few of the bits that Pillow keeps."""
-
-    digest: bytes
-    extent: Extent | None
-    several_pages: bool
-    dark_colour: bool
-
-
 class ImageSet(Samples):
-    def __init__(self, transform: Transform, preprocessing: Preprocessing, seed: int, batch_size: int) -> None:
+    """A row is a file's place in the listing."""
+
+    decodes_ahead = True
+
+    def __init__(self, preprocessing: Preprocessing, seed: int, batch_size: int) -> None:
         super().__init__(seed, batch_size)
-        self._transform, self.preprocessing = transform, preprocessing
-        self._items: list[tuple[Picture, int]] = []
-        self._scale = Scale()
+        self.preprocessing = preprocessing
+        self._rows: list[int] = []
+        self._spares: list[int] = []  # To stand in for rows that turn out unreadable.
+        self._conclusions: list[str] = []
+
+    def _open(self, decoder: Decoder, labels: list[int] | None, shard: tuple[int, int]) -> None:
+        self._decoder, self._labels, self._sharded = decoder, labels, shard[1] > 1
+        if decoder.lazy:
+            self.survey = decoder.survey
+            self._rows = self.share(decoder.queue[: decoder.wanted], shard)
+            self._spares = decoder.queue[decoder.wanted :][shard[0] :: shard[1]]
+        else:
+            decoder.check_all()
+            self.conclude()
+            self._rows = self.share(list(decoder.survey.good), shard)
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._rows)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, int]]:
         """DataLoader calls this with a whole batch, which lets all cores decode."""
+        items = []
+        for row, image in list(self._decoder.resized([self._rows[index] for index in indices], sys.maxsize)):
+            if image is None:
+                raise DataError(f"cannot decode {self._decoder.pictures[row].name}; remove it, or leave out lazy=True")
+            items.append((self._decoder.transform.finish([image])[0], self._label(row)))
+        return items
 
-        def load(picture: Picture) -> Any:
-            try:
-                return self._transform.resize(decode(picture, self._transform.mode, self._scale))
-            except (OSError, ValueError) as error:
-                raise DataError(f"cannot decode {picture.name} ({error}); remove it and try again") from None
-
-        items = [self._items[index] for index in indices]
-        resized = _in_threads(load, [picture for picture, _ in items])
-        return [(self._transform.finish(image), label) for image, (_, label) in zip(resized, items, strict=True)]
+    def batches(self, ahead: int = 0, limit: int | None = None) -> Iterable[Any]:
+        return _Reading(self, ahead, min(limit or len(self), len(self)))
 
     def collate(self, items: list[Any]) -> Any:
         """Detection processors keep each image's proportions; those batches are padded and masked."""
@@ -118,62 +122,59 @@ class ImageSet(Samples):
             pixels[i, :, :h, :w], mask[i, :h, :w] = image, 1
         return {"pixel_values": pixels, "pixel_mask": mask}, torch.tensor([label for _, label in items])
 
-    def _settle_depth(self, checked: dict[str, _Checked], pixel_max: float | None) -> None:
-        self._scale, problems = choose_scale([each.extent for each in checked.values() if each.extent], pixel_max)
-        if paged := sorted(name for name, each in checked.items() if each.several_pages):
-            problems.append(
-                f"only the first page of {some(paged)} is read; split the pages into files, or save volumes as .npy"
-            )
-        if all(each.dark_colour for each in checked.values()):
-            problems.append(
-                "the 16-bit colour images are dark, as 12-bit values are, and only their upper 8 bits are read; "
-                "save them as .npy files, and give --pixel-max (pixel_max= in Python)"
-            )
-        for problem in problems:
-            self.caution(problem)
+    def conclude(self, others: Iterable[Survey] = ()) -> None:
+        survey, earlier = self._decoder.survey, self._conclusions
+        for other in others:
+            survey.update(other)
+        survey.require_readable()
+        self.identities = {each.digest for each in survey.good.values()}
+        skipped, problems = survey.skipped(), survey.depth(self._decoder.pixel_max)[1]
+        self._conclusions = [f"{capitalised(text)}." for text in (*skipped, *problems)]
+        self.notes[:] = [*(note for note in self.notes if note not in earlier), *self._conclusions]
+        named_when_met = self._decoder.lazy and len(survey.bad) <= MOST_NAMED
+        for text in problems if named_when_met else (*skipped, *problems):
+            if f"{capitalised(text)}." not in earlier:
+                warn(text)
 
-    def _readable(self, pictures: list[Picture], limit: int | None, progress: bool) -> dict[int, _Checked]:
-        """Check a random sample now, so that a bad file cannot stop long work later."""
-        queue, wanted = self.shuffled(len(pictures)), min(limit or len(pictures), len(pictures))
-        good: dict[int, _Checked] = {}
-        bad: list[str] = []
-        with progress_bar(progress, "Checking images", wanted) as bar:
-            while len(good) < wanted and (done := len(good) + len(bad)) < len(queue):
-                chunk = queue[done : done + min(wanted - len(good), 256)]
-                for index, checked in zip(chunk, _in_threads(_check, [pictures[i] for i in chunk]), strict=True):
-                    if checked is None:
-                        bad.append(pictures[index].name)
-                    else:
-                        good[index] = checked
-                        self.identities.add(checked.digest)
-                        bar.update()
-        bad.sort()
-        if not good or len(bad) > max(2, _MOST_CORRUPT * (len(good) + len(bad))):
-            raise DataError(
-                f"{len(bad)} of {len(good) + len(bad)} images are unreadable ({some(bad)}); repair or remove them"
-            )
-        if bad:
-            self.caution(f"skipped {count(len(bad), 'unreadable image')}: {some(bad, 20)}")
-        return good
+    def _label(self, row: int) -> int:
+        return self._labels[row] if self._labels else NO_LABEL
 
+    def _read(self, ahead: int, wanted: int) -> Generator[Any, None, None]:
+        queue = [*(self._rows[index] for index in self.shuffled(len(self))), *self._spares]
+        found: list[tuple[int, Any]] = []
+        while rows := queue[:wanted]:
+            del queue[:wanted]
+            with closing(self._decoder.resized(rows, ahead)) as decoded:
+                for row, image in decoded:
+                    if image is not None:
+                        found.append((row, image))
+                        wanted -= 1
+                    if len(found) == self.batch_size:
+                        yield self._batch(found)
+                        found = []
+        if self._decoder.lazy and not self._sharded:  # Otherwise the ranks conclude together.
+            self.conclude()
+        if found:
+            yield self._batch(found)
 
-def _check(picture: Picture) -> _Checked | None:
-    try:
-        raw = picture.read()
-        image = open_image(picture.name, raw)
-        truncated, pages = loses_low_bits(image), image.format == "TIFF" and getattr(image, "is_animated", False)
-        image.draft(None, (1, 1))  # A JPEG at an eighth of its size shows the same faults, sooner.
-        image.load()
-    except DataError:
-        raise
-    except Exception:  # Pillow's decoders raise many types.
-        return None
-    dark = truncated and int(np.asarray(image.convert("RGB")).max()) < 64
-    return _Checked(hashlib.blake2b(raw, digest_size=12).digest(), extent(image), pages, dark)
+    def _batch(self, found: list[tuple[int, Any]]) -> Any:
+        pixels = self._decoder.transform.finish([image for _, image in found])
+        labels = [self._label(row) for row, _ in found]
+        if isinstance(pixels, Tensor):
+            return pixels, torch.tensor(labels, device="cpu")
+        return self.collate(list(zip(pixels, labels, strict=True)))
 
 
-def _in_threads(function: Callable[[Picture], Result], pictures: list[Picture]) -> list[Result]:
-    workers = 1 if torch.utils.data.get_worker_info() else min(os.cpu_count() or 1, 16)
-    with warnings.catch_warnings(), ThreadPoolExecutor(workers) as pool:
-        warnings.filterwarnings("ignore", module="PIL")  # Large images and odd EXIF: both handled here.
-        return list(pool.map(function, pictures))
+@dataclass
+class _Reading:
+    """Batches that can be read again and again. Unreadable files may make them fewer than their length says."""
+
+    images: ImageSet
+    ahead: int
+    samples: int
+
+    def __len__(self) -> int:
+        return -(-self.samples // self.images.batch_size)
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        return self.images._read(self.ahead, self.samples)

@@ -122,12 +122,14 @@ def files_in(root: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         children[:] = sorted(child for child in children if _wanted([child]))
-        yield from (Path(folder, name) for name in sorted(names) if _wanted([name]))
+        parent = Path(folder)
+        yield from (parent / name for name in sorted(names) if _wanted([name]))
 
 
 def _in_folder(root: Path) -> list[Picture]:
     files = list(files_in(root))
-    pictures = [Picture(str(f), f, class_folders(f.relative_to(root).parts)) for f in files if is_image_name(f.name)]
+    depth = len(root.parts)
+    pictures = [Picture(str(f), f, class_folders(f.parts[depth:])) for f in files if is_image_name(f.name)]
     return pictures or [p for file in files if file.name.lower().endswith(_TAR_SUFFIXES) for p in _in_tar(file)]
 
 
@@ -163,14 +165,14 @@ def open_image(name: str, raw: bytes) -> Image.Image:
     return image
 
 
-def decode(picture: Picture, mode: str, scale: Scale) -> Image.Image:
+def in_mode(image: Image.Image, mode: str, scale: Scale) -> Image.Image:
     """Upright, with 8 bits in each channel."""
-    image = _upright(open_image(picture.name, picture.read()))
+    image = _upright(image)
     if is_deep(image):  # convert() would clip these to white.
         image = scale.to_8_bits(image)
     elif image.mode == "P":
         image = image.convert("RGBA")
-    return image.convert(mode)
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _upright(image: Image.Image) -> Image.Image:

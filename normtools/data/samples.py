@@ -2,13 +2,14 @@
 
 import random
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from torch import nn
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from normtools.data.labels import match_labels
+from normtools.data.survey import Survey
 from normtools.errors import ArgumentError, DataError, capitalised, some, warn
 
 BATCH_SIZE = 32
@@ -24,7 +25,11 @@ class Samples(Dataset[Any]):
         identities: Equal for the same sample in two datasets.
         label_note: How the labels were understood.
         label_problem: Why there are no labels.
+        survey: The files met so far, if they were not checked beforehand.
     """
+
+    decodes_ahead = False
+    survey: Survey | None = None
 
     def __init__(self, seed: int, batch_size: int) -> None:
         require_positive("batch_size", batch_size)
@@ -36,6 +41,13 @@ class Samples(Dataset[Any]):
 
     def __len__(self) -> int:
         raise NotImplementedError
+
+    def batches(self, ahead: int = 0, limit: int | None = None) -> Iterable[Any]:
+        """In random order, up to `limit` samples. Those that are decoded early may take `ahead` bytes."""
+        return DataLoader(self, self.batch_size, sampler=self.shuffled(len(self))[:limit], collate_fn=self.collate)
+
+    def conclude(self, others: Iterable[Survey] = ()) -> None:
+        """Judge the files that have been met, here and on other ranks, and say what is wrong with them."""
 
     def collate(self, items: list[Any]) -> Any:
         return default_collate(items)

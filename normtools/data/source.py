@@ -2,9 +2,10 @@
 
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from normtools.data.batches import Batch, ModelRunner
+from normtools.data.order import require_random_order
 from normtools.data.samples import BATCH_SIZE, Samples, require_positive
 from normtools.data.sampling import Sample
 from normtools.errors import DataError
@@ -19,6 +21,7 @@ from normtools.layers.devices import float64
 from normtools.layers.process import RandomState, same_random_state
 from normtools.layers.trees import tensors
 
+MaxSamples = int | Literal["auto"] | None
 _END = object()
 
 
@@ -26,6 +29,7 @@ class BatchSource:
     """Reads the data, up to a cap, as often as an operation needs.
 
     Attributes:
+        ahead: Our own datasets may decode so many bytes ahead of the work.
         cache_limit: Keep the batches for later readings if they fit in this many bytes.
         samples: How many samples the latest reading has given; `batches` likewise.
         expected: The number of samples, if it is known beforehand.
@@ -34,20 +38,35 @@ class BatchSource:
         sample: Is offered each batch once.
     """
 
-    def __init__(self, data: Any, runner: ModelRunner, max_samples: int | None = None) -> None:
-        require_positive("max_samples", max_samples)
-        self._source, self._runner, self._max_samples = as_batches(data), runner, max_samples
+    def __init__(self, data: Any, runner: ModelRunner, max_samples: MaxSamples = None) -> None:
+        self._data, self._source, self._runner = data, as_batches(data), runner
+        self._readings = ExitStack()
         self._cache: list[Batch] | None = None
         self._random: RandomState | None = None
         self._checksum: float | None = None
+        self._max_samples: int | None = None
+        self.expected: int | None = None
         self.own = own_dataset(data)
         self.sample: Sample | None = None
-        self.cache_limit = self.samples = self.batches = self._sampled = 0
+        self.ahead = self.cache_limit = self.samples = self.batches = self._sampled = 0
         self.masks: set[str] = set()
         self.repeatable = True
-        sized = data.dataset if isinstance(data, DataLoader) else data
+        if max_samples == "auto":
+            require_random_order(data)
+        else:
+            require_positive("max_samples", max_samples)
+        self.stop_at(None if max_samples == "auto" else max_samples)
+
+    def stop_at(self, samples: int | None) -> None:
+        """Cap the readings to come. They are not compared with earlier ones."""
+        sized = self._data.dataset if isinstance(self._data, DataLoader) else self._data
         size = len(sized) if isinstance(sized, (Dataset, Tensor)) and isinstance(sized, Sized) else None
-        self.expected = min(filter(None, (size, max_samples)), default=None)
+        self.expected = min(filter(None, (size, samples)), default=None)
+        self._max_samples, self._cache, self._checksum = samples, None, None
+
+    def close(self) -> None:
+        """Stop the threads of any reading that was left unfinished."""
+        self._readings.close()
 
     @property
     def notes(self) -> list[str]:
@@ -83,14 +102,15 @@ class BatchSource:
 
     def _read(self, random: RandomState) -> Iterator[Batch]:
         self.samples = self.batches = 0
-        for index, raw in enumerate(_with_own_random_state(self._source, random)):
+        stays = isinstance(self._source, (list, tuple)) or isinstance(self._data, Samples)
+        for index, raw in enumerate(self._raw_batches(random)):
             batch = self._runner.adapt(index, raw)
             if self._max_samples and batch.sliceable:
                 batch = batch.slice(0, self._max_samples - self.samples)
             if not batch.samples:
                 continue
             # A loader may refill one buffer, and a batch from its workers holds a file descriptor until it is freed.
-            batch = replace(batch if isinstance(self._source, (list, tuple)) else batch.copied(), start=self.samples)
+            batch = replace(batch if stays else batch.copied(), start=self.samples)
             if self.sample and self.samples >= self._sampled:
                 self.sample.add(batch)
                 self._sampled = self.samples + batch.samples
@@ -99,6 +119,12 @@ class BatchSource:
             yield batch
             if self._max_samples and self.samples >= self._max_samples:
                 return
+
+    def _raw_batches(self, random: RandomState) -> Iterator[Any]:
+        if not isinstance(self._data, Samples):
+            return _with_own_random_state(self._source, random)
+        reading = iter(self._data.batches(self.ahead, self._max_samples))
+        return self._readings.enter_context(closing(reading)) if isinstance(reading, Generator) else reading
 
 
 class BatchQueue:
@@ -177,7 +203,7 @@ def as_batches(data: Any) -> Iterable[Any]:
     if isinstance(data, (str, os.PathLike)):
         raise DataError(f"the data is the path {data}; open it with nt.images(path, model) or nt.arrays(path, model)")
     if isinstance(data, Samples):
-        return DataLoader(data, data.batch_size, sampler=data.shuffled(len(data)), collate_fn=data.collate)
+        return data.batches()
     if isinstance(data, (Tensor, np.ndarray)) and data.ndim:  # Iterating would strip the batch axis.
         return [data[start : start + BATCH_SIZE] for start in range(0, len(data), BATCH_SIZE)]
     if isinstance(data, Mapping) or (not isinstance(data, Dataset) and hasattr(data, "edge_index")):

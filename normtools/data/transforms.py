@@ -1,5 +1,6 @@
 """From a decoded image to a model's input."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -109,8 +110,12 @@ class Transform:
     def resize(self, image: Image.Image) -> Any:
         return image if self._processor is not None else self._resize(image)
 
-    def finish(self, resized: Any) -> Tensor:
+    def nbytes(self, resized: Any) -> int:
+        return int(4 * resized.width * resized.height if self._processor is not None else resized.nbytes)
+
+    def finish(self, resized: Sequence[Any]) -> Tensor | list[Tensor]:
+        """One tensor for each image. A processor may give them different sizes."""
         if self._processor is None:
-            return normalise(torch.as_tensor(resized, device="cpu"), self._settings).contiguous()
-        pixels: Tensor = self._processor(resized, return_tensors="pt")["pixel_values"][0]
-        return pixels
+            pixels = torch.as_tensor(np.stack(resized), device="cpu")
+            return normalise(pixels.transpose(0, 1), self._settings).transpose(0, 1).contiguous()
+        return [self._processor(image, return_tensors="pt")["pixel_values"][0] for image in resized]

@@ -110,9 +110,13 @@ def _kind(error: BaseException) -> str:
         return "shortcut"
     if isinstance(error, NormToolsError) or not isinstance(error, Exception):
         return "fatal"
-    if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(text in str(error) for text in _OUT_OF_MEMORY):
-        return "memory"
-    return "unknown"
+    return "memory" if is_out_of_memory(error) else "unknown"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(
+        text in str(error) for text in _OUT_OF_MEMORY
+    )
 
 
 def _worst(messages: list[Any]) -> Failure | None:

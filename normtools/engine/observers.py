@@ -1,12 +1,15 @@
 """An observer measures what one site receives, and acts on the result."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from normtools.engine.communicator import Communicator
 from normtools.engine.moments import Moments, measure, merge
+from normtools.engine.noise import SampleNoise
 from normtools.engine.sites import ObserverHooks, Site
 from normtools.errors import DataError, some
 from normtools.layers.devices import float64
@@ -44,6 +47,10 @@ class Observer:
 
     def finalize(self, total: Moments) -> None:
         """Act on all that has been measured so far, before any batch goes on through the site."""
+
+    def commit(self, total: Moments) -> None:
+        """The current wave has succeeded."""
+        self.total = total
 
     def reset(self) -> None:
         """The measurements of the current wave are void and will be taken again."""
@@ -125,6 +132,35 @@ class RunningStatsObserver(Observer):
         alone = moments.mean.new_ones(()) * moments.size < 2
         self.layer.write([total.mean.where(alone, moments.mean), total.var.where(alone, moments.var)], self.channels)
         return moments
+
+
+class SamplingObserver(RunningStatsObserver):
+    """Also notes how whole samples differ. See `SampleNoise` for `dense`."""
+
+    def __init__(self, layer: StoredStatistics, channels: range, keep: float = 0.0, dense: float = math.inf) -> None:
+        super().__init__(layer, channels, keep)
+        self.noise = SampleNoise(layer.norm.eps, dense)
+
+    def observe(self, given: Input) -> Moments:
+        self.noise.add(*given)
+        return self.measure(given)
+
+    def commit(self, total: Moments) -> None:
+        super().commit(total)
+        self.noise.commit()
+
+    def reset(self) -> None:
+        self.noise.reset()
+
+    def sampling_error(self, communicator: Communicator, samples: float) -> float | None:
+        """Of `total`, over all ranks. None if fewer than two samples have reached the site.
+
+        `samples` is how many the data is worth, which a layer that is called twice does not exceed.
+        """
+        if self.total is None:
+            return None
+        noise, seen = self.noise.pooled(self.total, communicator)
+        return noise / math.sqrt(min(seen, samples)) if min(seen, samples) > 1 else None
 
 
 class MomentAccumulator:

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from normtools.data.batches import Batch, Forward, Mask, ModelRunner
 from normtools.data.progress import progress_bar
 from normtools.data.sampling import Sample
-from normtools.data.source import BatchQueue, BatchSource
+from normtools.data.source import BatchQueue, BatchSource, MaxSamples
 from normtools.engine import self_check
 from normtools.engine.communicator import Communicator, ShortcutFailed
 from normtools.engine.executors import Done, ObservedModel, Run, run_sequentially
@@ -27,6 +27,7 @@ from normtools.layers.devices import CPU, Device, resolve_device
 from normtools.layers.state import isolated, sandbox, use_channels_last
 
 _ALWAYS_CACHED = 16 * 2**20
+_AHEAD_ONE_IN = 16  # The share of the memory for decoded images. As bytes, that holds the next wave of most models.
 _PREVIEW_SAMPLES = 32
 _PROFILED_BYTES = 2 * 2**20
 _FASTEST = ExecutionMode.MICRO_BATCHES
@@ -63,6 +64,8 @@ class Engine:
         self.memory = budget(memory, runner.device)
         # Batches wait on the host, which may have less room than the device.
         self._host_memory = self.memory if runner.device == CPU else min(self.memory, budget(None, CPU))
+        if source.own is not None and source.own.decodes_ahead:
+            source.ahead = self._host_memory // _AHEAD_ONE_IN
         self.notes: list[str] = []
         self._mode = _FASTEST if runner.device == CPU else min(_FASTEST, ExecutionMode.LOCKSTEP)
         self._setup: Setup | None = None
@@ -174,6 +177,12 @@ class Engine:
         counts = self.communicator.exchange((self.source.samples, self.source.batches))
         return sum(samples for samples, _ in counts), sum(batches for _, batches in counts)
 
+    def conclude(self, source: BatchSource) -> None:
+        """If files are checked as they are met, judge those that all ranks have met."""
+        surveys = self.communicator.exchange(None if source.own is None else source.own.survey)
+        if source.own is not None and source.own.survey is not None:
+            source.own.conclude(survey for survey in surveys if survey is not None)
+
     def require_data(self, found: bool) -> None:
         if not any(self.communicator.exchange(found)):
             raise DataError(
@@ -232,7 +241,9 @@ class Engine:
         return True
 
     def _fits(self, setup: Setup, size: int, number: int, sites: list[Site] | None) -> bool:
-        return setup.profile.cost(size, number, sites) <= self.memory and size <= self._host_memory
+        ahead = self.source.ahead if self.runner.device == CPU else 0
+        on_device = setup.profile.cost(size, number, sites) + ahead
+        return on_device <= self.memory and size + self.source.ahead <= self._host_memory
 
     def _attempt(self, step: Callable[[], None], cost: float) -> bool:
         """Run a step, or change something so that trying it again makes sense.
@@ -294,7 +305,7 @@ def engine_for(
     *,
     forward: Forward | None,
     mask: Mask,
-    max_samples: int | None,
+    max_samples: MaxSamples,
     device: Device,
     memory: float | None,
     progress: bool,
@@ -304,5 +315,7 @@ def engine_for(
     target = resolve_device(device, model)
     with sandbox(model, device):
         runner = ModelRunner(model, target, forward, mask)
-        source = BatchSource(data, runner, max_samples)
-        yield Engine(runner, source, communicator or Communicator(False), memory, progress)
+        with closing(BatchSource(data, runner, max_samples)) as source:
+            engine = Engine(runner, source, communicator or Communicator(False), memory, progress)
+            yield engine
+            engine.conclude(source)

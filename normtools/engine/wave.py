@@ -120,7 +120,7 @@ class Wave:
 
     def commit(self) -> None:
         for site in self._moments:
-            self._observers[site].total = self._total(site)
+            self._observers[site].commit(self._total(site))
 
     def _finalize_all(self, alone: set[Site]) -> None:
         """In lockstep where that is possible, and otherwise one site in each pass."""

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from normtools.data.batches import Batch, Forward, Mask
+from normtools.data.source import MaxSamples
+from normtools.engine.enough import stop_when_enough
 from normtools.engine.executors import Run
-from normtools.engine.moments import Moments, as_statistics, measure, merge, per_sample
-from normtools.engine.observers import Input, Observers, RunningStatsObserver, StoredStatistics
+from normtools.engine.moments import Moments, as_statistics, merge
+from normtools.engine.observers import Observers, RunningStatsObserver, SamplingObserver, StoredStatistics
 from normtools.engine.outputs import Comparison
 from normtools.engine.plan import Engine, engine_for
 from normtools.engine.sites import ObserverHooks, Site
@@ -19,7 +20,7 @@ from normtools.layers.devices import Device
 from normtools.layers.walk import FROZEN_HINT, Patterns, nothing_to_do, with_statistics
 from normtools.reports.base import label
 from normtools.reports.diagnosis import ChannelDrift, DriftReport, LayerDrift
-from normtools.reports.statistics import DEFAULT_EPS, Shift, rms
+from normtools.reports.statistics import Shift, rms
 from normtools.reports.surgery import Agreement
 
 _SIGMAS = 3
@@ -35,7 +36,7 @@ def drift(
     forward: Forward | None = None,
     mask: Mask = None,
     layers: Patterns = None,
-    max_samples: int | None = None,
+    max_samples: MaxSamples = None,
     device: Device = None,
     memory: float | None = None,
     progress: bool = False,
@@ -54,6 +55,8 @@ def drift(
         raise nothing_to_do("measure", skipped)
     options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
     with engine_for(model, data, memory=memory, progress=progress, **options) as engine:
+        if max_samples == "auto":
+            stop_when_enough(engine, norms)
         hooks, stored = ObserverHooks(norms), [StoredStatistics(norm) for norm in norms]
         gauges = Observers(hooks, lambda site: _DriftObserver(stored[site.layer], site.channels))
         first: list[Batch] = []
@@ -114,37 +117,17 @@ def _verdict(ranked: Sequence[LayerDrift]) -> str:
     )
 
 
-class _DriftObserver(RunningStatsObserver):
-    """Also notes how whole samples differ, since the positions within one are not independent."""
-
+class _DriftObserver(SamplingObserver):
     def __init__(self, layer: StoredStatistics, channels: range) -> None:
         super().__init__(layer, channels)
         self._numbers, self._eps = channels, layer.norm.eps
-        self._centre: Tensor | None = None
-        self._spread: Moments | None = None
-
-    def observe(self, given: Input) -> Moments:
-        x, mask, samples = given
-        # The nodes of a batch of graphs do not divide evenly; equal runs of them stand in for the graphs.
-        rows = len(x) // samples * samples or len(x)
-        mean, var = per_sample(x[:rows], None if mask is None else mask[:rows], samples)
-        if self._centre is None:
-            stored = self.stored[0]
-            self._centre = stored.where(stored.isfinite(), mean.mean(0))
-        offset = mean - self._centre
-        spread = measure(torch.cat([offset, var + offset.square(), var + offset.square() + offset], 1))
-        self._spread = merge([spread, *filter(None, [self._spread])])
-        return self.measure(given)
-
-    def reset(self) -> None:
-        self._spread = None
 
     def result(
         self, name: str, total: Moments, depth: int, samples: int, variation: float | None
     ) -> tuple[LayerDrift, Shift]:
         shift = Shift(as_statistics(*self.stored), as_statistics(total.mean, total.unbiased_var), self._eps)
         distance, mean_shift, scale_shift = shift.summary()
-        per_sample_noise = self._noise(total)
+        per_sample_noise = self.noise.of_one_sample(total)
         noise = per_sample_noise / math.sqrt(samples)
         threshold = max(_NEGLIGIBLE, _SIGMAS * per_sample_noise * math.sqrt(1 / samples + 1 / _STORED_SAMPLES))
         moves = [math.hypot(*move) for move in shift.channels()]
@@ -163,17 +146,6 @@ class _DriftObserver(RunningStatsObserver):
         return LayerDrift(
             name, depth, distance, mean_shift, scale_shift, noise, threshold, drifted, variation, worst
         ), shift
-
-    def _noise(self, total: Moments) -> float:
-        """The distance that one sample's statistics have from those of all the data."""
-        if self._spread is None or self._centre is None:
-            return 0.0
-        of_mean, of_square, of_sum = self._spread.unbiased_var.chunk(3)
-        # The squares were taken about a provisional centre; this moves them to the measured mean.
-        gap, covariance = total.mean - self._centre, (of_sum - of_mean - of_square) / 2
-        of_var = (of_square - 4 * gap * covariance + 4 * gap.square() * of_mean).clamp_min(0)
-        var = total.var + (self._eps or DEFAULT_EPS)
-        return float((of_mean / var + of_var / (4 * var.square())).mean().sqrt())
 
 
 def _noting_first(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batch]:

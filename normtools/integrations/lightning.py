@@ -11,15 +11,15 @@ from torch import Tensor
 
 from normtools.data.samples import require_positive
 from normtools.data.source import own_dataset
-from normtools.errors import ArgumentError, brief, warn
+from normtools.errors import ArgumentError, ModelError, brief, warn
 from normtools.formats.keys import STATISTICS
 from normtools.integrations.lightning_batches import TrainingBatches, Transfer, batch_transfer
-from normtools.integrations.lightning_steps import UNCHECKED, Call, choose_call, prepares_by_itself
+from normtools.integrations.lightning_calls import UNCHECKED, Call, choose_call, prepares_by_itself
 from normtools.integrations.loaders import Batches
 from normtools.integrations.recalibrator import Recalibrator, is_lazy, weights_digest
 from normtools.integrations.watcher import Watcher
 from normtools.layers.state import sandbox
-from normtools.layers.walk import Patterns
+from normtools.layers.walk import Patterns, derives_from
 from normtools.reports.calibration import CalibrationReport
 from normtools.reports.monitoring import MonitorReport
 
@@ -62,6 +62,7 @@ class RecalibrateCallback(Callback):
         self._call, self._ended, self.report = None, False, None
         self._recalibrator.begin(pl_module)
         self._fitting, self._tried = True, False
+        self._catch_weights_only(trainer, pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         if self._tried:  # Not before, since the module's own hooks may still be setting it up.
@@ -81,17 +82,27 @@ class RecalibrateCallback(Callback):
     # So each is followed up, and recalibrates if the weights have changed.
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._due = self._when == "validation" and self._fitting and not trainer.sanity_checking
-        others = (type(each) for each in trainer.callbacks if each is not self)  # type: ignore[attr-defined]
-        if self._due and not any(cls.__name__ == "WeightAveraging" for each in others for cls in each.__mro__):
+        if self._ended:
+            self._recalibrator.remember(pl_module)
+        elif self._due and not _has_callback(trainer, "WeightAveraging"):
             self._update(trainer, pl_module)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._due:
+        if self._ended:  # Averaging swaps the same weights in again, with the statistics that it had kept.
+            self._recalibrator.restore(pl_module, distributed=False)
+        elif self._due:
             self._update(trainer, pl_module)
 
     def on_validation_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        self.on_validation_epoch_start(trainer, pl_module)
+        if self._due:
+            self._update(trainer, pl_module)
         self._due = False
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """After the last epoch, since other callbacks may export the model in their on_train_end, before ours."""
+        averages = _has_callback(trainer, "WeightAveraging", "StochasticWeightAveraging")
+        if _is_last_epoch(trainer) and not averages and not isinstance(self._data, Iterator):
+            self._update(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._update(trainer, pl_module)
@@ -100,10 +111,10 @@ class RecalibrateCallback(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting and not isinstance(self._data, Iterator):  # The module's on_train_end comes after ours.
             self._update(trainer, pl_module)
-        self._fitting = False
+        self._stop(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._fitting = False  # A checkpoint may follow, on this rank alone.
+        self._stop(trainer)  # A checkpoint may follow, on this rank alone.
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """With weight averaging, a checkpoint holds other tensors than the module does."""
@@ -114,6 +125,8 @@ class RecalibrateCallback(Callback):
             if weights_digest(saved) != weights_digest(own):
                 return
         elif self._fitting and self._when == "validation":
+            if not _has_callback(trainer, "WeightAveraging"):  # The module's own hook may save parts of it.
+                self._update(trainer, pl_module)
             if not self._recalibrator.is_current(saved, _is_distributed(trainer)):
                 with sandbox(pl_module):
                     pl_module.load_state_dict(saved, strict=False)
@@ -123,6 +136,21 @@ class RecalibrateCallback(Callback):
             return
         saved.update({key: t.to(saved[key]) for key, t in statistics.items() if key in saved})
 
+    def _catch_weights_only(self, trainer: Trainer, module: LightningModule) -> None:
+        """Lightning shows callbacks no checkpoint that is saved with `weights_only`, but its strategy gets each."""
+        save = trainer.strategy.save_checkpoint
+
+        def save_checkpoint(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            if self._fitting and "callbacks" not in checkpoint and "state_dict" in checkpoint:
+                self.on_save_checkpoint(trainer, module, checkpoint)
+            save(checkpoint, *args, **kwargs)
+
+        vars(trainer.strategy)["save_checkpoint"] = save_checkpoint
+
+    def _stop(self, trainer: Trainer) -> None:
+        self._fitting = False
+        vars(trainer.strategy).pop("save_checkpoint", None)
+
     def _update(self, trainer: Trainer, module: LightningModule) -> None:
         if not self._recalibrator.restore(module, _is_distributed(trainer)):
             self._run(trainer, module)
@@ -130,7 +158,8 @@ class RecalibrateCallback(Callback):
     def _run(self, trainer: Trainer, module: LightningModule) -> None:
         with trainer.precision_plugin.forward_context():
             data, options = self._plan(trainer, module)
-            self._recalibrator.run(module, data, [self._call.note] if self._call and self._call.note else [], **options)
+            call = self._call or Call()
+            self._recalibrator.run(module, data, [call.note] if call.note else [], call.faithful, **options)
         self.report = self._recalibrator.report
 
     def _plan(self, trainer: Trainer, module: LightningModule) -> tuple[Batches, dict[str, Any]]:
@@ -140,29 +169,37 @@ class RecalibrateCallback(Callback):
         if module.device != trainer.strategy.root_device and "device" not in given:  # After fitting.
             options["device"] = trainer.strategy.root_device
         data = TrainingBatches(trainer) if self._data is None else self._data
-        if self._call is None:
+        if self._call is None or given.get("forward") is None:  # What a step does may change with the epoch.
             with sandbox(module):  # Hooks and steps may count, or draw random numbers.
                 if isinstance(data, Iterator):  # Looking at a batch must not use it up.
                     first = next(data, None)
                     data = data if first is None else itertools.chain([first], data)
                 else:
                     first = next(iter(Batches(data)), None)
-                self._call = self._settle(trainer, module, first)
+                self._call = self._choose(trainer, module, first)
         transfer = self._transfer
-        if not (given.get("validate") is None or callable(given["validate"]) or own_dataset(given["validate"])):
+        if self._has_labelled_data and own_dataset(given["validate"]) is None:
             options["validate"] = Batches(given["validate"], transfer and batch_transfer(trainer, module, False))
         options["forward"] = self._call.forward
         if not self._call.by_step or transfer is None:
             return Batches(data, transfer), options
-        if given.get("keep") == "auto" or not (given.get("validate") is None or callable(given["validate"])):
-            raise ArgumentError(
-                "the module runs only through its training_step, which gives no outputs to score; "
-                "give the callback forward=lambda module, batch: ..."
-            )
         if callable(mask := given.get("mask")):
             options["mask"] = lambda numbered: mask(numbered[0])
-        # Steps often log pictures at batch 0.
-        return Batches(data, lambda batch, number: (transfer(batch, number), number + 1)), options
+        return Batches(data, lambda batch, number: (transfer(batch, number), number)), options
+
+    @property
+    def _has_labelled_data(self) -> bool:
+        validate = self._recalibrator.options.get("validate")
+        return not (validate is None or callable(validate))
+
+    def _choose(self, trainer: Trainer, module: LightningModule, first: Any) -> Call:
+        """Once training is under way, a call that no longer fits is better than none."""
+        try:
+            return self._settle(trainer, module, first)
+        except (ArgumentError, ModelError):
+            if self._call is None:
+                raise
+            return self._call if self._call.by_step else self._call.as_stand_in()
 
     def _settle(self, trainer: Trainer, module: LightningModule, first: Any) -> Call:
         """Choose the call, and drop the batch-transfer hooks where they are not meant for the data."""
@@ -182,7 +219,14 @@ class RecalibrateCallback(Callback):
             self._transfer = None
             warn(f"the batch-transfer hooks fail on the callback's data ({brief(error)}), so it is used as it is")
         if forward is None:
-            return choose_call(module, batch, self._transfer is not None)
+            needs_outputs = self._recalibrator.options.get("keep") == "auto" or self._has_labelled_data
+            call = choose_call(module, batch, self._transfer is not None, needs_outputs)
+            if call.by_step and needs_outputs:
+                raise ArgumentError(
+                    "the module runs only through its training_step, which gives no outputs to score; "
+                    "give the callback forward=lambda module, batch: ..."
+                )
+            return call
         if self._transfer and prepares_by_itself(module, forward, first, batch):
             self._transfer = None
         return Call(forward)
@@ -190,6 +234,16 @@ class RecalibrateCallback(Callback):
 
 def _is_distributed(trainer: Trainer) -> bool:
     return trainer.world_size > 1 and dist.is_initialized()
+
+
+def _has_callback(trainer: Trainer, *classes: str) -> bool:
+    """By name, since older versions of Lightning lack some."""
+    return any(derives_from(each, name) for each in trainer.callbacks for name in classes)  # type: ignore[attr-defined]
+
+
+def _is_last_epoch(trainer: Trainer) -> bool:
+    out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+    return trainer.should_stop or out_of_steps or trainer.current_epoch + 1 == trainer.max_epochs
 
 
 def _trains_on_tensors(trainer: Trainer) -> bool:

@@ -1,5 +1,6 @@
 """Read and prepare batches as Lightning's training loop does."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,8 +11,9 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 
+from normtools.data.order import in_random_order
 from normtools.errors import ArgumentError
-from normtools.integrations.loaders import unshared
+from normtools.integrations.loaders import is_generator, unshared
 from normtools.layers.catalog import running_statistics
 from normtools.layers.trees import map_tensors
 
@@ -27,6 +29,9 @@ class TrainingBatches:
         if any(isinstance(loader, Iterator) for loader in combined.flattened):
             raise ArgumentError("the training data can be read only once; give the callback data of its own")
         self._combined = combined
+        # One loader after another would put all of the first ahead of the rest.
+        mixed = combined._mode != "sequential" or len(combined.flattened) == 1
+        self.in_random_order = mixed and all(map(in_random_order, combined.flattened))
 
     def __len__(self) -> int:
         return max(map(len, self._combined.flattened))
@@ -42,14 +47,27 @@ def batch_transfer(trainer: Trainer, module: LightningModule, training: bool) ->
     modes = {each: training and each.training and not running_statistics(each) for each in module.modules()}
     stage = RunningStage.TRAINING if training else RunningStage.VALIDATING
 
+    held = getattr(trainer.datamodule, "__dict__", {})  # type: ignore[attr-defined]
+    generators = {name: copy.deepcopy(value) for name, value in held.items() if is_generator(value)}
+
     def transfer(batch: Any, number: int) -> Any:
-        with _in_stage(trainer, stage, modes):
+        with _in_stage(trainer, stage, modes), _replaced(held, generators):
             batch = trainer.precision_plugin.convert_input(map_tensors(torch.clone, batch))
             # Only this private method asks the DataModule or else the module, as the training loop does.
             batch = module._on_before_batch_transfer(batch, dataloader_idx=0)
             return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
     return transfer
+
+
+@contextmanager
+def _replaced(attributes: dict[str, Any], values: dict[str, Any]) -> Iterator[None]:
+    before = {name: attributes[name] for name in values}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        attributes.update(before)
 
 
 @contextmanager

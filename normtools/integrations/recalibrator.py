@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from normtools.calibration.recalibration import recalibrate
+from normtools.data.order import require_random_order
 from normtools.engine.communicator import Communicator
 from normtools.engine.observers import NonFinite
-from normtools.errors import ArgumentError, DistributedError, NormToolsWarning, some
+from normtools.errors import ArgumentError, DistributedError, NormToolsWarning, some, warn
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.integrations.loaders import Batches
 from normtools.layers.catalog import running_statistics
@@ -56,18 +57,17 @@ class Recalibrator:
         self._digest: str | None = None
         self._norms: list[Norm] = []
         self._trained: set[str] = set()
+        self._reached: set[str] = set()
+        self._has_stepped = False
         self._averages: dict[str, str] = {}
 
-    def run(self, model: nn.Module, data: Batches, notes: Iterable[str] = (), **more: Any) -> None:
+    def run(
+        self, model: nn.Module, data: Batches, notes: Iterable[str] = (), faithful: bool = True, **more: Any
+    ) -> None:
+        """Unless the model is run `faithful` to its training, the result is not called exact."""
         options, notes = self._options(more), list(notes)
-        if self._trained:
-            self._trained |= {norm.name for norm in self._norms if norm.name.partition(".")[0] in self._averages}
-        pinned = [label(norm.name) for norm in self._norms if norm.name not in self._trained]
-        if pinned and self._trained and options.get("layers") is None and not options.get("frozen"):
-            options["layers"] = [glob.escape(name) for name in sorted(self._trained)]
-            notes.append(
-                f"Left as they were, since training keeps them in eval mode: {some(pinned)}. frozen=True includes them."
-            )
+        if self._spares_pinned and self._has_stepped:
+            options |= self._sparing_pinned(notes)
         notes += data.notes
         capped = data.length is None and options.get("max_samples") is None
         if capped:
@@ -79,14 +79,34 @@ class Recalibrator:
             report = recalibrate(model, data, **options)
         if capped and report.samples >= STREAM_SAMPLES:
             notes.append(f"The data has no length, so reading stopped at {STREAM_SAMPLES:,} samples; see max_samples.")
-        self.report = replace(report, notes=(*report.notes, *notes))
+        self.report = replace(report, exact=report.exact and faithful, notes=(*report.notes, *notes))
+        self.remember(model)
+
+    def remember(self, model: nn.Module) -> None:
+        """Take the model's statistics as the result for its present weights."""
         state = model.state_dict()
         self.statistics = {key: t.detach().to("cpu", copy=True) for key, t in state.items() if key.endswith(STATISTICS)}
         self._digest = weights_digest(state)
 
+    def _sparing_pinned(self, notes: list[str]) -> dict[str, Any]:
+        """Options that select the layers that train, and their averages. It adds to the notes."""
+        names = [norm.name for norm in self._norms]
+        chosen = self._trained | {name for name in names if name.partition(".")[0] in self._averages}
+        if self._trained and not chosen & self._reached:  # In eval mode, the model calls an average instead.
+            chosen |= self._reached
+        if not (pinned := [label(name) for name in names if name not in chosen]):
+            return {}
+        notes.append(
+            f"Left as they were, since training keeps them in eval mode: {some(pinned)}. frozen=True includes them."
+        )
+        return {"layers": [glob.escape(name) for name in sorted(chosen)]} if chosen else {"keep": 1, "validate": None}
+
     def try_out(self, model: nn.Module, data: Batches, **more: Any) -> None:
         """On a few batches and a scratch copy, so that what cannot work fails before the training."""
         options = self._options(more | {"progress": False})
+        if options.get("max_samples") == "auto":
+            require_random_order(data)
+            del options["max_samples"]
         with same_random_state(), sandbox(model), warnings.catch_warnings():
             warnings.simplefilter("ignore", NormToolsWarning)
             validate = options.pop("validate", None)
@@ -94,18 +114,27 @@ class Recalibrator:
                 options["validate"] = list(itertools.islice(Batches(validate), 1))
             try:
                 report = recalibrate(model, list(itertools.islice(data, _TRIAL_BATCHES)), **options)
-                self._averages = _averages(model, {layer.name for layer in report.skipped if "reached" in layer.reason})
+                unreached = {layer.name for layer in report.skipped if "reached" in layer.reason}
+                self._averages = _averages(model, unreached)
+                self._reached = {norm.name for norm in self._norms} - unreached
             except (NonFinite, DistributedError) as error:  # Untrained weights may overflow where trained ones do not.
                 if "NaN or infinite" not in str(error):
                     raise
 
     def begin(self, model: nn.Module) -> None:
-        self.report, self._digest, self._trained = None, None, set()
+        self.report, self._digest, self._trained, self._has_stepped = None, None, set(), False
         self._norms = [norm for norm in norms(model) if norm.entry.kind == "batch" and running_statistics(norm.module)]
 
     def note_modes(self) -> None:
         """After a step of training."""
         self._trained.update(norm.name for norm in self._norms if norm.module.training)
+        if self._norms and self._spares_pinned and not (self._trained or self._has_stepped):
+            warn("training keeps every BatchNorm in eval mode, so the callback leaves them; frozen=True includes them")
+        self._has_stepped = True
+
+    @property
+    def _spares_pinned(self) -> bool:
+        return self.options.get("layers") is None and not self.options.get("frozen")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_norms": []}

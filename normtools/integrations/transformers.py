@@ -4,12 +4,14 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback
 
+from normtools.data.batches import LABEL_KEYS
 from normtools.data.samples import Samples
 from normtools.errors import warn
 from normtools.integrations.loaders import Batches
@@ -23,6 +25,9 @@ from normtools.reports.calibration import CalibrationReport
 from normtools.reports.monitoring import MonitorReport
 
 __all__ = ["MonitorCallback", "RecalibrateCallback"]
+
+_PREPARING = ("training_step", "_prepare_inputs", "compute_loss")  # The methods that subclasses prepare inputs in.
+_FIRST_CALL = "Batches went through the Trainer's own code up to its first call of the model. Later calls do not count."
 
 
 class RecalibrateCallback(TrainerCallback):  # type: ignore[misc]
@@ -49,11 +54,11 @@ class RecalibrateCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         _move(self, first=False)  # Others may ask for an evaluation, or change the weights for it.
         trainer = _calling_trainer()
-        own_loss = trainer is not None and type(trainer).compute_loss is not Trainer.compute_loss
-        self._prepare = partial(_as_the_model_gets_it, trainer, given["model"]) if own_loss else None
+        own = trainer is not None and any(_overrides(trainer, name) for name in _PREPARING)
+        self._prepare = partial(_as_the_model_gets_it, trainer, given["model"]) if own else None
         self._recalibrator.begin(given["model"])
         if not isinstance(self._data, Iterator) and not is_lazy(given["model"]):
-            self._recalibrator.try_out(given["model"], self._batches(args, given), distributed=_is_distributed(args))
+            self._recalibrator.try_out(given["model"], self._batches(args, given), **self._options(args))
         keep_statistics_in_adapters(given["model"])
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -63,16 +68,27 @@ class RecalibrateCallback(TrainerCallback):  # type: ignore[misc]
         if self._when == "validation" and (control.should_evaluate or control.should_save):
             self._update(args, given)
 
-    on_epoch_end = on_step_end
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self.on_step_end(args, state, control, **given)
+        # Other callbacks may export the model in their on_train_end, which comes before ours.
+        if control.should_training_stop and not (args.load_best_model_at_end or isinstance(self._data, Iterator)):
+            self._update(args, given)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._update(args, given)
 
     def _update(self, args: Any, given: dict[str, Any]) -> None:
-        model, distributed = given["model"], _is_distributed(args)
-        if not self._recalibrator.restore(model, distributed):
-            self._recalibrator.run(model, self._batches(args, given), distributed=distributed)
+        if not self._recalibrator.restore(given["model"], _is_distributed(args)):
+            notes = [_FIRST_CALL] if self._prepare else []
+            self._recalibrator.run(given["model"], self._batches(args, given), notes, **self._options(args))
             self.report = self._recalibrator.report
+
+    def _options(self, args: Any) -> dict[str, Any]:
+        options: dict[str, Any] = {"distributed": _is_distributed(args)}
+        validate = self._recalibrator.options.get("validate")
+        if self._prepare and not (validate is None or callable(validate) or isinstance(validate, (Samples, Iterator))):
+            options["validate"] = Batches(validate, self._prepare)
+        return options
 
     def _batches(self, args: Any, given: dict[str, Any]) -> Batches:
         loader, data = given["train_dataloader"], self._data
@@ -100,7 +116,7 @@ class _Called(BaseException):
 
 
 def _as_the_model_gets_it(trainer: Any, model: nn.Module, batch: Any, number: int) -> Any:
-    """A Trainer's own compute_loss may prepare the inputs. It runs as far as its first call of the model."""
+    """A Trainer's own methods may prepare the inputs. They run as far as their first call of the model."""
     if not isinstance(batch, Mapping):
         return batch
 
@@ -109,15 +125,29 @@ def _as_the_model_gets_it(trainer: Any, model: nn.Module, batch: Any, number: in
         raise _Called(dict(zip(names, args, strict=False)) | kwargs)
 
     inputs = map_tensors(lambda tensor: tensor.to(trainer.args.device, copy=True), batch)
-    with model.register_forward_pre_hook(stop, with_kwargs=True):
+    labels = {key: batch[key] for key in LABEL_KEYS if key in batch}
+    # Statistics are for eval mode, and training_step would leave it.
+    with model.register_forward_pre_hook(stop, with_kwargs=True), patch.object(model, "train", lambda *_: model):
         try:
-            trainer.compute_loss(model, inputs)
+            _begin_step(trainer, model, inputs)
         except _Called as call:
-            return {name: value for name, value in call.args[0].items() if value is not None}
+            return labels | {name: value for name, value in call.args[0].items() if value is not None}
         except KeyError:  # The user's own data may have no labels.
             pass
-    warn("the Trainer's compute_loss did not call the model on this data, so batches go to the model as they are")
+    warn("the Trainer's step did not call the model on this data, so batches go to the model as they are")
     return batch
+
+
+def _begin_step(trainer: Any, model: nn.Module, inputs: Any) -> None:
+    method = trainer.training_step
+    if not _overrides(trainer, "training_step"):
+        method, inputs = trainer.compute_loss, trainer._prepare_inputs(inputs)
+    counts = "num_items_in_batch" in inspect.signature(method).parameters
+    method(model, inputs, **({"num_items_in_batch": None} if counts else {}))
+
+
+def _overrides(trainer: Any, name: str) -> bool:
+    return getattr(type(trainer), name) is not getattr(Trainer, name)
 
 
 def _is_distributed(args: Any) -> bool:

@@ -1,5 +1,7 @@
 """Where to compute, and in what precision."""
 
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +10,7 @@ from normtools.errors import ArgumentError, brief
 Device = str | torch.device | None
 CPU = torch.device("cpu")
 DEVICE_TYPES = ("cpu", "cuda", "mps")
+_LEAST_OVERLAPPED = 2**16  # Bytes.
 _CHOICES = "use cpu, cuda, cuda:N or mps"
 
 
@@ -30,6 +33,26 @@ def resolve_device(device: Device, model: nn.Module | None = None) -> torch.devi
         return torch.empty(0, device=device).device
     except RuntimeError as error:
         raise ArgumentError(f"the device {device} is not usable ({brief(error)}); choose another") from None
+
+
+def copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
+    """A copy to a GPU goes through pinned memory on a side stream, so it overlaps with the kernels already queued."""
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if not (device.type == "cuda" and tensor.is_cpu and plain and tensor.nbytes >= _LEAST_OVERLAPPED):
+        return tensor.to(device, dtype, copy=True)
+    pinned = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
+    side, main = _copy_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(side):
+        moved = pinned.to(device, non_blocking=True)
+    main.wait_stream(side)
+    moved.record_stream(main)  # Or the side stream could reuse its memory while the model still reads it.
+    return moved
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, since each stream has its own pool of freed memory."""
+    return torch.cuda.Stream(device)
 
 
 def float64_device(device: torch.device) -> torch.device:

@@ -12,6 +12,8 @@ from torch import nn
 
 from normtools.errors import ModelError
 
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState)
+
 
 class RandomState:
     """The global generators of torch, numpy and Python."""

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, run_as_in_eval
-from normtools.layers.process import exclusive, running_eagerly
+from normtools.layers.process import GENERATORS, exclusive, running_eagerly
 from normtools.layers.snapshot import Slot, Snapshot, slots, stores
 from normtools.layers.walk import require_network, unwrap, wrapped_child
 
 _HUGE_MODEL = 2**30  # Bytes of weights.
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState)
 _LARGEST_ARRAY = 2**24  # A larger numpy array is data rather than state.
 
 
@@ -80,8 +79,8 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
         substitute(model, convert)
         for slot in slots(model, (np.ndarray,)):
             slot.convert(np.ndarray, lambda array: array.copy() if array.nbytes <= _LARGEST_ARRAY else array)
-        for slot in slots(model, _GENERATORS):
-            slot.convert(_GENERATORS, lambda generator: generators.setdefault(id(generator), copy.deepcopy(generator)))
+        for slot in slots(model, GENERATORS):
+            slot.convert(GENERATORS, lambda generator: generators.setdefault(id(generator), copy.deepcopy(generator)))
         yield
     finally:
         _to_the_end(undo)

@@ -79,20 +79,20 @@ def wrapped_child(module: nn.Module) -> str | None:
     """The name of the child that a DataParallel, DDP, torch.compile or Opacus wrapper holds."""
     if "_orig_mod" in module._modules:
         return "_orig_mod"
-    if "_module" in module._modules and _derives_from(module, "AbstractGradSampleModule"):
+    if "_module" in module._modules and derives_from(module, "AbstractGradSampleModule"):
         return "_module"
     parallel = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
-    private = "module" in module._modules and _derives_from(module, "DifferentiallyPrivateDistributedDataParallel")
+    private = "module" in module._modules and derives_from(module, "DifferentiallyPrivateDistributedDataParallel")
     return "module" if parallel or private else None
 
 
-def _derives_from(module: nn.Module, name: str) -> bool:
+def derives_from(module: object, name: str) -> bool:
     """By name, so that the class's library need not be imported."""
     return any(cls.__name__ == name for cls in type(module).__mro__)
 
 
 def is_transformers(model: nn.Module) -> bool:
-    return _derives_from(unwrap(model), "PreTrainedModel")
+    return derives_from(unwrap(model), "PreTrainedModel")
 
 
 def unwrap(module: nn.Module) -> nn.Module:

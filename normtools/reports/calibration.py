@@ -8,6 +8,8 @@ from normtools.reports.outcome import Evidence, Outcome, banner
 from normtools.reports.statistics import Shift, scatters
 from normtools.reports.view import Bars, View, table
 
+SMALL_ERROR, LARGE_ERROR = 0.02, 0.1  # Of sampling, in standard deviations.
+
 
 @dataclass(frozen=True)
 class LayerMove:
@@ -18,6 +20,7 @@ class LayerMove:
     mean_shift: float
     scale_shift: float
     values_per_channel: int | None = None
+    sampling_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class CalibrationReport(Report):
     suggestion: dict[str, str | int] = field(default_factory=dict, hash=False)
     command: str | None = None
     _shifts: tuple[Shift, ...] = ()
+    sampling_error: float | None = None
+    too_few_samples: bool = False
 
     def _view(self) -> View:
         data = f"{count(self.samples, 'sample')} in {count(self.batches, 'batch')}"
@@ -72,7 +77,7 @@ class CalibrationReport(Report):
             verdict = f"Left the model as it was: no statistics from {data} scored better than the stored ones."
         else:
             verdict = "Left the model as it was, because keep is 1."
-        notes = [*skipped_notes(self.skipped), *self.notes]
+        notes = [*self._sampling_notes(), *skipped_notes(self.skipped), *self.notes]
         if self.mask:
             notes.append(f"Only real positions counted, as given by {self.mask}.")
         if self.validation:
@@ -83,6 +88,18 @@ class CalibrationReport(Report):
             verdict += " With labels, --validate (validate= in Python) measures whether it helps."
         view = _moves("Recalibration", verdict, self.layers, notes, self._shifts)
         return view._replace(banner=banner(self.outcome, self.evidence, "recalibrate", self.suggestion, self.command))
+
+    def _sampling_notes(self) -> list[str]:
+        if self.sampling_error is None or (self.too_few_samples and self.sampling_error <= LARGE_ERROR):
+            unknown = "Too few samples: it takes at least two in each layer to estimate the sampling error."
+            return [unknown] if self.too_few_samples else []
+        error = f"The sampling error is at most {self.sampling_error:.2g} standard deviations in a layer"
+        if not self.too_few_samples:
+            return [f"{error}."]
+        if self.method == "ema":
+            return [f"Too few samples. {error}; ema counts only the last few batches, and method auto counts all."]
+        times = (self.sampling_error / SMALL_ERROR) ** 2
+        return [f"Too few samples. {error}; about {float(f'{times:.2g}'):,.0f} times as many give {SMALL_ERROR}."]
 
 
 @dataclass(frozen=True, repr=False)

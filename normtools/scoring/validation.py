@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
@@ -110,31 +111,39 @@ class _Accuracy(Validator):
         self._source.cache_limit = engine.source.cache_limit
         self._sample = engine.draw_sample(self._source, _SEARCH_SAMPLES)
         self._part: list[Batch] | None = None
-        own, calibration = self._source.own, engine.source.own
-        if own is not None and own.label_problem:
+        self._same_data = labelled is data
+        if (own := self._source.own) is not None and own.label_problem:
             raise DataError(f"validation needs labels: {own.label_problem}")
-        self.notes += [*self._source.notes, *([own.label_note] if own is not None and own.label_note else [])]
-        shared = len(own.identities & calibration.identities) if own is not None and calibration is not None else 0
-        if shared or labelled is data:
-            overlap = f"{count(shared, 'sample') if shared else 'all samples'} in common"
-            warn(f"calibration and validation data overlap ({overlap}), which flatters the scores; use separate sets")
-            self.notes.append(f"Calibration and validation data overlap, with {overlap}.")
 
     def baseline(self) -> tuple[Score, Score]:
         score = self.score()
+        self._describe_data()
         if all(self._engine.communicator.exchange(self._sample.complete)):
             return score, score
         self._part = self._sample.batches()
         return score, self.quick_score()
 
     def score(self) -> Score:
-        return self._accuracy(self._source)
+        with closing(self._source):
+            return self._accuracy(self._source)
 
     def quick_score(self) -> Score:
         return self._accuracy(self._source if self._part is None else self._part)
 
     def margin(self, value: float) -> float:
         return MARGIN
+
+    def _describe_data(self) -> None:
+        """Once both sets have been read, since lazy ones know their files only then."""
+        for source in (self._engine.source, self._source):
+            self._engine.conclude(source)
+        own, calibration = self._source.own, self._engine.source.own
+        self.notes += [*self._source.notes, *([own.label_note] if own is not None and own.label_note else [])]
+        shared = len(own.identities & calibration.identities) if own is not None and calibration is not None else 0
+        if shared or self._same_data:
+            overlap = f"{count(shared, 'sample') if shared else 'all samples'} in common"
+            warn(f"calibration and validation data overlap ({overlap}), which flatters the scores; use separate sets")
+            self.notes.append(f"Calibration and validation data overlap, with {overlap}.")
 
     def _accuracy(self, batches: Iterable[Batch]) -> Score:
         rows: list[tuple[float, int]] = []

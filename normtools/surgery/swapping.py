@@ -86,6 +86,7 @@ def swap(
         >>> report = nt.swap(model, "group", groups=4, data=loader, rebalance=True)
     """
     _check(to, groups, rebalance, data)
+    require_positive("max_samples", max_samples)
     norms, skipped = replaceable(model, layers, "swap", lambda _: None, to_batch=to == "batch")
     job = _Swap(model, norms, to, groups, rebalance, dry_run)
     if data is None:

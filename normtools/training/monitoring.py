@@ -21,7 +21,7 @@ from normtools.training.symptoms import describe
 from normtools.training.traces import WINDOW, Call, Trace
 
 _UNSEEN = (
-    "it counts updates that the monitor cannot see, as in compiled code or after loading a checkpoint; "
+    "it counts updates that the monitor cannot see, as in compiled code, after loading a checkpoint or by method ema; "
     "start the monitor after loading, on the model that torch.compile(model) returns"
 )
 _NO_MOMENTUM = (
@@ -65,7 +65,7 @@ class Monitor:
         self._layers = [_Layer(norm, trained_with(model, norm)) for norm in norms]
         self._order: list[_Layer] = []  # Of their first calls.
         self._step: int | None = None
-        self._counting = True
+        self._counting, self._inside = True, False
         self._unseen: list[_Layer] | None = None
         self._attach(model)
 
@@ -120,7 +120,8 @@ class Monitor:
     def _attach(self, model: nn.Module) -> None:
         # Compiled code ignores hooks or bakes them in, so its layers are watched from outside, all at once.
         compiled = [module for module in model.modules() if "_orig_mod" in module._modules]
-        self._hook(compiled[0] if compiled and unwrap(compiled[0]) is unwrap(model) else unwrap(model), self._count)
+        whole = compiled[0] if compiled and unwrap(compiled[0]) is unwrap(model) else unwrap(model)
+        self._hook(whole, self._enter)
         rest = list(self._layers)
         for wrapper in compiled:
             inside = set(wrapper.modules())
@@ -128,6 +129,7 @@ class Monitor:
             rest = [layer for layer in rest if layer.norm.module not in inside]
         for layer in rest:
             self._watch(layer.norm.module, [layer])
+        self._hook_after(whole, self._leave)
 
     def _watch(self, module: nn.Module, layers: Sequence["_Layer"]) -> None:
         def before(args: tuple[Any, ...]) -> None:
@@ -136,21 +138,36 @@ class Monitor:
 
         def after(args: tuple[Any, ...]) -> None:
             for layer in layers:
+                if self._called_by_itself(layer):
+                    self._step = layer.trace.step + 1
                 if layer.end(self._step, self._guard) and layer.trace.calls == 1:
                     self._order.append(layer)
 
         self._hook(module, before)
+        self._hook_after(module, after)
+
+    def _hook_after(self, module: nn.Module, action: Callable[[tuple[Any, ...]], None]) -> None:
         # Gradient checkpointing ends a repeated forward with an exception, which may come after the update.
         self._hooks.enter_context(_hidden_from_copies(module._forward_hooks))
-        self._hooks.enter_context(module.register_forward_hook(_Hook(module, after), always_call=True))
+        self._hooks.enter_context(module.register_forward_hook(_Hook(module, action), always_call=True))
 
     def _hook(self, module: nn.Module, action: Callable[[tuple[Any, ...]], None]) -> None:
         self._hooks.enter_context(_hidden_from_copies(module._forward_pre_hooks))
         self._hooks.enter_context(module.register_forward_pre_hook(_Hook(module, action)))
 
-    def _count(self, args: tuple[Any, ...]) -> None:
+    def _enter(self, args: tuple[Any, ...]) -> None:
+        self._inside = True
         if self._counting and any(layer.updates for layer in self._layers) and not _TRACKER.is_bw:
             self._step = 0 if self._step is None else self._step + 1
+
+    def _leave(self, args: tuple[Any, ...]) -> None:
+        self._inside = False
+
+    def _called_by_itself(self, layer: "_Layer") -> bool:
+        """Again in this step, though the whole model was not. The loop has gone over to calling its parts."""
+        if self._inside or not self._counting or layer.trace.step != self._step:
+            return False
+        return layer.updates and not _TRACKER.is_bw
 
 
 class _Hook:

@@ -30,6 +30,9 @@ def describe(norm: Norm, trace: Trace, active: bool) -> tuple[LayerCourse, list[
     squares, latest = trace.measure(WINDOW)[0], list(trace.recent)[-WINDOW:]
     distance, variation, _ = map(_number, squares.where(squares.isfinite(), torch.nan).nanmean(0).sqrt().tolist())
     lag = _number(float(squares[-1, 2].sqrt()))
+    now = torch.cat([tensor.detach().flatten() for tensor in norm.statistics]).to(latest[-1].after)
+    if lag is not None and now.numel() == latest[-1].after.numel() and not now.equal(latest[-1].after.flatten()):
+        lag = _number(trace.lag_of(now))  # They have been recalibrated or loaded since.
     values = max((call.values for call in latest if call.values is not None), default=None)
     steps = tuple(trace.broken_steps())
     course = LayerCourse(norm.name, trace.calls, distance, variation, lag, values, int(trace.broken), steps, history)

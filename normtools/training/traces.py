@@ -18,6 +18,8 @@ MOST_POINTS = 256
 _LEAST_FOR_LAG = 8
 _KEPT_STEPS = 8
 _MOST_KINDS = 6
+_RESOLUTION = 1e-5
+_MEAN_BY_MEDIAN = 1.44  # For a sum of two squared normal errors: 1 / ln 2.
 _NEVER = 2**62
 
 
@@ -108,10 +110,11 @@ class Trace:
     def noise(self) -> float:
         """The variation among like batches. A layer may get several kinds in turn, such as real and generated.
 
-        The median passes over an epoch's short last batch.
+        The medians pass over an epoch's short last batch, and over sparse channels, which some batches leave at 0.
         """
         batches = self._recovered(WINDOW + 1)[2]
-        gaps = [self.distance(batches[:-n], batches[n:]) for n in range(1, min(_MOST_KINDS, len(batches) // 2) + 1)]
+        periods = range(1, min(_MOST_KINDS, len(batches) // 2) + 1)
+        gaps = [self._squares(batches[:-n], batches[n:]).median(1).values * _MEAN_BY_MEDIAN for n in periods]
         return min((float(each.nan_to_num(0, 0).median() / 2) ** 0.5 for each in gaps), default=0.0)
 
     def _recovered(self, latest: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,6 +128,8 @@ class Trace:
         else:
             each = [rate if isinstance(rate, Tensor) else before.new_full((), rate) for rate in rates]
             batches = before + (after - before) / torch.stack(each).view(-1, 1, 1)
+        # Behind a huge batch, the rounding of the running variance swamps that of later ones.
+        batches[:, 1] = torch.maximum(batches[:, 1], before[:, 1] * _RESOLUTION)
         return before, after, batches
 
     def _lag(self, before: Tensor, batches: Tensor) -> Tensor:
@@ -137,10 +142,18 @@ class Trace:
 
     def distance(self, a: Tensor, b: Tensor) -> Tensor:
         """The square of the distance that `Shift` measures, for statistics shaped (calls, 2, channels)."""
-        # A recovered variance of 0 can come out slightly negative.
+        return self._squares(a, b).mean(1)
+
+    def lag_of(self, statistics: Tensor) -> float:
+        """The lag that these running statistics have behind the latest batches."""
+        batches = self._recovered(WINDOW)[2]
+        average = batches[_finite(batches)].mean(0, keepdim=True)
+        return float(self.distance(statistics.to(average).view_as(average), average).sqrt())
+
+    def _squares(self, a: Tensor, b: Tensor) -> Tensor:
         first, second = (side[:, 1].clamp_min(0) + self._eps for side in (a, b))
         means = (a[:, 0] - b[:, 0]).square() * 2 / (first + second)
-        return (means + (second / first).log().square() / 4).mean(1)
+        return means + (second / first).log().square() / 4
 
     def _place(self, waiting: list[Call]) -> list[int]:
         """The point of each call."""

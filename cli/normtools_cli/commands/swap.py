@@ -44,7 +44,7 @@ from normtools_cli.results import stop_if_worse, with_command
 @click.option("--keep-inplace", is_flag=True, help="Leave in-place activations alone, though Opacus rejects them.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and write no model.")
 @check_option
-@data_options(required=False)
+@data_options(required=False, auto=False)
 @output_options(saves=True, required=False)
 def command(
     source: ModelOptions,

@@ -1,0 +1,34 @@
+"""Tell whether data comes in random order, so that any first part of it is a fair sample."""
+
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from normtools.data.samples import Samples
+from normtools.errors import DataError
+
+_RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+
+def in_random_order(data: object) -> bool:
+    """Other iterables can vouch for themselves, with an attribute of this name."""
+    if isinstance(data, Samples) or getattr(data, "in_random_order", None) is True:
+        return True
+    return isinstance(data, DataLoader) and _shuffles(
+        data.sampler if data.batch_sampler is None else data.batch_sampler
+    )
+
+
+def require_random_order(data: object) -> None:
+    if not (in_random_order(data) or (isinstance(data, (list, tuple)) and not data)):
+        raise DataError(
+            "max_samples auto reads only the first part of the data, which is not known to be in random order; "
+            "give DataLoader(dataset, shuffle=True), nt.images or nt.arrays, or a number for max_samples"
+        )
+
+
+def _shuffles(sampler: object) -> bool:
+    if isinstance(sampler, DistributedSampler):
+        return sampler.shuffle
+    # Batch samplers hold the one that decides the order. Those that regroup its samples have other classes.
+    if type(sampler).__name__ in ("BatchSampler", "BatchSamplerShard"):
+        return _shuffles(getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None)))
+    return isinstance(sampler, _RANDOM)

@@ -1,0 +1,46 @@
+"""Decide how many samples are enough, from the noise in the first few."""
+
+import math
+from collections.abc import Sequence
+
+from normtools.engine.observers import Observers, SamplingObserver, StoredStatistics
+from normtools.engine.plan import Engine
+from normtools.engine.sites import ObserverHooks
+from normtools.errors import count
+from normtools.layers.walk import Norm
+from normtools.reports.calibration import SMALL_ERROR
+
+_PILOT_SAMPLES = 256
+
+
+def stop_when_enough(engine: Engine, norms: Sequence[Norm]) -> None:
+    """Cap the engine's data where the sampling error of every layer is about `SMALL_ERROR`.
+
+    This is a two-stage design (Stein, 1945). A pilot gives the noise, and so the size of the one measurement that
+    counts. That one can then be exact, which it could not be if it grew wave by wave.
+    """
+    source, communicator = engine.source, engine.communicator
+    sizes = communicator.exchange(source.expected)
+    if None not in sizes and sum(filter(None, sizes)) <= 2 * _PILOT_SAMPLES:
+        return
+    own, total = source.expected, None if None in sizes else sum(filter(None, sizes))
+    source.stop_at(math.ceil(_PILOT_SAMPLES / communicator.size))
+    needed = max(_samples_needed(engine, norms), _PILOT_SAMPLES)
+    if total is not None and total <= needed:
+        source.stop_at(None)
+        return
+    source.stop_at(math.ceil(needed * own / total if own and total else needed / communicator.size))
+    engine.notes.append(
+        f"Reading stopped at about {count(needed, 'sample')}, which are enough for a sampling error near {SMALL_ERROR}."
+    )
+
+
+def _samples_needed(engine: Engine, norms: Sequence[Norm]) -> int:
+    communicator, layers = engine.communicator, [StoredStatistics(norm) for norm in norms]
+    observers = Observers(ObserverHooks(norms), lambda site: SamplingObserver(layers[site.layer], site.channels))
+    engine.sweep(observers, title="Estimating the noise")
+    for layer in layers:
+        layer.restore()
+    read = engine.totals()[0]
+    errors = (observers[site].sampling_error(communicator, read) for site in communicator.union(observers.made))
+    return math.ceil(read * (max(filter(None, errors), default=0.0) / SMALL_ERROR) ** 2)

@@ -1,0 +1,127 @@
+"""The sampling error in reports, and stopping once it is small."""
+
+import copy
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, TensorDataset
+
+import normtools as nt
+from support import Net, assert_exact, cnn, pictures, received, unchanged
+
+
+def noise(model, x):
+    """Each layer's, straight from the definition."""
+    found = {}
+    for name, values in received(model, [x]).items():
+        values = values.view(len(x), -1, values.shape[1])
+        var, mean = torch.var_mean(values, (0, 1), correction=0)
+        of_mean, of_var = values.mean(1).var(0), (values - mean).square().mean(1).var(0)
+        found[name] = float((of_mean / (var + 1e-5) + of_var / (4 * (var + 1e-5) ** 2)).mean().sqrt())
+    return found
+
+
+def distance(layer, truth):
+    shift = (layer.running_mean - truth.running_mean).square() / truth.running_var
+    return float((shift + (layer.running_var / truth.running_var).log().square() / 4).mean().sqrt())
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 20])
+def test_on_few_samples_it_is_the_definition(batch_size):
+    model, x = cnn(), pictures(20) + 300
+    report = nt.recalibrate(model, x.split(batch_size))
+    expected = {name: value / math.sqrt(20) for name, value in noise(model, x).items()}
+    assert {layer.name: layer.sampling_error for layer in report.layers} == pytest.approx(expected, rel=2e-3)
+    assert report.sampling_error == pytest.approx(max(expected.values()), rel=2e-3)
+    assert report.too_few_samples and "Too few samples" in str(report)
+
+
+@pytest.mark.parametrize("order", ["shuffled", "sorted", "alternating"])
+@pytest.mark.parametrize("memory", [None, 2**20])
+def test_on_many_it_is_close_in_any_order(order, memory):
+    model, x = cnn(), pictures(2048, 8)
+    x[:1024] += 2
+    rows = {"shuffled": torch.randperm(2048), "sorted": torch.arange(2048)}
+    x = x[rows.get(order, torch.arange(2048).view(2, -1).T.flatten())]
+    report = nt.recalibrate(model, x.split(32), memory=memory)
+    assert (report.waves > 1) == bool(memory)
+    assert report.layers[0].sampling_error == pytest.approx(noise(model, x)["1"] / math.sqrt(2048), rel=0.2)
+    assert not report.too_few_samples and "The sampling error is" in str(report)
+
+
+@pytest.mark.parametrize("method", ["auto", "pooled", "average", "ema"])
+def test_it_predicts_how_far_the_statistics_are_from_the_truth(method):
+    truth = nn.BatchNorm1d(256)
+    report = nt.recalibrate(layer := nn.BatchNorm1d(256), torch.randn(2048, 256).split(32), method=method)
+    assert report.sampling_error == pytest.approx(distance(layer, truth), rel=0.15)
+
+
+def test_a_layer_that_few_samples_reach_or_that_is_called_twice():
+    def forward(self, x):
+        return self.twice(x).sum(1) + self.twice(x).sum(1) + self.rare(x[x[:, 0] > 1.5]).sum()
+
+    x = torch.randn(400, 64)
+    report = nt.recalibrate(Net(forward, twice=nn.BatchNorm1d(64), rare=nn.BatchNorm1d(64)), [x])
+    expected = [math.sqrt(1.5 / 400), math.sqrt(1.5 / int((x[:, 0] > 1.5).sum()))]
+    assert [layer.sampling_error for layer in report.layers] == pytest.approx(expected, rel=0.15)
+
+
+def test_one_sample_has_no_estimate():
+    report = nt.recalibrate(nn.BatchNorm2d(3), pictures(1))
+    assert report.sampling_error is None and report.too_few_samples and "Too few samples" in str(report)
+
+
+class Counted(TensorDataset):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "exact", "memory": 2**21}, {"method": "pooled"}])
+def test_auto_stops_when_every_layer_is_near_the_truth(options):
+    model = nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 64), nn.BatchNorm1d(64))
+    x = torch.randn(40000, 64) + torch.linspace(0, 2, 40000)[:, None]
+    truth, data = copy.deepcopy(model), Counted(x)
+    nt.recalibrate(truth, [x])
+    report = nt.recalibrate(model, DataLoader(data, 128, shuffle=True), max_samples="auto", **options)
+    assert report.samples == pytest.approx((max(noise(truth, x).values()) / 0.02) ** 2, rel=0.2)
+    assert data.reads < 20000 and report.sampling_error == pytest.approx(0.02, rel=0.2)
+    assert distance(model[0], truth[0]) < 0.03 and distance(model[2], truth[2]) < 0.03
+    assert report.exact == ("pooled" not in options.values()) and "Reading stopped" in report.notes[0]
+
+
+def test_auto_needs_fewer_samples_where_they_are_alike_and_reads_all_of_a_small_set():
+    model, x = nn.BatchNorm2d(3), torch.randn(2000, 3, 16, 16)
+    assert nt.recalibrate(model, DataLoader(x, 32, shuffle=True), max_samples="auto").samples == 256
+    assert nt.drift(model, DataLoader(x, 32, shuffle=True), max_samples="auto").samples == 256
+    for size in (100, 700):
+        model, x = cnn(), pictures(size, 8)
+        report = nt.recalibrate(model, DataLoader(x, 32, shuffle=True), max_samples="auto")
+        assert report.samples == size and not report.notes
+        assert_exact(model, [x])
+
+
+def test_auto_takes_only_data_in_random_order():
+    model, x = nn.BatchNorm2d(3), torch.randn(600, 3, 16, 16)
+    for sampler in (RandomSampler(x), DistributedSampler(x, 1, 0)):
+        loader = DataLoader(x, batch_sampler=BatchSampler(sampler, 32, False))
+        assert nt.recalibrate(model, loader, max_samples="auto").samples == 256
+    in_order = DataLoader(x, 32, sampler=DistributedSampler(x, 1, 0, shuffle=False))
+    for data in (x, x.split(32), iter(x.split(32)), TensorDataset(x), DataLoader(x, 32), in_order):
+        with unchanged(model), pytest.raises(nt.DataError, match=r"random order.*shuffle=True"):
+            nt.recalibrate(model, data, max_samples="auto")
+
+
+def test_auto_from_the_command_line(run, saved):
+    np.save("x.npy", torch.randn(1, 3, 32, 32).add(0.01 * torch.randn(1500, 3, 32, 32)).numpy())
+    done = run("recalibrate model.safetensors --data x.npy --max-samples auto -o out.safetensors --json")
+    report = json.loads(done.stdout)
+    assert 256 <= report["samples"] <= 1500 and report["sampling_error"] > 0
+    assert "--max-samples auto" in run("drift model.safetensors --data x.npy --max-samples auto --json").stdout
+    assert "auto" in run("swap model.safetensors --data x.npy --max-samples auto -o s.safetensors", 2).output

@@ -1,0 +1,137 @@
+"""Image files that are decoded ahead of the work, and checked as they are met."""
+
+import copy
+import json
+import random
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import normtools as nt
+from normtools.data.picture_files import Picture
+from normtools.data.prefetch import prefetched
+from support import assert_exact, cnn, unchanged, write_images
+
+SETTINGS = {"input_size": 12, "mean": 0.5, "std": 0.25, "batch_size": 4}
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    names, read = [], Picture.read
+    monkeypatch.setattr(Picture, "read", lambda picture: names.append(picture.name) or read(picture))
+    return names
+
+
+def spoil(folder, number):
+    for i in range(number):
+        (folder / f"bad{i}.jpg").write_bytes(b"\xff\xd8 not an image")
+
+
+@pytest.mark.parametrize("max_samples", [None, 30])
+def test_lazy_images_give_the_same_statistics_and_open_each_file_once(max_samples, reads):
+    folder, model = write_images(Path("photos"), 40), cnn()
+    spoil(folder, 3)
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("always")
+        eager = nt.images(folder, model, max_samples=max_samples, **SETTINGS)
+    expected = torch.stack([image for image, _ in eager])
+    reads.clear()
+    lazy = nt.images(folder, model, max_samples=max_samples, lazy=True, **SETTINGS)
+    assert not reads
+    with pytest.warns(nt.NormToolsWarning, match=r"unreadable image: .*bad\d\.jpg"):
+        report = nt.recalibrate(model, lazy)
+    assert report.samples == len(expected) and list(report.notes) == eager.notes != []
+    assert len(reads) == len(set(reads))
+    assert_exact(model, [expected])
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+@pytest.mark.parametrize(("good", "bad", "text"), [(20, 4, "4 of 24"), (0, 2, "2 of 2"), (200, 200, "of the first")])
+def test_too_many_corrupt_files_leave_everything_unchanged(good, bad, text):
+    model, folder = cnn(), write_images(Path("photos"), good)
+    folder.mkdir(exist_ok=True)
+    spoil(folder, bad)
+    threads = threading.active_count()
+    for operation in (nt.recalibrate, lambda model, data: nt.swap(model, groups=2, data=data)):
+        with unchanged(model), pytest.raises(nt.DataError, match=text):
+            operation(model, nt.images(folder, model, lazy=True, **SETTINGS))
+    assert threading.active_count() == threads
+
+
+@pytest.mark.filterwarnings("default::normtools.NormToolsWarning")
+def test_the_command_skips_corrupt_files_and_writes_nothing_if_there_are_many(run, saved, reads):
+    spoil(Path("photos/a"), 2)
+    done = run("recalibrate model.safetensors --data photos -o out.safetensors --json")
+    assert done.stderr.count("unreadable") == 2 and len(reads) == 26
+    assert "Skipped 2 unreadable images" in json.loads(done.stdout)["notes"][0]
+    spoil(Path("photos/b"), 2)
+    assert "4 of 28" in run("recalibrate model.safetensors --data photos -o bad.safetensors", 1).stderr
+    assert not Path("bad.safetensors").exists()
+
+
+def test_lazy_float_images_still_share_one_scale():
+    folder, model = Path("floats"), cnn()
+    folder.mkdir()
+    for i in range(12):  # Alone, the first would be read as 0 to 1.
+        Image.fromarray(np.random.default_rng(i).random((16, 16), np.float32) * (250 if i else 1)).save(
+            folder / f"{i}.tif"
+        )
+    expected = torch.stack([image for image, _ in nt.images(folder, model, **SETTINGS)])
+    for seed in range(4):
+        nt.recalibrate(model, nt.images(folder, model, lazy=True, seed=seed, **SETTINGS))
+        assert_exact(model, [expected])
+
+
+def test_the_next_wave_is_decoded_while_the_model_runs_and_timing_changes_nothing(monkeypatch):
+    folder, model = write_images(Path("photos"), 120), cnn()
+    twin, read, names = copy.deepcopy(model), Picture.read, []
+    options = {"memory": 2**20}
+    first = nt.recalibrate(twin, nt.images(folder, model, lazy=True, **SETTINGS), **options)
+    delays = random.Random(0)
+
+    def slowly(picture):
+        time.sleep(delays.random() / 500)
+        names.append(picture.name)
+        return read(picture)
+
+    seen_by_model = []
+
+    def wait_for_the_decoder(module, args):
+        if len(args[0]) == 4 and not seen_by_model:  # The main thread stands still here, so only others can read on.
+            time.sleep(0.5)
+            seen_by_model.append(len(names))
+
+    monkeypatch.setattr(Picture, "read", slowly)
+    model[0].register_forward_pre_hook(wait_for_the_decoder)
+    second = nt.recalibrate(model, nt.images(folder, model, lazy=True, **SETTINGS), **options)
+    assert first.waves == second.waves > 1 and 28 <= seen_by_model[0] < 120  # The plan itself has read 4.
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_decoding_ahead_is_bounded_by_size_even_if_later_items_are_larger(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    done, filters = [], list(warnings.filters)
+    sizes = [1] * 40 + [100] * 400
+    results = prefetched(lambda size: done.append(size) or size, sizes, 1000, lambda size: size)
+    assert next(results) == 1
+    deadline = time.monotonic() + 10
+    while sum(done) < 1000 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    time.sleep(0.05)
+    assert 1000 <= sum(done) <= 1000 + 2 * 400 + 4
+    assert list(results) == sizes[1:] and warnings.filters == filters
+
+
+def test_an_error_in_the_model_stops_the_decoders():
+    model, threads = nn.Sequential(cnn(), nn.Linear(5, 1)), threading.active_count()
+    data = nt.images(write_images(Path("photos"), 200), model, lazy=True, **SETTINGS)
+    with pytest.raises(RuntimeError, match="shapes") as caught:
+        nt.recalibrate(model, data, memory=2**18)
+    assert caught.traceback and threading.active_count() == threads
