@@ -10,6 +10,7 @@ import click
 
 from normtools import NormToolsError, __version__
 from normtools.errors import brief, printable
+from normtools_cli.allocator import keep_freed_memory
 from normtools_cli.commands import (
     apply,
     completion,
@@ -70,4 +71,5 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # Unwind, so scratch files go.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name must not be lost to a narrow encoding.
+    keep_freed_memory()
     cli(prog_name="normtools")

@@ -1,5 +1,8 @@
 """Helpers that the benchmarks share."""
 
+import subprocess
+import time
+
 import torch
 
 import normtools as nt
@@ -18,6 +21,13 @@ def logits(model, images):
 
 def top1(model, images, labels):
     return 100 * (logits(model, images).argmax(1) == labels).double().mean().item()
+
+
+def run_timed(command, **options):
+    """The seconds that a process takes, and what it prints."""
+    start = time.perf_counter()
+    printed = subprocess.run(command, stdout=subprocess.PIPE, check=True, **options).stdout
+    return time.perf_counter() - start, printed
 
 
 def print_row(*cells):

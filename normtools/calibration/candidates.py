@@ -18,7 +18,7 @@ from normtools.errors import DataError, some
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped, label
 
-_DENSE_SAMPLES = 24  # Looking at every sample by itself would make a pass a third slower.
+_DENSE_SAMPLES = 32  # Looking at every sample by itself would measure everything twice.
 Method = Literal["auto", "exact", "pooled", "average", "ema"]
 _Results = Mapping[Site, list[Tensor] | None]  # Mean and variance, or None if there were too few values.
 

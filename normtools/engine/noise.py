@@ -17,11 +17,12 @@ import torch
 from torch import Tensor
 
 from normtools.engine.communicator import Communicator
-from normtools.engine.moments import Moments, merge, per_sample
+from normtools.engine.moments import Moments, merge, per_sample, widened
 from normtools.reports.statistics import DEFAULT_EPS
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _MOST_WAITING = 64
+_LEAST_FOR_KERNEL = 32  # From so many positions on, a call of the CPU kernel for each sample is the quickest way.
 
 
 class SampleNoise:
@@ -39,7 +40,8 @@ class SampleNoise:
         self._eps, self._dense = eps or DEFAULT_EPS, dense
         self.samples = self._committed_samples = 0
         self._centre: Tensor | None = None
-        self._waiting: list[tuple[list[float], Tensor, Tensor]] = []
+        self._waiting: list[tuple[Tensor, Tensor]] = []  # Means and variances, with a row for each of `_weights`.
+        self._weights: list[float] = []
         self._spread: Moments | None = None
         self._committed: Moments | None = None
 
@@ -47,18 +49,14 @@ class SampleNoise:
         # The nodes of a batch of graphs do not divide evenly; equal runs of them stand in for the graphs.
         samples = min(samples, len(x))
         run, chosen = len(x) // samples, self._choose(samples)
-        if not chosen:
-            return
-
-        def rows(tensor: Tensor) -> Tensor:
-            if len(chosen) == samples:
-                return tensor[: samples * run]
-            parts = [tensor[row * run : (row + 1) * run] for row in chosen]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-        mean, var = per_sample(rows(x), None if mask is None else rows(mask), len(chosen))
-        self._waiting.append((list(chosen.values()), mean, var))
-        if sum(len(weights) for weights, _, _ in self._waiting) > _MOST_WAITING:
+        parts = [slice(row * run, (row + 1) * run) for row in chosen]
+        self._weights += chosen.values()
+        if x.is_cpu and mask is None and run * x[0, 0].numel() >= _LEAST_FOR_KERNEL:
+            self._waiting += [torch.batch_norm_update_stats(widened(x[part]), None, None, 0.0) for part in parts]
+        elif parts:
+            real = None if mask is None else _rows(mask, parts)
+            self._waiting.append(per_sample(_rows(x, parts), real, len(parts)))
+        if len(self._weights) > _MOST_WAITING:
             self._sum_up()
 
     def commit(self) -> None:
@@ -67,7 +65,8 @@ class SampleNoise:
 
     def reset(self) -> None:
         """Forget what has been added since `commit`."""
-        self._waiting, self._spread, self.samples = [], self._committed, self._committed_samples
+        self._waiting, self._weights = [], []
+        self._spread, self.samples = self._committed, self._committed_samples
         if self._spread is None:
             self._centre = None
 
@@ -90,8 +89,8 @@ class SampleNoise:
         """μ is not known yet, so this sums about a centre c: d = m − c, s = v + d², and s + d for their covariance."""
         if not self._waiting:
             return
-        groups, means, variances = zip(*self._waiting, strict=True)
-        mean, var, weights = torch.cat(means), torch.cat(variances), [weight for own in groups for weight in own]
+        mean, var = (torch.vstack(column).double() for column in zip(*self._waiting, strict=True))
+        weights, self._weights = self._weights, []
         if self._centre is None:
             self._centre = mean.mean(0)
         offset = mean - self._centre
@@ -115,6 +114,13 @@ class SampleNoise:
         of_mean, of_var = var_d + (mean_d - gap).square(), var_q + (mean_q - total.var).square()
         var = total.var + self._eps
         return float((of_mean / var + of_var / (4 * var.square())).mean()), self.samples
+
+
+def _rows(tensor: Tensor, parts: Sequence[slice]) -> Tensor:
+    """Not by a list of indices, whose copy to a GPU would make the host wait."""
+    whole = tensor[parts[0].start : parts[-1].stop]
+    adjacent = len(whole) == len(parts) * (parts[0].stop - parts[0].start)
+    return whole if adjacent else torch.cat([tensor[part] for part in parts])
 
 
 def _noise(shares: Sequence[tuple[float, int]]) -> float:

@@ -29,7 +29,7 @@ from normtools.layers.state import isolated, sandbox, use_channels_last
 _ALWAYS_CACHED = 16 * 2**20
 _AHEAD_ONE_IN = 16  # The share of the memory for decoded images. As bytes, that holds the next wave of most models.
 _PREVIEW_SAMPLES = 32
-_PROFILED_BYTES = 2 * 2**20
+_PROFILED_BYTES = 2**20
 _FASTEST = ExecutionMode.MICRO_BATCHES
 
 
@@ -193,6 +193,7 @@ class Engine:
         model, found = ObservedModel(self.runner, observers.hooks), ModelProfile()
         if result.preview:
             first = result.preview[0]
+            # Kernels are compiled for each batch size, and the probe of independence has run with 2.
             part = max(2, first.samples * _PROFILED_BYTES // first.nbytes)
             found = profile(model, first.split(part if self._mode == ExecutionMode.MICRO_BATCHES else None)[0])
         if any(self.communicator.exchange(found.reads_ahead)):  # The self-check could not clear the shortcuts.
