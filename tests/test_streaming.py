@@ -2,7 +2,11 @@
 
 import copy
 import json
+import os
+import platform
 import random
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -13,11 +17,12 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torch.utils.data import DataLoader
 
 import normtools as nt
 from normtools.data.picture_files import Picture
 from normtools.data.prefetch import prefetched
-from support import assert_exact, cnn, unchanged, write_images
+from support import assert_exact, cnn, pictures, unchanged, write_images
 
 SETTINGS = {"input_size": 12, "mean": 0.5, "std": 0.25, "batch_size": 4}
 
@@ -135,3 +140,53 @@ def test_an_error_in_the_model_stops_the_decoders():
     with pytest.raises(RuntimeError, match="shapes") as caught:
         nt.recalibrate(model, data, memory=2**18)
     assert caught.traceback and threading.active_count() == threads
+
+
+def forwarded(model):
+    sizes = []
+    model[0].register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
+    return sizes
+
+
+@pytest.mark.filterwarnings("ignore:recalibrating made")
+def test_in_random_order_the_outcome_takes_its_outputs_from_the_last_wave():
+    model, x = cnn(), pictures(1600, 8)
+    twin, stored = copy.deepcopy(model), copy.deepcopy(model).eval()
+    loader = DataLoader(x, 32, shuffle=True, generator=torch.Generator().manual_seed(0))
+    ordered = torch.cat(list(loader))
+    loader.generator.manual_seed(0)
+    shuffled, listed = forwarded(model), forwarded(twin)
+    report, other = (nt.recalibrate(*each, memory=2**22) for each in ((model, loader), (twin, DataLoader(ordered, 32))))
+    assert report.waves == other.waves > 1 and sum(listed) - sum(shuffled) >= 100
+    last = ordered[-200:]
+    changed = int((stored(last).argmax(1) != model.eval()(last).argmax(1)).sum())
+    assert (report.predictions_changed, report.predictions_compared) == (changed, 200) and changed
+
+
+def test_a_set_that_cannot_be_one_wave_goes_in_modest_ones_unless_memory_is_given(monkeypatch):
+    monkeypatch.setattr("normtools.engine.memory.free_bytes", lambda device: 2**25)
+    monkeypatch.setattr("normtools.engine.plan._MODEST_BYTES", 2**18)
+    model, x = cnn(), pictures(4096)
+    np.save("x.npy", x.numpy())
+    truth = copy.deepcopy(model)
+    nt.recalibrate(truth, [x], memory=2**30)
+    assert nt.recalibrate(model, nt.arrays("x.npy", model, max_samples=600)).exact
+    assert 1 < nt.recalibrate(model, nt.arrays("x.npy", model), memory=2**24).waves < 16
+    assert nt.recalibrate(model, nt.arrays("x.npy", model)).waves == 16
+    torch.testing.assert_close(model.state_dict(), truth.state_dict(), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
+@pytest.mark.parametrize(("environment", "kept"), [({}, True), ({"MALLOC_ARENA_MAX": "2"}, False)])
+def test_the_command_keeps_freed_memory_unless_the_user_has_tuned_the_allocator(environment, kept):
+    code = """
+import psutil
+from normtools_cli.allocator import keep_freed_memory
+keep_freed_memory()
+block = bytes(1) * 2**26
+del block
+print(psutil.Process().memory_info().rss > 2**26)
+"""
+    own = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))}
+    done = subprocess.run([sys.executable, "-c", code], env=own | environment, capture_output=True, text=True)
+    assert done.stdout.strip() == str(kept), done.stderr

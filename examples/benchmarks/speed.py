@@ -111,6 +111,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "images.pt")
         images = load_images(args.photos, timm.create_model("resnet18"), args.images)[0]
+        images = images[torch.arange(args.images) % len(images)]  # Speed does not depend on what they show.
         torch.save(images, file)
         for _, name, label in itertools.product(range(args.repeats), args.models, args.contenders):
             method, environment = CONTENDERS[label]

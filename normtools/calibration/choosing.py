@@ -45,7 +45,7 @@ class Choice:
 
 def with_fixed_keep(engine: Engine, calibrator: Calibrator, keep: float) -> Choice:
     size = (engine.source.expected or 0) // _JUDGED_ONE_IN
-    predictor = Predictor(engine, min(max(size, _FEWEST_JUDGED), SEARCH_SAMPLES))
+    predictor = Predictor(engine, min(max(size, _FEWEST_JUDGED), SEARCH_SAMPLES), last=engine.source.in_random_order)
     collected = predictor.collector(all_data=True)
     candidate = calibrator.measure(keep, collected)
     if not candidate.values:

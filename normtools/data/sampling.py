@@ -10,19 +10,22 @@ import torch
 from normtools.data.batches import Batch
 from normtools.layers.trees import tensors
 
+_RUN = 8  # The last samples are kept in runs, since all samples pass through here.
+
 
 class Sample:
     """Reservoir sampling: each sample draws a random key, and those with the largest keys stay.
 
     Args:
         separable: Whether single samples may be taken from batches like the first. If not, whole batches are.
+        last: The data is in random order, so keep its last samples. The last wave gives their outputs for nothing.
 
     Attributes:
         complete: Nothing has been left out.
     """
 
-    def __init__(self, size: int, most_bytes: int, separable: Callable[[Batch], bool]) -> None:
-        self._size, self._most_bytes, self._separable = size, most_bytes, separable
+    def __init__(self, size: int, most_bytes: int, separable: Callable[[Batch], bool], last: bool = False) -> None:
+        self._size, self._most_bytes, self._separable, self._last = size, most_bytes, separable, last
         self._random = np.random.default_rng(0)
         self._heap: list[tuple[float, int, Batch]] = []
         self._samples = self._bytes = self._batch_size = 0
@@ -32,7 +35,12 @@ class Sample:
 
     def add(self, batch: Batch) -> None:
         self._batch_size, self._positions = max(self._batch_size, batch.samples), None
-        if not (self._separable(batch) and batch.sliceable):
+        separable = self._separable(batch) and batch.sliceable
+        if self._last:
+            for run in batch.split(_RUN if separable else None):
+                self._offer(run.start, run)
+            return
+        if not separable:
             self._offer(self._random.random(), batch)
             return
         keys = self._random.random(batch.samples)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from normtools.data.batches import Batch, ModelRunner
-from normtools.data.order import require_random_order
+from normtools.data.order import in_random_order, require_random_order
 from normtools.data.samples import BATCH_SIZE, Samples, require_positive
 from normtools.data.sampling import Sample
 from normtools.errors import DataError
@@ -46,7 +46,7 @@ class BatchSource:
         self._checksum: float | None = None
         self._max_samples: int | None = None
         self.expected: int | None = None
-        self.own = own_dataset(data)
+        self.own, self.in_random_order = own_dataset(data), in_random_order(data)
         self.sample: Sample | None = None
         self.ahead = self.cache_limit = self.samples = self.batches = self._sampled = 0
         self.masks: set[str] = set()
@@ -59,9 +59,7 @@ class BatchSource:
 
     def stop_at(self, samples: int | None) -> None:
         """Cap the readings to come. They are not compared with earlier ones."""
-        sized = self._data.dataset if isinstance(self._data, DataLoader) else self._data
-        size = len(sized) if isinstance(sized, (Dataset, Tensor)) and isinstance(sized, Sized) else None
-        self.expected = min(filter(None, (size, samples)), default=None)
+        self.expected = min(filter(None, (_size(self._data), samples)), default=None)
         self._max_samples, self._cache, self._checksum = samples, None, None
 
     def close(self) -> None:
@@ -170,6 +168,13 @@ class BatchQueue:
                 sizes.append(self._held.popleft().nbytes)
             self.drained = sum(sizes), len(sizes)
         return self.drained
+
+
+def _size(data: object) -> int | None:
+    """A sampler may give only a part of its dataset."""
+    if not isinstance(data, DataLoader):
+        return len(data) if isinstance(data, (Dataset, Tensor)) and isinstance(data, Sized) else None
+    return len(data.sampler) if data.batch_size and isinstance(data.sampler, Sized) else _size(data.dataset)
 
 
 def _with_own_random_state(source: Iterable[Any], state: RandomState) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """The plan: stream data through a model in waves that fit in memory, as fast as the model safely allows."""
 
+import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -28,6 +29,7 @@ from normtools.layers.state import isolated, sandbox, use_channels_last
 
 _ALWAYS_CACHED = 16 * 2**20
 _AHEAD_ONE_IN = 16  # The share of the memory for decoded images. As bytes, that holds the next wave of most models.
+_MODEST_BYTES, _MODEST_SAMPLES = 2**31, 256
 _PREVIEW_SAMPLES = 32
 _PROFILED_BYTES = 2**20
 _FASTEST = ExecutionMode.MICRO_BATCHES
@@ -66,6 +68,7 @@ class Engine:
         self._host_memory = self.memory if runner.device == CPU else min(self.memory, budget(None, CPU))
         if source.own is not None and source.own.decodes_ahead:
             source.ahead = self._host_memory // _AHEAD_ONE_IN
+        self._may_spare_memory = memory is None and source.own is not None and source.in_random_order
         self.notes: list[str] = []
         self._mode = _FASTEST if runner.device == CPU else min(_FASTEST, ExecutionMode.LOCKSTEP)
         self._setup: Setup | None = None
@@ -96,12 +99,14 @@ class Engine:
         queue = BatchQueue(self.source if batches is None else batches)
         result, self._setup = Sweep(preview=leading(queue.peek())), None
         self.require_data(bool(result.preview))
+        modest = self._may_spare_memory and batches is None and not one_wave
         with progress_bar(self._progress, title, self.source.expected) as bar:
             more = True
             while more:
                 while self._setup is None:
                     self._attempt(lambda: self._prepare(observers, result, outputs, trusted), 0)
-                more = self._next_wave(self._setup, queue, result, exact, one_wave, prove, bar)
+                limit = self._modest_wave(self._setup, result.preview[0]) if modest and result.preview else math.inf
+                more = self._next_wave(self._setup, queue, result, limit, exact, one_wave, prove, bar)
         return result
 
     def each_batch(
@@ -146,9 +151,9 @@ class Engine:
             self._independent = samples_are_independent(self.runner, batch)
         return self._independent
 
-    def draw_sample(self, source: BatchSource, size: int) -> Sample:
+    def draw_sample(self, source: BatchSource, size: int, last: bool = False) -> Sample:
         """It fills as the source is read. `size` is over all ranks."""
-        source.sample = Sample(-(-size // self.communicator.size), self._room(), self.independent)
+        source.sample = Sample(-(-size // self.communicator.size), self._room(), self.independent, last)
         return source.sample
 
     def read_through(self) -> int:
@@ -207,11 +212,19 @@ class Engine:
         )
 
     def _next_wave(
-        self, setup: Setup, queue: BatchQueue, result: Sweep, exact: bool, one_wave: bool, prove: bool, bar: Any
+        self,
+        setup: Setup,
+        queue: BatchQueue,
+        result: Sweep,
+        limit: float,
+        exact: bool,
+        one_wave: bool,
+        prove: bool,
+        bar: Any,
     ) -> bool:
         """Returns whether data is left."""
         everything = None if setup.mode > ExecutionMode.SEQUENTIAL else list[Site]()
-        taken = queue.take(lambda size, number: self._fits(setup, size, number, everything))
+        taken = queue.take(lambda size, number: self._fits(setup, size, number, everything) and size <= limit)
         more = any(self.communicator.exchange(bool(queue)))
         batches: Iterable[Batch] = taken
         size, number = sum(batch.nbytes for batch in taken), len(taken)
@@ -229,8 +242,8 @@ class Engine:
             wave.commit()
             result.waves, result.passes = result.waves + 1, max(result.passes, wave.passes)
             result.pooled |= wave.late if wave.gaps is None else set()
-            limit = self_check.tolerance(setup.model)
-            result.gaps = {site: gap for site, gap in (wave.gaps or {}).items() if gap > limit}
+            tolerance = self_check.tolerance(setup.model)
+            result.gaps = {site: gap for site, gap in (wave.gaps or {}).items() if gap > tolerance}
 
         shown, expected = bar.n, sum(batch.samples for batch in taken) or self.source.samples
         if self._attempt(solve, setup.profile.cost(size, number, everything) if number > 1 else 0):
@@ -240,6 +253,21 @@ class Engine:
         for observer in setup.observers.made.values():
             observer.reset()
         return True
+
+    def _modest_wave(self, setup: Setup, first: Batch) -> float:
+        """The bytes of input that are worth holding at once.
+
+        If data in random order cannot be one wave anyway, a few hundred samples stand for it as well as thousands.
+        They start sooner, and every wave reuses the same memory.
+        """
+        if not self.source.expected:
+            return math.inf
+        batches = math.ceil(self.source.expected / first.samples)
+        size = batches * first.nbytes
+        if self._fits(setup, size, batches, None):
+            return math.inf
+        waves = min(self.source.expected / _MODEST_SAMPLES, setup.profile.cost(size, batches) / _MODEST_BYTES)
+        return math.ceil(batches / max(int(waves), 1)) * first.nbytes
 
     def _fits(self, setup: Setup, size: int, number: int, sites: list[Site] | None) -> bool:
         ahead = self.source.ahead if self.runner.device == CPU else 0

@@ -134,9 +134,13 @@ class Collector:
     def clear(self) -> None:
         self._found.clear()
 
-    @property
-    def full(self) -> bool:
-        return self._found.keys() >= set(self._positions())
+    def take_over(self, other: "Collector") -> None:
+        """What another has gathered for the same samples, under other positions."""
+        pairs = zip(self._positions(), other._positions(), strict=True)
+        self._found.update({own: other._found[theirs] for own, theirs in pairs if theirs in other._found})
+
+    def covers(self, batch: Batch) -> bool:
+        return all(position in self._found for position in range(batch.start, batch.start + batch.samples))
 
     def result(self) -> list[Prediction] | None:
         found = [each for position in self._positions() if (each := self._found.get(position))]

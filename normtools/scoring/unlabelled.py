@@ -21,9 +21,9 @@ NOT_LOGITS = "The outputs do not look like logits or detections, and only those 
 class Predictor:
     """Use its results once the engine's data has been read to the end."""
 
-    def __init__(self, engine: Engine, size: int) -> None:
+    def __init__(self, engine: Engine, size: int, last: bool = False) -> None:
         self._engine = engine
-        self.sample = engine.draw_sample(engine.source, size)
+        self.sample = engine.draw_sample(engine.source, size, last)
 
     @cached_property
     def batches(self) -> list[Batch]:
@@ -42,7 +42,7 @@ class Predictor:
         return Collector(lambda: positions)
 
     def predict(self, collected: Collector | None = None) -> list[Prediction] | None:
-        """None if the outputs have no shape that predictions come in. A full collector spares the forwards."""
+        """None if the outputs have no shape that predictions come in. What was `collected` needs no forward."""
         return self._predict(self.batches, collected)
 
     def predict_mirrored(self) -> list[Prediction] | None:
@@ -54,10 +54,12 @@ class Predictor:
         return self._predict([replace(b, payload=map_tensors(_mirrored, b.payload)) for b in self.batches], None)
 
     def _predict(self, batches: Sequence[Batch], collected: Collector | None) -> list[Prediction] | None:
-        if collected is None or not collected.full:
-            collected = self.collector(all_data=False)
-            self._engine.run(batches, collected.add)
-        shares = self._engine.communicator.exchange(collected.result())
+        found = self.collector(all_data=False)
+        if collected is not None:
+            found.take_over(collected)
+        if missing := [batch for batch in batches if not found.covers(batch)]:
+            self._engine.run(missing, found.add)
+        shares = self._engine.communicator.exchange(found.result())
         return None if None in shares else [each for share in shares for each in share or ()]
 
 
