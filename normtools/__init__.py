@@ -20,13 +20,13 @@ from normtools.errors import (
 if TYPE_CHECKING:
     from normtools.calibration.recalibration import recalibrate
     from normtools.checkpoints.applying import RunningStatistics, apply, statistics
-    from normtools.checkpoints.diffing import diff
-    from normtools.checkpoints.examining import inspect
     from normtools.checkpoints.loading import load
     from normtools.checkpoints.saving import save
     from normtools.data.array_set import arrays
     from normtools.data.image_set import images
+    from normtools.inspection.diffing import diff
     from normtools.inspection.drifting import drift
+    from normtools.inspection.inspecting import inspect
     from normtools.layers.catalog import register
     from normtools.reports.calibration import ApplyReport, CalibrationReport
     from normtools.reports.diagnosis import DiffReport, DriftReport
@@ -41,8 +41,8 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "calibration.recalibration": ("recalibrate",),
-    "checkpoints.diffing": ("diff",),
-    "checkpoints.examining": ("inspect",),
+    "inspection.diffing": ("diff",),
+    "inspection.inspecting": ("inspect",),
     "checkpoints.loading": ("load",),
     "checkpoints.saving": ("save",),
     "checkpoints.applying": ("RunningStatistics", "apply", "statistics"),

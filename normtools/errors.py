@@ -35,8 +35,9 @@ class NormToolsWarning(UserWarning):
     """The operation went ahead, but the result may not be what you expect."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(printable(message), NormToolsWarning, stacklevel=3)
+def warn(message: str, depth: int = 0) -> None:
+    """It names the line that called the caller, or the one `depth` calls further out."""
+    warnings.warn(printable(message), NormToolsWarning, stacklevel=3 + depth)
 
 
 def printable(text: str) -> str:

@@ -9,12 +9,21 @@ SWEEP = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "benchmar
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-# Fused activations; tokens flattened into axis 0; 1×1 maps; norms that only training reaches.
-@pytest.mark.parametrize("name", ["mobilenetv3_small_050", "levit_128s", "tinynext_t", "torchvision:googlenet"])
-def test_surgery(name, tmp_path):
-    assert "swapped" in SWEEP["surgery"](name, tmp_path)
+@pytest.mark.parametrize(
+    ("name", "layers", "recalibrated", "folded"),
+    [
+        ("mobilenetv3_small_050", 34, 34, 34),  # Fused activations.
+        ("levit_128s", 52, 52, 52),  # Tokens flattened into axis 0.
+        ("tinynext_t", 48, 48, 39),  # 1×1 maps.
+        ("torchvision:googlenet", 59, 57, 57),  # Two norms that only training reaches.
+    ],
+)
+def test_surgery(name, layers, recalibrated, folded, tmp_path):
+    counts = SWEEP["surgery"](name, tmp_path)
+    assert [counts[key] for key in ("layers", "recalibrated", "folded")] == [layers, recalibrated, folded]
+    assert counts["swapped"] == layers
 
 
 @pytest.mark.parametrize("name", ["convnext_zepto_rms", "edgenext_xx_small", "starnet_s050"])
 def test_deep_inspection(name, tmp_path):
-    assert int(SWEEP["inspect"](name, tmp_path).split()[0]) > 10
+    assert SWEEP["inspect"](name, tmp_path)["probed"] > 10

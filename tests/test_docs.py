@@ -14,11 +14,12 @@ import pytest
 import torch
 
 import normtools as nt
-from normtools.formats.manifest import Edit, Manifest, NormRecord
+from normtools.formats.manifest import Edit, Manifest
 from normtools.inspection.findings import CODES
 from normtools.reports import calibration, diagnosis, inspection, monitoring, saving, surgery
+from normtools.reports.inspection import NormRecord
 from normtools_cli.main import cli
-from support import cnn, pictures, write_images
+from support import cnn, outputs, pictures, write_images
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -38,21 +39,53 @@ def percentages(output):
     return [float(number) for number in re.findall(r": +([\d.]+)%", output)]
 
 
+def skeleton(output):
+    """Without what depends on the machine or the terminal: numbers, line breaks and a close-run outcome."""
+    return " ".join(re.sub(r"\d[\d,.e-]*|^(SAME|UNKNOWN)", "#", output).split())
+
+
+def assert_shown(shown, printed):
+    """The first line, and the title of each table."""
+    first, *rest = shown.splitlines()
+    assert skeleton(printed).startswith(skeleton(first))
+    assert all(skeleton(line) in skeleton(printed) for line in rest if line.endswith(":"))
+
+
+def follow_the_readme_table(run):
+    rows = re.findall(r"^\| \[.*\| (`normtools .*) \|$", text("README.md"), re.MULTILINE)
+    assert len(rows) == 7
+    labelled = np.load("labelled.npz")
+    for row in rows:
+        for line in re.findall("`(.*?)`", row):
+            printed = run(shlex.split(line)[1:]).stdout
+        if "the command that it prints" in row:
+            line = printed.partition("Try next:")[2].strip().splitlines()[0]
+            run(shlex.split(line)[1:])
+        x = torch.tensor(labelled["x"])
+        scores = outputs(nt.load(line.split()[-1]), 0.3 * x + 0.4 if "faded" in line else x)
+        assert (scores.argmax(1).numpy() == labelled["y"]).mean() > 0.9, line
+
+
+@pytest.mark.filterwarnings("ignore:The predictions cover few")
 def test_the_quickstart_and_then_every_command_and_snippet(run, monkeypatch, capsys):
     example("quickstart.py", monkeypatch)
     original, before, after = percentages(capsys.readouterr().out)
     assert before < 60 and min(original, after) > 90
-    blocks = 0
+    monkeypatch.chdir("quickstart")
+    follow_the_readme_table(run)
+    with_output = set()
     for page in PAGES:
         names = {}
-        for language, block in re.findall(r"```(sh|python)\n(.*?)```", text(page), re.DOTALL):
-            blocks += 1
+        for language, block in re.findall(r"```(sh|python|text)\n(.*?)```", text(page), re.DOTALL):
             if language == "python":
                 exec(block, names)
+                printed = capsys.readouterr().out
+            elif language == "sh":
+                printed = "".join(run(shlex.split(line)[1:]).stdout for line in block.splitlines())
             else:
-                for line in block.splitlines():
-                    run(shlex.split(line)[1:])
-    assert blocks > 5
+                assert_shown(block, printed)
+                with_output.add(page)
+    assert set(PAGES) - with_output == {"architecture.md", "benchmarks.md", "reference.md"}
 
 
 @pytest.mark.parametrize("name", ["frozen_backbone.py", "weight_averaging.py", "pruning.py"])

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import normtools as nt
-from normtools.data.traits import class_names
+from normtools.data.model_info import class_names
 from support import cnn, outputs, pictures, randomised, tiny_timm, unchanged
 
 pytestmark = pytest.mark.filterwarnings("ignore:without data")

@@ -106,6 +106,7 @@ class DataOptions:
 
 @dataclass(frozen=True)
 class OutputOptions:
+    all_layers: bool
     as_json: bool
     force: bool
     html: Path | None
@@ -202,6 +203,7 @@ def output_options(saves: bool = False, required: bool = True, keeps_format: boo
         "out",
         OutputOptions,
         *([output, keep_format] if saves else []),
+        click.option("--all", "all_layers", is_flag=True, help="List every layer, and not only those that matter."),
         click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
         click.option(
             "--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write the report as a page."

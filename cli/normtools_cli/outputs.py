@@ -9,7 +9,7 @@ import click
 
 from normtools.errors import CheckpointError
 from normtools.formats.atomic import check_writable
-from normtools.formats.checkpoint import open_checkpoint, require_no_weights, require_only_weights
+from normtools.formats.checkpoint import Checkpoint, open_checkpoint, require_no_weights, require_only_weights
 from normtools.formats.listing import is_image_name
 from normtools.formats.locate import WEIGHTS, locate, names_a_folder, require_not_outranked
 from normtools_cli.options import ModelOptions, OutputOptions
@@ -67,18 +67,21 @@ def _check_model(out: OutputOptions, source: ModelOptions, inputs: list[Path], s
     if stats_only:
         require_no_weights(target)
     with suppress(CheckpointError):  # Loading will say what is wrong with the source.
-        checkpoint = open_checkpoint(locate(source.model) or target.parent)
-        beside = target.suffix == ".json" and _within(target, checkpoint.path.parent)
-        shard = checkpoint.path not in checkpoint.files and any(_same(target, file) for file in checkpoint.files)
-        if beside or shard:
-            raise click.UsageError(f"-o {out.output} would overwrite a part of the model; name another file")
-        if checkpoint.is_torch and not out.keep_format and _same(target, checkpoint.path):
-            raise click.UsageError(
-                f"-o {out.output} would turn a torch file into safetensors, and lose all else in it; "
-                "add --keep-format, or name another file"
-            )
+        _spare_source(out, target, open_checkpoint(locate(source.model) or target.parent))
     if not out.keep_format:
         require_only_weights(target)
+
+
+def _spare_source(out: OutputOptions, target: Path, checkpoint: Checkpoint) -> None:
+    beside = target.suffix == ".json" and _within(target, checkpoint.path.parent)
+    shard = checkpoint.path not in checkpoint.files and any(_same(target, file) for file in checkpoint.files)
+    if beside or shard:
+        raise click.UsageError(f"-o {out.output} would overwrite a part of the model; name another file")
+    if checkpoint.is_torch and not out.keep_format and _same(target, checkpoint.path):
+        raise click.UsageError(
+            f"-o {out.output} would turn a torch file into safetensors, and lose all else in it; "
+            "add --keep-format, or name another file"
+        )
 
 
 def _is_data(path: Path) -> bool:

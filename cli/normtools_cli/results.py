@@ -26,8 +26,7 @@ def with_command(report: Judged) -> Judged:
     """Spell the report's suggestion out as the running command with those options changed."""
     if not report.suggestion:
         return report
-    context = click.get_current_context()
-    values = {name: value for name, value in context.params.items() if context.get_parameter_source(name) == _TYPED}
+    context, values = click.get_current_context(), typed_values()
     if (output := context.params["output"]) and not _refuses(report):
         values["force"] = True
         if os.path.realpath(output) == os.path.realpath(values["model"]):
@@ -35,11 +34,22 @@ def with_command(report: Judged) -> Judged:
     values |= report.suggestion
     if "validate" in report.suggestion and values.get("keep") != "auto":
         values.pop("keep", None)  # It would hold the search to that one value.
-    words = ["normtools", context.command.name or ""]
-    for parameter in context.command.params:
+    return replace(report, command=command_line(context.command, values))
+
+
+def typed_values() -> dict[str, Any]:
+    """The arguments and options that the user gave the running command."""
+    context = click.get_current_context()
+    return {name: value for name, value in context.params.items() if context.get_parameter_source(name) == _TYPED}
+
+
+def command_line(command: click.Command, values: dict[str, Any]) -> str:
+    """With those of the values that the command takes."""
+    words = ["normtools", command.name or ""]
+    for parameter in command.params:
         if parameter.name in values:
             words += _words(parameter, values[parameter.name])
-    return replace(report, command=shlex.join(words))
+    return shlex.join(words)
 
 
 def _words(parameter: click.Parameter, value: Any) -> list[str]:
@@ -71,7 +81,9 @@ def deliver(report: Report, out: OutputOptions, saved: SaveReport | None = None)
     if out.as_json:
         click.echo(json.dumps(report.to_dict() | ({"saved": saved.to_dict()} if saved else {}), indent=2))
     else:
-        click.echo(_coloured(str(report)) + (f"\n{printable(saved.summary)}" if saved else ""))
+        click.echo(
+            _coloured(report.to_text(all_layers=out.all_layers)) + (f"\n{printable(saved.summary)}" if saved else "")
+        )
     for path in (out.output, out.html):
         if path is not None:
             click.echo(f"Wrote {click.format_filename(path)}", err=True)

@@ -9,6 +9,7 @@ that argument of a timm model.
 """
 
 import argparse
+import collections
 import copy
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from torch import nn
 
 import normtools as nt
 
+SWAP_TOLERANCE = 0.01  # In the original's standard deviations.
 TORCHVISION = {
     "googlenet": {"init_weights": False},
     "fasterrcnn_mobilenet_v3_large_320_fpn": {"weights_backbone": None, "rpn_post_nms_top_n_test": 8, "num_classes": 3},
@@ -97,6 +99,63 @@ def batch_norms(model):
     return {name: m for name, m in model.named_modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
 
 
+def frozen_count(model):
+    return sum(hasattr(module, "running_var") for module in model.modules())
+
+
+def fed_straight(model, batch):
+    """The norms that take a plain layer's output, which nothing else uses. By autograd's graph, not by normtools."""
+    made, taken = {}, {}
+    plain = [m for m in model.modules() if type(m) in (nn.Conv2d, nn.Linear)]
+    handles = [m.register_forward_hook(lambda m, _, y: made.setdefault(m, []).append(y.grad_fn)) for m in plain]
+    for name, norm in batch_norms(model).items():
+        note = taken.setdefault(name, []).append
+        handles.append(norm.register_forward_pre_hook(lambda _, args, note=note: note(args[0].grad_fn)))
+    with torch.enable_grad():
+        x = torch.stack(batch[0]) if isinstance(batch, tuple) else batch
+        output = outputs.__wrapped__(model, x[:1])
+    for handle in handles:
+        handle.remove()
+    uses, pending = collections.Counter(), [output.grad_fn]
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            uses[node] += 1
+            pending += [node] if node and uses[node] == 1 else []
+    single = {nodes[0] for nodes in made.values() if len(nodes) == 1 and uses[nodes[0]] == 1}
+    return {name for name, nodes in taken.items() if len(nodes) == 1 and nodes[0] in single}
+
+
+def require_fitted(original, swapped, report, batches):
+    """On the samples that it was fitted on, each new layer gives the original's mean and deviation."""
+    if report.samples != len(batches[0][0] if isinstance(batches[0], tuple) else batches[0]) or not report.agreement:
+        raise AssertionError("the swap should fit on the first batch, and hold the second out")
+    names = [layer.name for layer in report.layers if layer.note is None or "rebalanced" in layer.note]
+    before, after = (output_moments(model, names, batches[0]) for model in (original, swapped))
+    gaps = {name: ((after[name] - moments).norm() / moments[1].norm()).item() for name, moments in before.items()}
+    if not gaps or not all(gap <= SWAP_TOLERANCE for gap in gaps.values()):
+        raise AssertionError(f"the swap is off in { {name: gap for name, gap in gaps.items() if gap > SWAP_TOLERANCE} }")
+
+
+@torch.no_grad()
+def output_moments(model, names, batch):
+    """Before any fused activation."""
+    seen, handles = {}, []
+    for name in names:
+        layer = model.get_submodule(name)
+
+        def note(x, name=name):
+            seen.setdefault(name, []).append(x.double().transpose(0, 1).flatten(1).clone())
+
+        if hasattr(layer, "drop"):
+            handles.append(layer.drop.register_forward_pre_hook(lambda _, args, note=note: note(args[0])))
+        else:
+            handles.append(layer.register_forward_hook(lambda _, __, y, note=note: note(y)))
+    model(batch[0] if isinstance(batch, tuple) else batch)
+    for handle in handles:
+        handle.remove()
+    return {name: torch.stack(torch.std_mean(torch.cat(x, 1), 1, correction=0)[::-1]) for name, x in seen.items()}
+
+
 def surgery(name, folder):
     with torch.device("meta"):
         if ":" not in name and not batch_norms(build(name)):
@@ -122,18 +181,25 @@ def surgery(name, folder):
     folded = reloaded(model, name, folder)
     require_close(outputs(folded, x[:2]), expected, 0, "reloading a frozen model")
     nt.unfreeze(model)
+    straight = fed_straight(model, batches[0])
     fold = nt.fold(folded, batches[0])
+    if left := straight - {layer.name for layer in fold.layers}:
+        reasons = {skipped.name: skipped.reason for skipped in fold.skipped}
+        raise AssertionError(f"fold left {len(left)} plain pairs, such as {min(left)}: {reasons.get(min(left))}")
+    if len(fold.layers) + len(fold.skipped) != total or frozen_count(folded) != len(fold.skipped):
+        raise AssertionError("the fold's report does not match the model")
     require_close(outputs(reloaded(folded, name, folder), x[:2]), expected, 1e-3, "fold")
 
     swapped = copy.deepcopy(model)
     swap = nt.swap(swapped, data=batches, rebalance=True)
     if set(batch_norms(swapped)) != {skipped.name for skipped in swap.skipped}:
         raise AssertionError("the swap left a BatchNorm unreported")
+    require_fitted(model, swapped, swap, batches)
     require_close(
         outputs(reloaded(swapped, name, folder), x[:2]), outputs(swapped, x[:2]), 0, "reloading a swapped model"
     )
-    counts = f"{len(report.layers)} recalibrated to {error:.0e}, {len(fold.layers)} folded, {len(swap.layers)} swapped"
-    return f"{total} layers: {counts}{', in several passes' if report.passes > 1 else ''}"
+    counts = {"layers": total, "recalibrated": len(report.layers), "folded": len(fold.layers)}
+    return counts | {"swapped": len(swap.layers), "passes": report.passes, "error": f"{error:.0e}"}
 
 
 def inspect(name, folder):
@@ -146,7 +212,7 @@ def inspect(name, folder):
     if unsettled := [x.name for x in probed if x.behaviour.kind == "unknown"]:
         raise AssertionError(f"the probe could not settle {unsettled[0]}")
     found = sorted({f"{layer.class_name} ({layer.kind})" for layer in report.layers if layer.name not in known})
-    return f"{len(report.layers)} norms{'; found by probing: ' + ', '.join(found) if found else ''}"
+    return {"norms": len(report.layers), "probed": len(probed), "found by probing": found}
 
 
 def main():

@@ -40,6 +40,7 @@ class Choice:
     validation: Validation | None = None
     scorable: bool = False
     changed: tuple[int, int] | None = None
+    notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 

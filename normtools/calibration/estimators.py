@@ -19,7 +19,11 @@ _DEFAULT_MOMENTUM = 0.1  # For frozen layers, which have none.
 
 
 class Estimate:
-    """One site's running estimate, as a float64 stack of mean and variance."""
+    """One site's running estimate, as a float64 stack of mean and variance.
+
+    Each batch sets  value = (1 − rate) · value + rate · batch.  The rate is the momentum for `ema`, and 1 / k at the
+    k-th batch for `average`. `pooled` merges the moments instead, as PreciseBN does (Wu and Johnson, 2021).
+    """
 
     def __init__(self, observer: SamplingObserver, method: str) -> None:
         self.observer, self._method = observer, method

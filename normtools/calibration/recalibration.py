@@ -1,6 +1,7 @@
 """Re-estimate running statistics on new data."""
 
 import math
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -13,7 +14,7 @@ from normtools.data.batches import Forward, Mask
 from normtools.data.source import MaxSamples
 from normtools.engine.communicator import Communicator
 from normtools.engine.enough import stop_when_enough
-from normtools.engine.plan import engine_for
+from normtools.engine.plan import Engine, engine_for
 from normtools.errors import ArgumentError, some, warn
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, graph_norms
@@ -23,6 +24,8 @@ from normtools.reports.base import Skipped, label
 from normtools.reports.calibration import LARGE_ERROR, CalibrationReport, LayerMove
 from normtools.scoring.validation import Validate, validator_for
 
+Keep = float | Literal["auto"] | None
+_STILL_TRAINING = "The model's eval() leaves these in training mode, but they ran in eval mode: {}."
 _READ_BY_EVAL = "the model's train() or eval() computes with its statistics, which would undo or miss new ones"
 
 
@@ -31,7 +34,7 @@ def recalibrate(
     data: Any,
     *,
     method: Method = "auto",
-    keep: float | Literal["auto"] | None = None,
+    keep: Keep = None,
     validate: Validate | None = None,
     forward: Forward | None = None,
     mask: Mask = None,
@@ -76,7 +79,7 @@ def recalibrate(
     communicator = Communicator(distributed)
     with communicator.together():
         require_module(model)
-        home = resolve_device(None, model)
+        home = None if device is None else resolve_device(None, model)
         communicator.device = resolve_device(device, model)
         _check(method, keep, communicator)
         norms, skipped = with_statistics(model, layers, frozen, "recalibrate")
@@ -87,68 +90,90 @@ def recalibrate(
             norms = [norm for norm in norms if norm not in switch.reads]
             if max_samples == "auto":
                 stop_when_enough(engine, norms)
-            calibrator = Calibrator(engine, norms, method)
-            notes: list[str] = []
-            if validate is not None:
-                engine.allow_rereading()
-                validator = validator_for(engine, validate, data, None if device is None else home)
-                keeps = KEEP_GRID if keep is None or keep == "auto" else (float(keep),)
-                choice, notes = with_validation(engine, calibrator, validator, keeps), validator.notes
-            elif keep == "auto":
-                choice = without_labels(engine, calibrator)
-            else:
-                choice = with_fixed_keep(engine, calibrator, float(keep or 0))
-            best, (outcome, evidence) = choice.candidate, choice.verdict
-            samples, batches = engine.totals()
-            masks = sorted(communicator.union(engine.source.masks))
-            repeatable = all(communicator.exchange(engine.source.repeatable))
-        if switch.still_training:
-            pinned = some([label(name) for name in switch.still_training])
-            best.caveats.append(
-                f"The model's eval() leaves these in training mode, but they ran in eval mode: {pinned}."
-            )
+            choice = _choose(engine, Calibrator(engine, norms, method), keep, validate, data, home)
+            if switch.still_training:
+                pinned = some([label(name) for name in switch.still_training])
+                choice.candidate.caveats.append(_STILL_TRAINING.format(pinned))
+            engine.conclude(engine.source)
+            report = _report(engine, choice, method)
+        best = choice.candidate
         if not best.values:
             warn(str(nothing_to_do("recalibrate", [*skipped, *best.skipped])))
         new = best.values if best.keep < 1 else {}
         moves = shifts(new, best.used)
-    lockstep = method in ("auto", "exact")
-    report = CalibrationReport(
-        method=method if not lockstep else "exact" if best.sweep.waves == 1 else "waves",
-        exact=best.exact and (repeatable or best.sweep.passes == 1),
-        changed=bool(new),
-        keep=best.keep,
-        samples=samples,
-        batches=batches,
-        waves=best.sweep.waves,
-        passes=best.sweep.passes,
+    report = replace(
+        report,
         layers=tuple(
             LayerMove(norm.name, *move.summary(), best.sizes[norm], best.errors.get(norm))
             for norm, move in zip(new, moves, strict=True)
         ),
         skipped=(*skipped, *best.skipped),
+        suggestion=_suggestion(choice, keep, validate),
+        _shifts=tuple(moves),
+    )
+    _warn(report, choice)  # Before the commit, so that the model stays as it was if warnings are errors.
+    fresh = best.keep == 0 and method != "ema"
+    counts = {norm: (size, None) for norm, size in best.sizes.items() if fresh}
+    commit(model, new, fresh=fresh, steps=best.steps, counts=counts)
+    return report
+
+
+def _choose(
+    engine: Engine, calibrator: Calibrator, keep: Keep, validate: Validate | None, data: Any, home: Device
+) -> Choice:
+    if validate is None:
+        if keep == "auto":
+            return without_labels(engine, calibrator)
+        return with_fixed_keep(engine, calibrator, float(keep or 0))
+    engine.allow_rereading()
+    validator = validator_for(engine, validate, data, home)
+    keeps = KEEP_GRID if keep is None or keep == "auto" else (float(keep),)
+    choice = with_validation(engine, calibrator, validator, keeps)
+    choice.notes = validator.notes
+    return choice
+
+
+def _report(engine: Engine, choice: Choice, method: str) -> CalibrationReport:
+    """All but the layers, whose stored statistics show only once the sandbox has ended."""
+    best, communicator = choice.candidate, engine.communicator
+    samples, batches = engine.totals()
+    masks = sorted(communicator.union(engine.source.masks))
+    repeatable = all(communicator.exchange(engine.source.repeatable))
+    if method in ("auto", "exact"):
+        method = "exact" if best.sweep.waves == 1 else "waves"
+    caveats = _caveats(best, engine.runner.model, repeatable)
+    return CalibrationReport(
+        method=method,
+        exact=best.exact and (repeatable or best.sweep.passes == 1),
+        changed=bool(best.values) and best.keep < 1,
+        keep=best.keep,
+        samples=samples,
+        batches=batches,
+        waves=best.sweep.waves,
+        passes=best.sweep.passes,
+        layers=(),
+        skipped=(),
         mask=" and ".join(masks) or None,
         ranks=communicator.size,
         validation=choice.validation,
         predictions_changed=choice.changed and choice.changed[0],
         predictions_compared=choice.changed and choice.changed[1],
-        notes=(*engine.source.notes, *engine.notes, *notes, *_caveats(best, model, repeatable), *choice.warnings),
+        notes=(*engine.source.notes, *engine.notes, *choice.notes, *caveats, *choice.warnings),
         remaining_error=max(best.sweep.gaps.values(), default=None),
         sampling_error=max(best.errors.values(), default=None),
         too_few_samples=_too_few_samples(best),
-        outcome=outcome,
-        evidence=evidence,
-        suggestion=_suggestion(choice, keep, validate),
-        _shifts=tuple(moves),
+        outcome=choice.verdict.outcome,
+        evidence=choice.verdict.evidence,
     )
-    # Before the commit, so that the model stays as it was if warnings are errors.
+
+
+def _warn(report: CalibrationReport, choice: Choice) -> None:
     for warning in choice.warnings:
-        warn(warning)
-    if outcome == "worse":
+        warn(warning, depth=1)
+    if report.outcome == "worse":
         remedy = '--keep auto (keep="auto")' if "keep" in report.suggestion else "--validate (validate=)"
-        warn(f"recalibrating made the model worse. {evidence.reason} On the original, try {remedy}.")
-    counts = {norm: (size, None) for norm, size in best.sizes.items() if best.keep == 0 and method != "ema"}
-    commit(model, new, fresh=method != "ema" and best.keep == 0, steps=best.steps, counts=counts)
-    return report
+        reason = choice.verdict.evidence.reason
+        warn(f"recalibrating made the model worse. {reason} On the original, try {remedy}.", depth=1)
 
 
 def _too_few_samples(best: Candidate) -> bool:

@@ -18,12 +18,13 @@ from normtools.formats.keys import COUNTER, STATISTICS, join
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Manifest, version_for
 from normtools.layers.catalog import own_tensor, running_statistics
-from normtools.layers.history import applied_batches, is_recalibrated, measured_values
+from normtools.layers.history import applied_batches, is_recalibrated, measured_values_by_layer
 from normtools.layers.records import record
 from normtools.layers.walk import Norm, norms, require_values
 from normtools.reports.calibration import ApplyReport, LayerMove
 
 _SAMPLED_WEIGHTS = 64
+_REMEDY = "apply it to the model that it was measured on"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +67,9 @@ def statistics(model: nn.Module) -> RunningStatistics:
         for leaf, tensor in zip(STATISTICS, norm.statistics, strict=True)
     }
     fresh = all(is_recalibrated(norm.module) for norm in layers)
-    return RunningStatistics(tensors, _values(layers), _batches(layers), fresh, _digest(model, sampled=True))
+    return RunningStatistics(
+        tensors, measured_values_by_layer(layers), _batches(layers), fresh, _digest(model, sampled=True)
+    )
 
 
 def apply(model: nn.Module, source: Statistics | Sequence[Statistics]) -> ApplyReport:
@@ -81,28 +84,38 @@ def apply(model: nn.Module, source: Statistics | Sequence[Statistics]) -> ApplyR
     """
     layers = _layers(model)
     require_values(model)
-    given: list[Any] = list(source) if isinstance(source, (list, tuple)) else [source]
-    if not given or not all(isinstance(each, (RunningStatistics, str, os.PathLike)) for each in given):
-        raise ArgumentError("source must be what nt.statistics returns, a path, or a list of those; give at least one")
-    sets = [_matched(each if isinstance(each, RunningStatistics) else _read(each), layers) for each in given]
-    name = some([each._file or "memory" for each in sets], 8)
-    notes: list[str] = []
+    sets = [_matched(each, layers) for each in _given(source)]
+    name, notes = some([each._file or "memory" for each in sets], 8), list[str]()
     new = {norm: _pair(sets[0], norm) for norm in layers} if len(sets) == 1 else _pooled(sets, layers, notes)
     for norm, pair in new.items():
         require_representable(norm, pair)
-    digests = {sampled: _digest(model, sampled) for sampled in {each._file is None for each in sets if each._digest}}
-    same = all(each._digest in (None, digests.get(each._file is None)) for each in sets)
-    if not same:
+    if not (same := _same_weights(model, sets)):
         warn(
             f"the statistics from {name} were taken with other weights, and may not suit these; recalibrate to be sure"
         )
-    moves = shifts(new)
-    counted = [norm for norm in layers if all(norm.name in each.values for each in sets)]
-    sizes = {norm: sum(each.values[norm.name] for each in sets) for norm in counted}
-    counts = {norm: (sizes.get(norm), sum(each.batches.get(norm.name, 0) for each in sets)) for norm in layers}
+    moves, counts = shifts(new), {norm: _total_counts(sets, norm.name) for norm in layers}
     commit(model, new, fresh=all(each._recalibrated for each in sets), steps={}, counts=counts)
-    moved = tuple(LayerMove(n.name, *move.summary(), sizes.get(n)) for n, move in zip(new, moves, strict=True))
+    moved = tuple(LayerMove(n.name, *move.summary(), counts[n][0]) for n, move in zip(new, moves, strict=True))
     return ApplyReport(name, moved, same, tuple(moves), tuple(notes))
+
+
+def _given(source: Statistics | Sequence[Statistics]) -> list[RunningStatistics]:
+    given: list[Any] = list(source) if isinstance(source, (list, tuple)) else [source]
+    if not given or not all(isinstance(each, (RunningStatistics, str, os.PathLike)) for each in given):
+        raise ArgumentError("source must be what nt.statistics returns, a path, or a list of those; give at least one")
+    return [each if isinstance(each, RunningStatistics) else _read(each) for each in given]
+
+
+def _same_weights(model: nn.Module, sets: Sequence[RunningStatistics]) -> bool:
+    """A file has a digest of all the weights, and a value one of a sample of them."""
+    digests = {(each._digest, each._file is None) for each in sets if each._digest}
+    return all(digest == _digest(model, sampled) for digest, sampled in digests)
+
+
+def _total_counts(sets: Sequence[RunningStatistics], layer: str) -> tuple[int | None, int]:
+    """The values per channel, if every set knows its own, and the batches."""
+    values = sum(each.values[layer] for each in sets) if all(layer in each.values for each in sets) else None
+    return values, sum(each.batches.get(layer, 0) for each in sets)
 
 
 def _read(source: Source) -> RunningStatistics:
@@ -128,7 +141,19 @@ def _read(source: Source) -> RunningStatistics:
 
 def _matched(given: RunningStatistics, layers: Sequence[Norm]) -> RunningStatistics:
     """Checked, and under the model's own paths."""
-    source, remedy = given._file or "the set of statistics", "apply it to the model that it was measured on"
+    source = given._file or "the set of statistics"
+    keys = _keys(given, layers, source)
+    paths = {norm.name: keys[join(norm.name, STATISTICS[0])].rpartition(".")[0] for norm in layers}
+    values, batches = ({n: c[path] for n, path in paths.items() if path in c} for c in (given.values, given.batches))
+    tensors = {own: given.tensors[key] for own, key in keys.items()}
+    found = replace(given, tensors=tensors, values=values, batches=batches)
+    for norm in layers:
+        _require_usable(norm, _pair(found, norm), source)
+    return found
+
+
+def _keys(given: RunningStatistics, layers: Sequence[Norm], source: str) -> dict[str, str]:
+    """For each of the model's keys, the one that it was given under."""
     wanted = [join(name, leaf) for norm in layers for name in norm.names for leaf in STATISTICS]
     own = [join(norm.name, leaf) for norm in layers for leaf in STATISTICS]
     matches = match_keys(given.tensors, wanted)
@@ -137,22 +162,19 @@ def _matched(given: RunningStatistics, layers: Sequence[Norm]) -> RunningStatist
     missing, extra = [key for key in own if key not in matches], sorted(given.tensors.keys() - matches.values())
     if missing or extra:
         problem = f"lacks {some(missing)}" if missing else f"has {some(extra)} to spare"
-        raise CheckpointError(f"{source} does not fit the model: it {problem}; {remedy}")
-    paths = {norm.name: matches[join(norm.name, STATISTICS[0])].rpartition(".")[0] for norm in layers}
-    values, batches = ({n: c[path] for n, path in paths.items() if path in c} for c in (given.values, given.batches))
-    found = replace(given, tensors={key: given.tensors[matches[key]] for key in own}, values=values, batches=batches)
-    for norm in layers:
-        mean, var = _pair(found, norm)
-        if not mean.shape == var.shape == norm.statistics[0].shape:
-            raise CheckpointError(
-                f"{source} does not fit the model: {norm.name} has {mean.numel()} channels in it, "
-                f"not {norm.channels}; {remedy}"
-            )
-        if not (mean.isfinite().all() and var.isfinite().all() and (var >= 0).all()):
-            raise CheckpointError(
-                f"{source} has NaN, infinite or negative statistics for {norm.name}; measure them again"
-            )
-    return found
+        raise CheckpointError(f"{source} does not fit the model: it {problem}; {_REMEDY}")
+    return {key: matches[key] for key in own}
+
+
+def _require_usable(norm: Norm, pair: list[Tensor], source: str) -> None:
+    mean, var = pair
+    if not mean.shape == var.shape == norm.statistics[0].shape:
+        raise CheckpointError(
+            f"{source} does not fit the model: {norm.name} has {mean.numel()} channels in it, "
+            f"not {norm.channels}; {_REMEDY}"
+        )
+    if not (mean.isfinite().all() and var.isfinite().all() and (var >= 0).all()):
+        raise CheckpointError(f"{source} has NaN, infinite or negative statistics for {norm.name}; measure them again")
 
 
 def _pair(given: RunningStatistics, norm: Norm) -> list[Tensor]:
@@ -197,7 +219,7 @@ def statistics_file(model: nn.Module, state: State) -> tuple[Manifest, State]:
         "statistics",
         norms=tuple(map(record, layers)),
         weights_digest=_digest(model, sampled=False),
-        values=_values(layers),
+        values=measured_values_by_layer(layers),
         batches=_batches(layers),
     )
     return manifest, {key: state.get(key, tensor) for key, tensor in statistics(model).tensors.items()}
@@ -208,10 +230,6 @@ def _layers(model: nn.Module) -> list[Norm]:
     if not layers:
         raise ModelError("the model has no running statistics; use a model with BatchNorm layers")
     return layers
-
-
-def _values(layers: Sequence[Norm]) -> dict[str, int]:
-    return {norm.name: size for norm in layers if (size := measured_values(norm.module))}
 
 
 def _batches(layers: Sequence[Norm]) -> dict[str, int]:

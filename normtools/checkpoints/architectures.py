@@ -8,7 +8,7 @@ from torch import nn
 
 from normtools.checkpoints import torchvision_models
 from normtools.checkpoints.weights import State, find_tensor
-from normtools.data.traits import for_channels, timm_config
+from normtools.data.model_info import for_channels, timm_config
 from normtools.errors import CheckpointError, NormToolsError, brief, some, warn
 from normtools.formats.config import Description
 from normtools.formats.keys import COUNTER
@@ -99,24 +99,37 @@ def sized_for(description: Description, architecture: Architecture, state: State
         return architecture, description._replace(architecture=architecture)
     args = {key: value for key, value in architecture.args.items() if key != "in_chans"}
     default = skeleton(Description(), replace(architecture, args={k: v for k, v in args.items() if k != "num_classes"}))
-    config, shapes = timm_config(default), {key: tensor.shape for key, tensor in default.state_dict().items()}
-    heads, stems = ([f"{name}.weight" for name in _names(config.get(part))] for part in ("classifier", "first_conv"))
-    if heads and (head := find_tensor(state, heads[0])) is not None and head.ndim:
-        args["num_classes"] = len(head)
-    elif heads and heads[0] in shapes:
-        args.setdefault("num_classes", 0)
-    channels = architecture.args.get("in_chans")
-    stem = find_tensor(state, stems[0]) if stems and stems[0] in shapes else None
-    if stem is not None and stem.ndim > 1:
-        usual = getattr(default, "in_chans", 3)
-        channels = usual * stem.shape[1] // shapes[stems[0]][1] if stem.shape[1] != shapes[stems[0]][1] else None
-    settings = description.preprocessing
-    if channels:
+    args, settings = _with_head_size(args, default, state), description.preprocessing
+    if channels := _input_channels(default, state, architecture.args.get("in_chans")):
         args["in_chans"] = channels
         if settings and settings.input_size:
             settings = for_channels(replace(settings, input_size=(channels, *settings.input_size[1:])))
     architecture = replace(architecture, args=args)
     return architecture, description._replace(architecture=architecture, preprocessing=settings)
+
+
+def _with_head_size(args: dict[str, Any], default: nn.Module, state: State) -> dict[str, Any]:
+    """Weights that lack the default model's head mean a model without one."""
+    key = _weight_key(default, "classifier")
+    if key and (head := find_tensor(state, key)) is not None and head.ndim:
+        return args | {"num_classes": len(head)}
+    return {"num_classes": 0} | args if key in default.state_dict() else args
+
+
+def _input_channels(default: nn.Module, state: State, declared: int | None) -> int | None:
+    """None for the usual number. The first convolution may see a multiple of them, as behind space-to-depth."""
+    key = _weight_key(default, "first_conv")
+    own = default.state_dict().get(key)
+    if own is None or (stem := find_tensor(state, key)) is None or stem.ndim < 2:
+        return declared
+    usual: int = getattr(default, "in_chans", 3)
+    return None if stem.shape[1] == own.shape[1] else int(usual * stem.shape[1] // own.shape[1])
+
+
+def _weight_key(model: nn.Module, part: str) -> str:
+    """Of the first layer that timm's config names for this part, or empty."""
+    names = _names(timm_config(model).get(part))
+    return f"{names[0]}.weight" if names else ""
 
 
 def skeleton(description: Description, architecture: Architecture) -> nn.Module:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normtools.checkpoints.architectures import from_published
-from normtools.checkpoints.describing import transformers_architecture
+from normtools.checkpoints.build_manifest import transformers_architecture
 from normtools.checkpoints.published import under_own_keys
 from normtools.checkpoints.replaying import replay
 from normtools.checkpoints.unpickled import warn_of_other_layers
@@ -27,7 +27,7 @@ from normtools.formats.locate import Source
 from normtools.formats.manifest import Manifest
 from normtools.formats.state_dicts import Weights
 from normtools.layers.history import set_measured_values
-from normtools.layers.state import transaction
+from normtools.layers.state import Transaction, transaction
 from normtools.layers.walk import is_transformers, norms, unwrap, walk
 
 _CHECK = "check --arch, --factory or model="
@@ -43,6 +43,7 @@ class Incoming(NamedTuple):
 
 
 def fill(model: nn.Module, contents: Incoming, source: Source, *, built: bool, lenient: bool) -> list[str]:
+    """Returns the missing keys. A model that was `built` for this load also takes the file's dtypes and momenta."""
     with transaction(model) as changes:
         if contents.manifest:
             replay(changes, model, contents.manifest, momentum=built)
@@ -51,33 +52,43 @@ def fill(model: nn.Module, contents: Incoming, source: Source, *, built: bool, l
         plain = plain_state(model)
         keys, missing, unused = fit_keys(state, plain, source, _CHECK)
         require_complete(missing, source, lenient)
-        if unused:
-            warn(f"took the model's tensors from {source}, and left {some(unused)}")
-        if lost := [name for name in plain if name.endswith(EXTRA_STATE) and name not in keys]:
-            warn(f"{some(lost)} in {source} is no tensor and was not loaded; set it yourself if the model needs it")
+        _warn_of_losses(unused, [name for name in plain if name.endswith(EXTRA_STATE) and name not in keys], source)
         if contents.weights and keys:
             warn_of_other_layers(model, contents.weights, next(iter(keys.items())), source)
-        fitted = model.state_dict()  # It carries the versions that some layers' loading code asks for.
-        names = plain_keys(model, fitted)
-        fitted.clear()
-        fitted.update({key: state[keys[name]] for key, name in names.items() if name in keys})
-        own = {key: plain[names[key]] for key in fitted if not nn.parameter.is_lazy(plain[names[key]])}
-        if hollow := [key for key, tensor in own.items() if tensor.is_meta or fitted[key].is_meta]:
-            raise CheckpointError(f"{hollow[0]} is on the meta device, which holds no values; use a real device")
-        if built:
-            _take_dtypes(model, own, fitted)
-        else:
-            for tensor in own.values():
-                changes.remember(tensor)
-        try:
-            with torch.inference_mode(any(tensor.is_inference() for tensor in own.values())), torch.no_grad():
-                model.load_state_dict(fitted, strict=False)
-        except RuntimeError as error:
-            raise CheckpointError(f"{source} does not fit the model ({brief(error)}); {_CHECK}") from None
+        _load(changes, {name: state[key] for name, key in keys.items()}, source, built)
         sizes = contents.manifest.values if contents.manifest else {}
         for norm in norms(model):
             set_measured_values(norm.module, sizes.get(norm.name))
     return missing
+
+
+def _warn_of_losses(unused: list[str], extra_state: list[str], source: Source) -> None:
+    if unused:
+        warn(f"took the model's tensors from {source}, and left {some(unused)}")
+    if extra_state:
+        warn(f"{some(extra_state)} in {source} is no tensor and was not loaded; set it yourself if the model needs it")
+
+
+def _load(changes: Transaction, values: State, source: Source, built: bool) -> None:
+    """`values` are under the model's `plain_keys`."""
+    model = changes.model
+    fitted = model.state_dict(keep_vars=True)  # It carries the versions that some layers' loading code asks for.
+    names = {key: name for key, name in plain_keys(model, fitted).items() if name in values}
+    own = {key: fitted[key] for key in names if not nn.parameter.is_lazy(fitted[key])}
+    fitted.clear()
+    fitted.update({key: values[name] for key, name in names.items()})
+    if hollow := [key for key, tensor in own.items() if tensor.is_meta or fitted[key].is_meta]:
+        raise CheckpointError(f"{hollow[0]} is on the meta device, which holds no values; use a real device")
+    if built:
+        _take_dtypes(model, own, fitted)
+    else:
+        for tensor in own.values():
+            changes.remember(tensor)
+    try:
+        with torch.inference_mode(any(tensor.is_inference() for tensor in own.values())), torch.no_grad():
+            model.load_state_dict(fitted, strict=False)
+    except RuntimeError as error:
+        raise CheckpointError(f"{source} does not fit the model ({brief(error)}); {_CHECK}") from None
 
 
 def _size_quantisers(model: nn.Module, state: State) -> None:

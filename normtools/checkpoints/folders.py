@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from normtools.data.traits import timm_config
+from normtools.data.model_info import timm_config
 from normtools.errors import warn
 from normtools.formats.config import COMBINED_CONFIG, CONFIG, IMAGE_PART, PROCESSOR_CONFIG
 from normtools.formats.manifest import Architecture, Manifest

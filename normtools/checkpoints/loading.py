@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
@@ -10,21 +11,20 @@ from torch import nn
 from normtools.checkpoints.architectures import build, from_published, named, sized_for, timm_pretrained
 from normtools.checkpoints.filling import Incoming, fill, require_complete
 from normtools.checkpoints.unpickled import TRUST, unpickled_module
-from normtools.checkpoints.weights import (
-    read_state,
-)
+from normtools.checkpoints.weights import read_state
 from normtools.errors import ArgumentError, CheckpointError, warn
-from normtools.formats.checkpoint import open_checkpoint, open_edits
+from normtools.formats.checkpoint import Checkpoint, open_checkpoint, open_edits
 from normtools.formats.config import Description
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Architecture, Manifest
+from normtools.formats.state_dicts import Weights
 from normtools.layers.history import set_description
 from normtools.layers.walk import network_inside, require_eager, require_network
 
 Factory = Callable[[], nn.Module]
 
 
-class Loaded(NamedTuple):
+class Opened(NamedTuple):
     """`weights` names the set that was taken, if the source is a file."""
 
     model: nn.Module
@@ -75,7 +75,7 @@ def open_model(
     trust_pickle: bool,
     edits: Source | None,
     lenient: bool = False,
-) -> Loaded:
+) -> Opened:
     """`lenient` reports missing running statistics instead of refusing them."""
     given = sum(option is not None for option in (arch, model, factory))
     if given > 1:
@@ -86,29 +86,45 @@ def open_model(
     if path is None:
         pretrained = timm_pretrained(os.fspath(source)).eval()
         if not given and edits is None:
-            return Loaded(pretrained, [])
+            return Opened(pretrained, [])
         contents = Incoming(pretrained.state_dict(), None, Description())
     else:
-        checkpoint = open_checkpoint(path)
-        if checkpoint.manifest and checkpoint.manifest.content == "statistics":
-            raise CheckpointError(
-                f"{source} holds only statistics; add them to their model with 'normtools apply' or nt.apply"
-            )
-        if trust_pickle and not given and weights is None and (whole := [s for s in checkpoint.sets if s.modules]):
-            checkpoint = checkpoint._replace(sets=whole)
-        chosen = checkpoint.weights(weights)
+        unpickle = trust_pickle and not given
+        checkpoint, chosen = _choose_weights(path, source, weights, prefer_modules=unpickle)
         own = checkpoint.manifest_for(chosen)
         if own and repeated and _steps(own) != _steps(repeated) and (own.edits or chosen.modules):
             raise CheckpointError(f"{source} describes its own layers, and {edits} others; leave out --edits (edits=)")
-        if chosen.modules and trust_pickle and not given:
-            return Loaded(_network(unpickled_module(path, chosen)).eval(), [], chosen.name)
-        # A config.json that happens to lie beside the file says nothing about a model that the caller builds.
-        described = checkpoint.manifest or (model is None and factory is None)
-        description = checkpoint.describe() if described else Description()
+        if chosen.modules and unpickle:
+            return Opened(_network(unpickled_module(path, chosen)).eval(), [], chosen.name)
+        description = _description(checkpoint, own_model=model is not None or factory is not None)
         contents = Incoming(read_state(checkpoint, chosen), own, description, chosen)
-    if repeated and not (contents.manifest and contents.manifest.edits):
-        contents = _with_edits(contents, repeated)
+    return _put_into_model(_with_edits(contents, repeated), source, arch, model, factory, lenient)
 
+
+def _choose_weights(path: Path, source: Source, name: str | None, prefer_modules: bool) -> tuple[Checkpoint, Weights]:
+    checkpoint = open_checkpoint(path)
+    if checkpoint.manifest and checkpoint.manifest.content == "statistics":
+        raise CheckpointError(
+            f"{source} holds only statistics; add them to their model with 'normtools apply' or nt.apply"
+        )
+    if prefer_modules and name is None and (whole := [each for each in checkpoint.sets if each.modules]):
+        checkpoint = checkpoint._replace(sets=whole)
+    return checkpoint, checkpoint.weights(name)
+
+
+def _description(checkpoint: Checkpoint, own_model: bool) -> Description:
+    """A config.json that happens to lie beside the file says nothing about a model that the caller builds."""
+    return Description() if own_model and not checkpoint.manifest else checkpoint.describe()
+
+
+def _put_into_model(
+    contents: Incoming,
+    source: Source,
+    arch: str | None,
+    model: nn.Module | None,
+    factory: Factory | None,
+    lenient: bool,
+) -> Opened:
     if model is not None:
         missing = fill(_network(model), contents, source, built=False, lenient=lenient)
     elif factory is not None:
@@ -116,14 +132,14 @@ def open_model(
         missing = fill(model, contents, source, built=True, lenient=lenient)
         model.eval()
     else:
-        architecture, description = _settle_architecture(contents, arch, source)
+        architecture, description = _choose_architecture(contents, arch, source)
         contents = contents._replace(description=description)
         model, missing = _build(architecture, contents, source, lenient)
         if arch:
             _warn_of_guesses(architecture, source)
     if any(contents.description):
         set_description(model, contents.description)
-    return Loaded(model, missing, contents.weights and contents.weights.name)
+    return Opened(model, missing, contents.weights and contents.weights.name)
 
 
 def _steps(manifest: Manifest) -> list[tuple[object, ...]]:
@@ -131,8 +147,10 @@ def _steps(manifest: Manifest) -> list[tuple[object, ...]]:
     return [(edit.op, edit.to, edit.groups) for edit in manifest.edits]
 
 
-def _with_edits(contents: Incoming, manifest: Manifest) -> Incoming:
+def _with_edits(contents: Incoming, manifest: Manifest | None) -> Incoming:
     """The edited file also says what the network is, unless the checkpoint does."""
+    if manifest is None or (contents.manifest and contents.manifest.edits):
+        return contents
     architecture, preprocessing, labels = contents.description
     description = Description(
         architecture or manifest.architecture, preprocessing or manifest.preprocessing, labels or manifest.labels
@@ -140,7 +158,7 @@ def _with_edits(contents: Incoming, manifest: Manifest) -> Incoming:
     return contents._replace(manifest=replace(manifest, values={}), description=description)
 
 
-def _settle_architecture(contents: Incoming, arch: str | None, source: Source) -> tuple[Architecture, Description]:
+def _choose_architecture(contents: Incoming, arch: str | None, source: Source) -> tuple[Architecture, Description]:
     description = contents.description
     known = description.architecture
     if arch is not None and (known is None or arch != _short_name(known)):

@@ -6,7 +6,8 @@ from normtools.errors import CheckpointError
 from normtools.formats.checkpoint import open_edits
 from normtools.formats.keys import COUNTER, STATISTICS, by_module
 from normtools.formats.locate import Source
-from normtools.formats.manifest import Edit, NormRecord
+from normtools.formats.manifest import Edit
+from normtools.reports.inspection import NormRecord
 
 _HEAD = '''"""Call edit(model) on the original architecture, and then load the weights with load_state_dict."""
 

@@ -1,7 +1,9 @@
 """Bring a model's structure and norm settings to what a manifest describes."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 
 from torch import nn
 
@@ -13,6 +15,7 @@ from normtools.layers import catalog, history
 from normtools.layers.config_edits import note_edits
 from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm, norms, unwrap, walk
+from normtools.reports.inspection import NormRecord
 from normtools.surgery.inplace import switch_off
 from normtools.surgery.replace import add_bias, apply_edit
 from normtools.surgery.wiring import LINEAR_LAYERS
@@ -21,7 +24,7 @@ _REMEDY = "pass the architecture that it was saved from, without edits of its ow
 
 
 def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, momentum: bool) -> None:
-    """`momentum` also restores that training setting, which a runner's own model may have chosen anew."""
+    """`momentum` also restores that training setting, which a caller's own model may have chosen anew."""
     manifest = _under_own_paths(model, manifest)
     chains: dict[str, list[Edit]] = {}
     for edit in manifest.edits:
@@ -36,38 +39,47 @@ def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, moment
             raise CheckpointError(f"{name} has been edited differently from the checkpoint; {_REMEDY}")
         for edit in chain[len(done) :]:
             module = _step(changes, model, name, module, edit)
-
-    found = {name: norm for norm in norms(model) for name in norm.names}
-    for record in manifest.norms:
-        if (norm := found.get(record.name)) is None:
-            continue  # A class that was registered only in the process that saved it; its keys are still checked.
-        groups = classes.groups_of(norm.module, norm.entry)
-        kinds = {norm.entry.kind, record.kind}
-        other_kind = len(kinds) > 1 and kinds != set(classes.BATCH_KINDS)
-        if record.kind != "unknown" and (other_kind or groups != record.groups):
-            saved, built = (
-                f"{k} norm{f' with {g} groups' if g else ''}"
-                for k, g in ((record.kind, record.groups), (norm.entry.kind, groups))
-            )
-            raise CheckpointError(f"{record.name} was saved as a {saved}, but the model has a {built}; {_REMEDY}")
-        if record.eps not in (None, norm.eps) and (attribute := classes.eps_attribute(norm.module, norm.entry)):
-            setattr(norm.module, attribute, record.eps)
-        if momentum and isinstance(vars(norm.module).get("momentum", ""), (int, float, type(None))):
-            vars(norm.module)["momentum"] = record.momentum
-        if record.recalibrated:
-            history.mark_recalibrated(norm.module)
+    for norm, record in _recorded_norms(model, manifest):
+        _require_same_kind(norm, record)
+        _restore_settings(norm, record, momentum)
     note_edits(model)
+
+
+def _recorded_norms(model: nn.Module, manifest: Manifest) -> list[tuple[Norm, NormRecord]]:
+    """Without any class that was registered only in the process that saved it. Its keys are still checked."""
+    found = {name: norm for norm in norms(model) for name in norm.names}
+    return [(found[record.name], record) for record in manifest.norms if record.name in found]
+
+
+def _require_same_kind(norm: Norm, record: NormRecord) -> None:
+    """A frozen and a plain BatchNorm hold the same tensors, so either will do."""
+    groups, kinds = classes.groups_of(norm.module, norm.entry), {norm.entry.kind, record.kind}
+    other_kind = len(kinds) > 1 and kinds != set(classes.BATCH_KINDS)
+    if record.kind != "unknown" and (other_kind or groups != record.groups):
+        saved, built = _in_words(record.kind, record.groups), _in_words(norm.entry.kind, groups)
+        raise CheckpointError(f"{record.name} was saved as a {saved}, but the model has a {built}; {_REMEDY}")
+
+
+def _in_words(kind: str, groups: int | None) -> str:
+    return f"{kind} norm with {groups} groups" if groups else f"{kind} norm"
+
+
+def _restore_settings(norm: Norm, record: NormRecord, momentum: bool) -> None:
+    if record.eps not in (None, norm.eps) and (attribute := classes.eps_attribute(norm.module, norm.entry)):
+        setattr(norm.module, attribute, record.eps)
+    if momentum and isinstance(vars(norm.module).get("momentum", ""), (int, float, type(None))):
+        vars(norm.module)["momentum"] = record.momentum
+    if record.recalibrated:
+        history.mark_recalibrated(norm.module)
 
 
 def same_structure(model: nn.Module, manifest: Manifest) -> bool:
     """Whether the model has the manifest's edits, and its norms the same settings."""
     manifest = _under_own_paths(model, manifest)
-    found = {name: norm for norm in norms(model) for name in norm.names}
-    for record in manifest.norms:
-        if norm := found.get(record.name):
-            same_kind = norm.entry.kind == record.kind and classes.groups_of(norm.module, norm.entry) == record.groups
-            if not (same_kind or record.kind == "unknown") or record.eps not in (None, norm.eps):
-                return False
+    for norm, record in _recorded_norms(model, manifest):
+        same_kind = norm.entry.kind == record.kind and classes.groups_of(norm.module, norm.entry) == record.groups
+        if not (same_kind or record.kind == "unknown") or record.eps not in (None, norm.eps):
+            return False
     return Counter(history.all_edits(model)) == Counter(manifest.edits)
 
 
@@ -78,12 +90,7 @@ def _under_own_paths(model: nn.Module, manifest: Manifest) -> Manifest:
     if names <= paths:
         return manifest
     bare = {name: unwrapped(name) for name in names}
-    parts = min(bare.values()).split(".")
-    choices = [{name: join(path, short) for name, short in bare.items()} for path in sorted(paths)]
-    for outer in (".".join(parts[:cut]) + "." for cut in range(1, len(parts))):
-        if all(short.startswith(outer) for short in bare.values()):
-            choices.append({name: short.removeprefix(outer) for name, short in bare.items()})
-    fitting = [choice for choice in choices if paths.issuperset(choice.values())]
+    fitting = [choice for choice in _relocations(bare, paths) if paths.issuperset(choice.values())]
     if len(fitting) != 1 and bare not in fitting:
         return manifest
     own = bare if bare in fitting else fitting[0]
@@ -92,6 +99,15 @@ def _under_own_paths(model: nn.Module, manifest: Manifest) -> Manifest:
         norms=tuple(replace(record, name=own[record.name]) for record in manifest.norms),
         edits=tuple(replace(edit, layer=own[edit.layer]) for edit in manifest.edits),
     )
+
+
+def _relocations(names: dict[str, str], paths: set[str]) -> Iterator[dict[str, str]]:
+    """The layers' paths inside each module of the model, and then without each prefix that they share."""
+    for path in sorted(paths):
+        yield {name: join(path, short) for name, short in names.items()}
+    for outer in accumulate(f"{part}." for part in min(names.values()).split(".")[:-1]):
+        if all(short.startswith(outer) for short in names.values()):
+            yield {name: short.removeprefix(outer) for name, short in names.items()}
 
 
 def _step(changes: Transaction, model: nn.Module, name: str, module: nn.Module, edit: Edit) -> nn.Module:

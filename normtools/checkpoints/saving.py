@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from normtools.checkpoints.applying import statistics_file
-from normtools.checkpoints.describing import manifest_of
+from normtools.checkpoints.build_manifest import build_manifest
 from normtools.checkpoints.folders import config_files
 from normtools.checkpoints.published import as_published, published_paths
 from normtools.checkpoints.weights import State, cast_for_file, plain_state
@@ -85,7 +85,7 @@ def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes) -> N
             "or keep the source's own format with --keep-format (like= in Python)"
         )
     state = {key: _stored(key, tensor, dtypes) for key, tensor in state.items()}
-    manifest, state = statistics_file(model, state) if stats_only else (manifest_of(model, state), state)
+    manifest, state = statistics_file(model, state) if stats_only else (build_manifest(model, state), state)
     if folder and not manifest.changes_tensors:  # Otherwise from_pretrained cannot open it anyway.
         manifest, state = _for_publishing(model, manifest, state)
     metadata = {KEY: manifest.dumps()} | ({"format": "pt"} if is_transformers(model) else {})

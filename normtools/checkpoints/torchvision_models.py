@@ -67,43 +67,47 @@ def _freeze(backbone: nn.Module) -> None:
 
 def fitted_to(architecture: Architecture, state: Mapping[str, Tensor]) -> Architecture:
     """With the class count, input channels, auxiliary heads and frozen layers that the weights show."""
-    builder, args = (
-        _builder(architecture.name),
-        {key: value for key, value in architecture.args.items() if key != _RESIZED},
-    )
-    parts = {part for key in state for part in key.split(".")}
-    if "aux_loss" in inspect.signature(builder).parameters:
-        args["aux_loss"] = "aux_classifier" in parts
-    if builder.__module__.rpartition(".")[2] in ("googlenet", "inception"):
-        args["aux_logits"] = bool(parts & {"aux1", "AuxLogits"})
-        args.setdefault("transform_input", True)
-    if ".detection." in builder.__module__ and "running_var" in parts and COUNTER not in parts:
-        args[_FROZEN] = True
-
-    def shapes(classes: int) -> dict[str, torch.Size]:
-        sized = replace(architecture, args=args | {"num_classes": classes})
-        try:
-            with torch.device("meta"):
-                model = build_torchvision(sized)
-        except (RuntimeError, NotImplementedError):  # Its constructor computes with tensors.
-            model = build_torchvision(sized)
-        return {key: tensor.shape for key, tensor in model.state_dict().items()}
-
+    args = _with_optional_parts(architecture, {part for key in state for part in key.split(".")})
     # A head's length is a multiple of the class count, such as four coordinates for each.
-    two, three = shapes(2), shapes(3)
+    two, three = (_shapes(replace(architecture, args=args | {"num_classes": classes})) for classes in (2, 3))
     heads = [key for key in two if two[key][:1] != three[key][:1] and key.endswith("weight")]
-    stem = [key for key in two if len(two[key]) > 3][:1]
-    found = {key: t.shape for key in (*heads, *stem) if (t := find_tensor(state, key)) is not None and t.ndim > 1}
+    found = _stored_shapes(state, [*heads, *[key for key in two if len(two[key]) > 3][:1]])
     if main := min((key for key in heads if key in found), key=lambda key: "aux" in key.lower(), default=None):
         args["num_classes"] = 2 + (found[main][0] - two[main][0]) // (three[main][0] - two[main][0])
     # Fine-tuning often replaces the main head alone, or the first convolution.
-    resized = {}
     for key, shape in found.items():
         outputs = two[key][0] + (args.get("num_classes", 2) - 2) * (three[key][0] - two[key][0])
         wanted = [shape[0], two[key][1]] if key in heads else [outputs, shape[1]]
         if wanted != [outputs, two[key][1]]:
-            resized[key.removesuffix(".weight")] = wanted
-    return replace(architecture, args=args | ({_RESIZED: resized} if resized else {}))
+            args.setdefault(_RESIZED, {})[key.removesuffix(".weight")] = wanted
+    return replace(architecture, args=args)
+
+
+def _with_optional_parts(architecture: Architecture, segments: set[str]) -> dict[str, Any]:
+    """The arguments, given all the segments of the file's keys."""
+    builder = _builder(architecture.name)
+    args = {key: value for key, value in architecture.args.items() if key != _RESIZED}
+    if "aux_loss" in inspect.signature(builder).parameters:
+        args["aux_loss"] = "aux_classifier" in segments
+    if builder.__module__.rpartition(".")[2] in ("googlenet", "inception"):
+        args["aux_logits"] = bool(segments & {"aux1", "AuxLogits"})
+        args.setdefault("transform_input", True)
+    if ".detection." in builder.__module__ and "running_var" in segments and COUNTER not in segments:
+        args[_FROZEN] = True
+    return args
+
+
+def _shapes(architecture: Architecture) -> dict[str, torch.Size]:
+    try:
+        with torch.device("meta"):
+            model = build_torchvision(architecture)
+    except (RuntimeError, NotImplementedError):  # Its constructor computes with tensors.
+        model = build_torchvision(architecture)
+    return {key: tensor.shape for key, tensor in model.state_dict().items()}
+
+
+def _stored_shapes(state: Mapping[str, Tensor], keys: list[str]) -> dict[str, torch.Size]:
+    return {key: tensor.shape for key in keys if (tensor := find_tensor(state, key)) is not None and tensor.ndim > 1}
 
 
 def preprocessing(name: str) -> Preprocessing | None:

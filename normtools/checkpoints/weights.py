@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from normtools.errors import CheckpointError, ModelError, brief, some
 from normtools.formats.checkpoint import Checkpoint
-from normtools.formats.keys import COUNTER, STATISTICS, canonical, join
+from normtools.formats.keys import COUNTER, STATISTICS, canonical, join, unwrapped, wrapper_prefixes
 from normtools.formats.state_dicts import Weights
 from normtools.formats.storage import StoredTensor
 from normtools.layers.reading import read_tensor
@@ -56,44 +56,43 @@ def cast_for_file(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def plain_keys(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
     """Each of the model's keys without the segments of real wrappers. A child called `module` stays."""
-    wrappers = [(path, child) for path, m in model.named_modules(remove_duplicate=False) if (child := wrapped_child(m))]
-    names = {}
-    for key in keys:
-        name = key
-        for path, child in reversed(wrappers):
-            if name.startswith(prefix := join(path, child) + "."):
-                name = join(path, name[len(prefix) :])
-        names[key] = name
-    return names
+    modules = model.named_modules(remove_duplicate=False)
+    real = {join(path, child) for path, module in modules if (child := wrapped_child(module))}
+    return {key: unwrapped(key, real) for key in keys}
 
 
 def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str]:
     """For each wanted key that the file has, the file's key: the same, or but for wrappers and a prefix."""
     # Whole-model wrappers first, since only that can tell them from a real child called `module`.
-    for wrapper in ("", "module.", "_module.", "_orig_mod.", "_orig_mod.module.", "module._orig_mod."):
+    for wrapper in wrapper_prefixes(state):
         if all(wrapper + key in state for key in wanted if not key.endswith(COUNTER)):
             return {key: wrapper + key for key in wanted if wrapper + key in state}
-    short: dict[str, list[str]] = {}
+    spellings: dict[str, list[str]] = {}
     for key in state:
-        short.setdefault(canonical(key), []).append(key)
+        spellings.setdefault(canonical(key), []).append(key)
     targets = Counter(map(canonical, wanted))
-    prefixes = Counter(
-        key[:cut] for key in short for cut in (0, *(m.end() for m in re.finditer(r"\.", key))) if key[cut:] in targets
-    )
-    ranking = sorted(prefixes, key=lambda prefix: (-prefixes[prefix], len(prefix)))
-    if len(ranking) > 1 and ranking[0] and prefixes[ranking[0]] == prefixes[ranking[1]] >= len(wanted) / 2:
-        raise CheckpointError(
-            f"the checkpoint holds the model twice, under {ranking[0]} and {ranking[1]}; "
-            "give one of those, with its dot, as --weights (weights= in Python)"
-        )
-    prefix, matches = ranking[0] if ranking else "", {}
+    prefix, matches = _likeliest_prefix(spellings, targets), {}
     for key in wanted:
-        found = short.get(prefix + canonical(key), [])
+        found = spellings.get(prefix + canonical(key), [])
         if len(found) == 1 and targets[canonical(key)] == 1:
             matches[key] = found[0]
         elif prefix + key in found:
             matches[key] = prefix + key
     return matches
+
+
+def _likeliest_prefix(keys: Collection[str], targets: Counter[str]) -> str:
+    """The one under which the file has the most of the target keys."""
+    prefixes = Counter(
+        key[:cut] for key in keys for cut in (0, *(m.end() for m in re.finditer(r"\.", key))) if key[cut:] in targets
+    )
+    ranking = sorted(prefixes, key=lambda prefix: (-prefixes[prefix], len(prefix)))
+    if len(ranking) > 1 and ranking[0] and prefixes[ranking[0]] == prefixes[ranking[1]] >= targets.total() / 2:
+        raise CheckpointError(
+            f"the checkpoint holds the model twice, under {ranking[0]} and {ranking[1]}; "
+            "give one of those, with its dot, as --weights (weights= in Python)"
+        )
+    return ranking[0] if ranking else ""
 
 
 def find_tensor(state: Mapping[str, Tensor], key: str) -> Tensor | None:
@@ -115,12 +114,8 @@ def fit_keys(stored: Mapping[str, Tensor | StoredTensor], own: Mapping[str, Any]
     own = {name: value for name, value in own.items() if isinstance(value, Tensor) or not name.endswith(EXTRA_STATE)}
     keys = match_keys(stored, list(own))
     for name, key in keys.items():
-        shape, lazy = tuple(stored[key].shape), nn.parameter.is_lazy(own[name])
-        if not lazy and tuple(own[name].shape) != shape and not name.endswith(COUNTER):
-            raise CheckpointError(
-                f"{source} does not fit the model: {name} is {shape} in the file and "
-                f"{tuple(own[name].shape)} in the model; {remedy}"
-            )
+        if problem := _misshapen(name, stored[key], own[name]):
+            raise CheckpointError(f"{source} does not fit the model: {problem}; {remedy}")
     prefix = next((canonical(key).removesuffix(canonical(name)) for name, key in keys.items()), "")
     by_tensor = {id(own[name]): key for name, key in keys.items()}  # Savers may drop tied aliases.
     keys |= {name: by_tensor[id(t)] for name, t in own.items() if name not in keys and id(t) in by_tensor}
@@ -133,6 +128,12 @@ def fit_keys(stored: Mapping[str, Tensor | StoredTensor], own: Mapping[str, Any]
             f"{source} does not fit the model: it has {some(extra)} to spare{lacks}; {remedy_for(missing, remedy)}"
         )
     return Fit(keys, missing, unused)
+
+
+def _misshapen(name: str, stored: Tensor | StoredTensor, own: Tensor) -> str | None:
+    if name.endswith(COUNTER) or nn.parameter.is_lazy(own) or tuple(own.shape) == tuple(stored.shape):
+        return None
+    return f"{name} is {tuple(stored.shape)} in the file and {tuple(own.shape)} in the model"
 
 
 def remedy_for(missing: Collection[str], otherwise: str) -> str:

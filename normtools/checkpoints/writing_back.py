@@ -21,10 +21,10 @@ from normtools.formats.keys import STATISTICS
 from normtools.formats.locate import STANDARD_NAMES, Source, locate, names_a_folder, require_not_outranked
 from normtools.formats.manifest import KEY
 from normtools.formats.state_dicts import Weights
-from normtools.formats.storage import Place, StoredTensor
+from normtools.formats.storage import Place, Storage, StoredTensor
 from normtools.formats.tensors import copy_with_metadata
 from normtools.formats.torch_archive import repair_checksums
-from normtools.layers.history import all_edits, is_recalibrated, measured_values
+from normtools.layers.history import all_edits, is_recalibrated, measured_values_by_layer
 from normtools.layers.reading import overwritten, read_tensor
 from normtools.layers.walk import norms, require_network
 from normtools.reports.saving import SaveReport
@@ -39,55 +39,82 @@ def write_back(model: nn.Module, path: Source, like: Source, weights: str | None
     require_network(model)
     checkpoint = open_original(like)
     chosen = checkpoint.weights(weights or _closest(model, checkpoint))
-    _require_same_layers(model, checkpoint, chosen)
-    wanted = _under_file_keys(model, chosen, like)
-    if (edited := [edit.layer for edit in all_edits(model)]) and not checkpoint.manifest_for(chosen):
-        warn(
-            f"a state dict does not record the edits of {some(edited)}; repeat them before loading it, or give --edits"
-        )
-    changes = {
-        key: cast_for_file(key, value, old.dtype).reshape(old.shape)
-        for key, value in wanted.items()
-        if not _same(old := read_tensor(chosen.tensors[key], f"{key} in {like}"), value)
-    }
+    changes = _changes(model, checkpoint, chosen, like)
     places = {key: _writable(chosen.tensors[key], key, like) for key in changes}
     folder, files = _files(checkpoint, like, path)
     require_not_outranked(Path(path).expanduser(), checkpoint.path.name)
     with atomic(Path(path).expanduser()) as scratch:
-        if folder:
-            scratch.mkdir()
-        copies = {file: scratch / file.name if folder else scratch for file in files}
-        for file, copy in copies.items():
-            shutil.copyfile(file, copy)
+        copy = _Copy(files, scratch, folder)
         for key, place in places.items():
-            _patch(copies[place.storage.path], place, changes[key], key)
-        storages = {place.storage for place in places.values()}
-
-        def in_copy(tensor: StoredTensor) -> Tensor | None:
-            """None if its storage was not written to."""
-            if not isinstance(place := tensor.place, Place) or place.storage not in storages:
-                return None
-            moved = place.storage._replace(path=copies[place.storage.path])
-            return read_tensor(tensor._replace(place=place._replace(storage=moved)), str(path))
-
-        def moved(tensor: StoredTensor, expected: Tensor | None = None) -> bool:
-            now = in_copy(tensor)
-            return now is not None and not _same(now, read_tensor(tensor, str(like)) if expected is None else expected)
-
-        if tied := [key for key, tensor in chosen.tensors.items() if moved(tensor, changes.get(key))]:
+            copy.patch(place, changes[key], key)
+        if tied := [key for key, tensor in chosen.tensors.items() if copy.differs(tensor, changes.get(key))]:
             raise CheckpointError(
                 f"{like} stores {some(tied)} in the same memory as another tensor, but they now differ; {ALTERNATIVE}"
             )
-        others = {
-            each.name: any(map(moved, each.tensors.values())) for each in checkpoint.sets if each.route != chosen.route
-        }
-        for file in checkpoint.files:
-            if members := {storage.member for storage in storages if storage.path == file and storage.member}:
-                repair_checksums(copies[file], members)
-        _note_recalibration(model, checkpoint, copies)
-    others |= {file.name: False for file in files if file.name in STANDARD_NAMES and file != checkpoint.path}
-    also, unchanged = (tuple(name for name in others if others[name] is answer) for answer in (True, False))
+        others = [each for each in checkpoint.sets if each.route != chosen.route]
+        also = tuple(each.name for each in others if any(map(copy.differs, each.tensors.values())))
+        copy.repair_checksums()
+        _note_recalibration(model, checkpoint, copy.files)
+    beside = [file.name for file in files if file.name in STANDARD_NAMES and file != checkpoint.path]
+    unchanged = (*(each.name for each in others if each.name not in also), *beside)
     return SaveReport(os.fspath(path), os.fspath(like), chosen.name, tuple(changes), also, unchanged)
+
+
+def _changes(model: nn.Module, checkpoint: Checkpoint, chosen: Weights, like: Source) -> State:
+    """The model's tensors that differ from the file's, under its keys and in its dtypes."""
+    manifest = checkpoint.manifest_for(chosen)
+    if manifest and manifest.content == "statistics":
+        raise CheckpointError(f"{checkpoint.path} holds only statistics; use stats_only=True instead")
+    if manifest and not same_structure(model, manifest):
+        raise CheckpointError(f"{checkpoint.path} describes other norm layers than the model now has; {ALTERNATIVE}")
+    wanted = _under_file_keys(model, chosen, like)
+    if not manifest and (edited := [edit.layer for edit in all_edits(model)]):
+        warn(
+            f"a state dict does not record the edits of {some(edited)}; repeat them before loading it, or give --edits"
+        )
+    changes = {}
+    for key, value in wanted.items():
+        old = read_tensor(chosen.tensors[key], f"{key} in {like}")
+        if not _same(old, value):
+            changes[key] = cast_for_file(key, value, old.dtype).reshape(old.shape)
+    return changes
+
+
+class _Copy:
+    """Copies of a checkpoint's files, by the path of each original."""
+
+    def __init__(self, files: list[Path], target: Path, folder: bool) -> None:
+        if folder:
+            target.mkdir()
+        self.files = {file: target / file.name if folder else target for file in files}
+        for file, copy in self.files.items():
+            shutil.copyfile(file, copy)
+        self._written: set[Storage] = set()
+
+    def patch(self, place: Place, value: Tensor, key: str) -> None:
+        self._written.add(place.storage)
+        with self.files[place.storage.path].open("rb+") as handle:
+            position = handle.seek((place.storage.start or 0) + place.span.start)
+            try:
+                raw = overwritten(place, handle.read(len(place.span)), value)
+            except RuntimeError:
+                raise CheckpointError(f"the file stores one value for many of {key}'s; {ALTERNATIVE}") from None
+            handle.seek(position)
+            handle.write(raw)
+
+    def differs(self, tensor: StoredTensor, expected: Tensor | None = None) -> bool:
+        """Whether it holds other values here than expected. By default, those are the original's."""
+        place = tensor.place
+        if not isinstance(place, Place) or place.storage not in self._written:
+            return False
+        name, storage = str(place.storage.path), place.storage._replace(path=self.files[place.storage.path])
+        now = read_tensor(tensor._replace(place=place._replace(storage=storage)), name)
+        return not _same(now, read_tensor(tensor, name) if expected is None else expected)
+
+    def repair_checksums(self) -> None:
+        for file, copy in self.files.items():
+            if members := {storage.member for storage in self._written if storage.path == file and storage.member}:
+                repair_checksums(copy, members)
 
 
 def open_original(like: Source) -> Checkpoint:
@@ -115,14 +142,6 @@ def _closest(model: nn.Module, checkpoint: Checkpoint) -> str | None:
             "say which to replace with weights="
         )
     return best[0] if best else checkpoint.sets[0].name
-
-
-def _require_same_layers(model: nn.Module, checkpoint: Checkpoint, chosen: Weights) -> None:
-    manifest = checkpoint.manifest_for(chosen)
-    if manifest and manifest.content == "statistics":
-        raise CheckpointError(f"{checkpoint.path} holds only statistics; use stats_only=True instead")
-    if manifest and not same_structure(model, manifest):
-        raise CheckpointError(f"{checkpoint.path} describes other norm layers than the model now has; {ALTERNATIVE}")
 
 
 def _under_file_keys(model: nn.Module, chosen: Weights, like: object) -> State:
@@ -174,22 +193,15 @@ def _files(checkpoint: Checkpoint, like: Source, path: Source) -> tuple[bool, li
         warn(f"{path} is written in the format of {like}; other loaders expect it to end in {checkpoint.path.suffix}")
     if not (folder and whole):
         return folder, list({checkpoint.path, *checkpoint.files})
+    return True, _files_in(home, like, path)
+
+
+def _files_in(home: Path, like: Source, path: Source) -> list[Path]:
     entries = sorted(entry for entry in home.iterdir() if not entry.name.startswith("."))
     target = os.path.realpath(path)
     if left := [e.name for e in entries if e.is_dir() and target not in (os.path.realpath(e), os.path.realpath(home))]:
         warn(f"the subfolders of {like} are not copied ({some(left)}); copy them yourself if they are needed")
-    return True, [entry for entry in entries if entry.is_file()]
-
-
-def _patch(file: Path, place: Place, value: Tensor, key: str) -> None:
-    with file.open("rb+") as handle:
-        position = handle.seek((place.storage.start or 0) + place.span.start)
-        try:
-            raw = overwritten(place, handle.read(len(place.span)), value)
-        except RuntimeError:
-            raise CheckpointError(f"the file stores one value for many of {key}'s; {ALTERNATIVE}") from None
-        handle.seek(position)
-        handle.write(raw)
+    return [entry for entry in entries if entry.is_file()]
 
 
 def _note_recalibration(model: nn.Module, checkpoint: Checkpoint, copies: Mapping[Path, Path]) -> None:
@@ -199,7 +211,7 @@ def _note_recalibration(model: nn.Module, checkpoint: Checkpoint, copies: Mappin
         return
     fresh = {norm.name for norm in norms(model) if is_recalibrated(norm.module)}
     records = tuple(replace(norm, recalibrated=True) if norm.name in fresh else norm for norm in manifest.norms)
-    sizes = {norm.name: size for norm in norms(model) if (size := measured_values(norm.module))}
+    sizes = measured_values_by_layer(norms(model))
     if (updated := replace(manifest, norms=records, values=sizes)) != manifest:
         copy = copies[checkpoint.path]
         copy_with_metadata(copy, new := copy.with_name(".header"), {KEY: updated.dumps()})

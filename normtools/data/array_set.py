@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from normtools.data.array_files import Array, SampleFiles, read_arrays
-from normtools.data.batches import LABEL_KEYS, MASK_KEYS
 from normtools.data.depth import require_white
+from normtools.data.model_info import first_layer, image_channels, preprocessing_of
 from normtools.data.samples import BATCH_SIZE, Samples, require_positive
-from normtools.data.traits import first_layer, image_channels, preprocessing_of
+from normtools.data.signature import LABEL_KEYS, MASK_KEYS
 from normtools.data.transforms import normalise, resolve_preprocessing
 from normtools.errors import DataError, some, warn
 from normtools.formats.listing import LABEL_NAMES
@@ -53,18 +53,12 @@ def arrays(
     file = Path(path).expanduser()
     named = read_arrays(file)
     labels = _take_labels(named, model, file)
-    sizes = {key: len(array) if array.ndim else 0 for key, array in named.items()}
-    sizes |= {} if labels is None else {"labels": len(labels) if labels.ndim else 0}
-    if not named or not min(sizes.values()) or len(set(sizes.values())) > 1:
-        found = some([f"{key}: {size}" for key, size in sizes.items()], 6) or "no arrays"
-        raise DataError(
-            f"{file} needs inputs with one equal, non-zero length on axis 0 but has {found}; save one split in it"
-        )
+    length = _length(named, labels, file)
     inputs = [key for key in named if key not in MASK_KEYS] or list(named)
     main = next((key for key in inputs if key.lower() in _INPUT_KEYS), inputs[0])
     dataset = ArraySet(named, main, labels, seed, batch_size)
     dataset._fit(file, model, {"mean": mean, "std": std}, pixel_max)
-    chosen = dataset.shuffled(sizes[main])[:max_samples]
+    chosen = dataset.shuffled(length)[:max_samples]
     dataset.identities = {(str(file.resolve()), index) for index in chosen}
     dataset._rows = dataset.share(chosen, shard)
     if isinstance(rows := named[main], SampleFiles):
@@ -72,6 +66,17 @@ def arrays(
     elif labels is None:
         dataset.label_problem = f"{file} has no labels; save them in it as y, next to x"
     return dataset
+
+
+def _length(named: dict[str, Array], labels: Array | None, file: Path) -> int:
+    every = named if labels is None else named | {"labels": labels}
+    sizes = {key: len(array) if array.ndim else 0 for key, array in every.items()}
+    if not named or not min(sizes.values()) or len(set(sizes.values())) > 1:
+        found = some([f"{key}: {size}" for key, size in sizes.items()], 6) or "no arrays"
+        raise DataError(
+            f"{file} needs inputs with one equal, non-zero length on axis 0 but has {found}; save one split in it"
+        )
+    return min(sizes.values())
 
 
 def _take_labels(named: dict[str, Array], model: nn.Module, file: Path) -> Array | None:
@@ -117,46 +122,36 @@ class ArraySet(Samples):
 
     def _fit(self, file: Path, model: nn.Module, overrides: dict[str, Any], pixel_max: float | None) -> None:
         """Decide how to read the main array, or refuse it."""
-        x, layer, settings = self._named[self._main], first_layer(model), preprocessing_of(model)
+        x, settings = self._named[self._main], preprocessing_of(model)
         first = torch.cat([_tensor(x[row]).flatten() for row in range(min(len(x), 16))])
-        channels, rank = None, 4
-        if isinstance(layer, nn.Conv2d):
-            channels = image_channels(model)
-        elif isinstance(layer, nn.Conv3d):
-            channels, rank = layer.in_channels, 5
+        channels, rank = _image_layout(model)
         given = any(value is not None for value in (*overrides.values(), pixel_max))
         if channels:
             self._fit_layout(file, channels, rank, declared=settings is not None and rank == 4, pixels=given)
         pixels = first.dtype == torch.uint8 or pixel_max is not None
         if pixels and channels and x.ndim + self._add_channel == rank and (settings or given):
             self._pixels = resolve_preprocessing(model, overrides | {"input_size": (channels, 1, 1)}, image_files=False)
-            self._white = float(pixel_max or 255)
-            low, high = float(first.double().min()), float(first.double().max())
-            if low < 0 or high > 1.05 * self._white:
-                self.caution(f"{file} has values from {low:g} to {high:g}, not 0 to {self._white:g}; check pixel_max")
-            depth = "8-bit pixels" if pixel_max is None else f"pixels up to {pixel_max:g}"
-            self.notes.append(
-                f"{file.name} was read as {depth}, with mean {self._pixels.mean} and std {self._pixels.std}."
-            )
+            self._note_pixels(file, first, self._pixels, pixel_max)
         elif given:
             raise DataError(
                 f"mean and std apply to uint8 images, which {file} does not hold; "
                 "leave them out, or for other images give pixel_max too"
             )
-        elif not first.is_floating_point() and not any(
-            isinstance(m, (nn.Embedding, nn.EmbeddingBag)) for m in model.modules()
-        ):
-            remedy = "save floats, scaled as in training"
-            if channels:
-                remedy = "give mean and std" if first.dtype == torch.uint8 else f"give pixel_max, or {remedy}"
-            raise DataError(
-                f"{file} holds {first.dtype} values, and the model does not say how to scale them; {remedy}"
-            )
-        elif settings and first.is_floating_point() and first.min() >= 0 and first.max() > 100:
+        elif not first.is_floating_point():
+            _require_embedding(model, file, first.dtype, images=bool(channels))
+        elif settings and first.min() >= 0 and first.max() > 100:
             warn(
                 f"{file} looks like pixels from 0 to 255, but floats are used as they are; "
                 "save uint8 to have them normalised"
             )
+
+    def _note_pixels(self, file: Path, first: Tensor, settings: Preprocessing, pixel_max: float | None) -> None:
+        self._white = float(pixel_max or 255)
+        low, high = float(first.double().min()), float(first.double().max())
+        if low < 0 or high > 1.05 * self._white:
+            self.caution(f"{file} has values from {low:g} to {high:g}, not 0 to {self._white:g}; check pixel_max")
+        depth = "8-bit pixels" if pixel_max is None else f"pixels up to {pixel_max:g}"
+        self.notes.append(f"{file.name} was read as {depth}, with mean {settings.mean} and std {settings.std}.")
 
     def _fit_layout(self, file: Path, channels: int, rank: int, declared: bool, pixels: bool) -> None:
         """For a model that starts with a convolution. Unless it `declared` images, it may reshape its input."""
@@ -175,6 +170,24 @@ class ArraySet(Samples):
             raise DataError(f"{file} has shape {shape}; the model takes images shaped (N, {channels}, height, width)")
         if self._channels_last:
             self.notes.append(f"{file.name} was read as channels-last images.")
+
+
+def _image_layout(model: nn.Module) -> tuple[int | None, int]:
+    """The channels of the images or volumes that it takes, if it takes any, and the rank of a batch of them."""
+    layer = first_layer(model)
+    if isinstance(layer, nn.Conv3d):
+        return layer.in_channels, 5
+    return image_channels(model) if isinstance(layer, nn.Conv2d) else None, 4
+
+
+def _require_embedding(model: nn.Module, file: Path, dtype: torch.dtype, images: bool) -> None:
+    """Nothing else takes integers as they are."""
+    if any(isinstance(module, (nn.Embedding, nn.EmbeddingBag)) for module in model.modules()):
+        return
+    remedy = "save floats, scaled as in training"
+    if images:
+        remedy = "give mean and std" if dtype == torch.uint8 else f"give pixel_max, or {remedy}"
+    raise DataError(f"{file} holds {dtype} values, and the model does not say how to scale them; {remedy}")
 
 
 def _tensor(array: Any) -> Tensor:

@@ -55,27 +55,32 @@ def require_white(pixel_max: object) -> None:
 
 def choose_scale(extents: Sequence[Extent], pixel_max: float | None) -> tuple[Scale, list[str]]:
     """Also returns what the user must be warned of."""
-    highest = {kind: max((e.high for e in extents if e.floats is kind), default=None) for kind in (True, False)}
-    usual = next((white for white in (1.0, 255.0) if (highest[True] or 0) <= _OVERSHOOT * white), 65535.0)
-    scale = Scale(usual) if pixel_max is None else Scale(float(pixel_max), float(pixel_max))
-    problems = []
-    for kind, high, white in zip(("float", "16-bit"), highest.values(), scale, strict=True):
-        if high is None:
-            continue
-        typical = statistics.median(e.high for e in extents if e.floats is (kind == "float"))
-        if high > 1.05 * white:
-            problems.append(f"the {kind} images reach {high:g}, and all above {white:g} becomes white; {_REMEDY}")
-        elif pixel_max is None and high > 0 and (high < white / 4 or typical < white / 16):
-            high = high if high < white / 4 else typical  # A few bright pixels must not hide it.
-            bits = f", as {int(high).bit_length()}-bit values do" if kind == "16-bit" else ""
-            problems.append(
-                f"most {kind} images reach only {high:g}{bits}, and are dark on a scale to {white:g}; {_REMEDY}"
-            )
+    floats, integers = ([e.high for e in extents if e.floats is kind] for kind in (True, False))
+    if pixel_max is None:
+        scale = Scale(next((white for white in (1.0, 255.0) if max(floats, default=0) <= _OVERSHOOT * white), 65535.0))
+    else:
+        scale = Scale(float(pixel_max), float(pixel_max))
+    guessed = pixel_max is None
+    problems = [*_misfit("float", floats, scale.floats, guessed), *_misfit("16-bit", integers, scale.integers, guessed)]
     if (low := min((e.low for e in extents), default=0)) < 0:
         problems.append(f"the images have negative values, down to {low:g}, which become black; {_AS_ARRAYS}")
     if pixel_max is not None and not extents:
         problems.append(f"pixel_max applies to float and 16-bit greyscale images, and there are none; {_AS_ARRAYS}")
     return scale, problems
+
+
+def _misfit(kind: str, highs: list[float], white: float, guessed: bool) -> list[str]:
+    """A warning if images with these highest values are clipped on the scale, or dark on one that we guessed."""
+    if not highs:
+        return []
+    high, typical = max(highs), statistics.median(highs)
+    if high > 1.05 * white:
+        return [f"the {kind} images reach {high:g}, and all above {white:g} becomes white; {_REMEDY}"]
+    if not (guessed and high > 0 and (high < white / 4 or typical < white / 16)):
+        return []
+    high = high if high < white / 4 else typical  # A few bright pixels must not hide it.
+    bits = f", as {int(high).bit_length()}-bit values do" if kind == "16-bit" else ""
+    return [f"most {kind} images reach only {high:g}{bits}, and are dark on a scale to {white:g}; {_REMEDY}"]
 
 
 def loses_low_bits(image: Image.Image) -> bool:

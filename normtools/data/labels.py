@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from normtools.data.traits import class_names, head_size
+from normtools.data.model_info import class_names, head_size
 from normtools.errors import DataError, some
 from normtools.formats.listing import fold
 
@@ -66,12 +66,17 @@ def _schemes(
     in_order = {_plain(name): i for i, name in enumerate(distinct)} if complete else {}
     if by_folder:  # As torchvision's ImageFolder numbers them.
         yield _SORTED, in_order
+    yield from _by_number(numbers, head)
+    yield _SORTED, in_order
+
+
+def _by_number(numbers: dict[str, int], head: int | None) -> Iterator[tuple[str, dict[str, int]]]:
+    """For numbers that are no indices from 0."""
     ranks = {value: i for i, value in enumerate(sorted(set(numbers.values())))}
     if ranks and min(ranks) > 0 and max(ranks) == head:
         yield "class numbers from 1", {name: n - 1 for name, n in numbers.items()}
     if len(ranks) == head:
         yield "class numbers in numeric order", {name: ranks[n] for name, n in numbers.items()}
-    yield _SORTED, in_order
 
 
 def _stray(distinct: list[str], numbers: dict[str, int], how: str) -> str | None:

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from normtools.data.model_info import build_processor, for_channels, image_channels, image_processor, preprocessing_of
 from normtools.data.processors import adapted, config_of, normalisation
-from normtools.data.traits import build_processor, for_channels, image_channels, image_processor, preprocessing_of
 from normtools.errors import ArgumentError, DataError, warn
 from normtools.formats.listing import fold
 from normtools.formats.manifest import Preprocessing
@@ -23,12 +23,7 @@ _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any], image_files: bool = True) -> Preprocessing:
     """The model's own settings with the given ones on top. Only image files can go through an image processor."""
-    overrides = {name: value for name, value in overrides.items() if value is not None}
-    if "input_size" in overrides:
-        size = tuple(int(n) for n in _numbers(overrides["input_size"]))
-        size = size * 2 if len(size) == 1 else size
-        overrides["input_size"] = (image_channels(model) or 3, *size) if len(size) == 2 else size
-    overrides |= {name: _numbers(overrides[name]) for name in ("mean", "std") if name in overrides}
+    overrides = _as_fields(model, overrides)
     try:
         given = Preprocessing(**overrides)
     except ValueError as error:
@@ -37,24 +32,39 @@ def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any], image_fil
     if settings.input_size is None and (processor := image_processor(model)) is not None:
         if not overrides:
             return Preprocessing(processor=config_of(processor))
-        expressible = not (given.crop_pct or given.crop_mode) and (given.interpolation or "bicubic") in INTERPOLATIONS
-        if image_files and expressible and (config := adapted(processor, given)):
+        if image_files and _processor_can_take(given) and (config := adapted(processor, given)):
             return Preprocessing(processor=config)
         if not (given.mean and given.std):
             mean, std = normalisation(processor) if image_channels(model) in (3, None) else _declared(processor)
             settings = replace(settings, mean=mean, std=std)
-    settings = replace(settings, **overrides)
+    return _completed(replace(settings, **overrides), given)
+
+
+def _as_fields(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    """The options that were given, in the form that `Preprocessing` holds."""
+    fields = {name: value for name, value in options.items() if value is not None}
+    if "input_size" in fields:
+        size = tuple(int(n) for n in _numbers(fields["input_size"]))
+        size = size * 2 if len(size) == 1 else size
+        fields["input_size"] = (image_channels(model) or 3, *size) if len(size) == 2 else size
+    return fields | {name: _numbers(fields[name]) for name in ("mean", "std") if name in fields}
+
+
+def _processor_can_take(given: Preprocessing) -> bool:
+    return not (given.crop_pct or given.crop_mode) and (given.interpolation or "bicubic") in INTERPOLATIONS
+
+
+def _completed(settings: Preprocessing, given: Preprocessing) -> Preprocessing:
+    """With a mean and a deviation for each channel."""
     if settings.input_size is None:
         raise DataError(
             "the model does not say how to preprocess images; give --input-size, --mean and --std "
             "(input_size=, mean= and std= in Python)"
         )
+    channels = settings.input_size[0]
     for name, default in _IMAGENET.items():
-        if name in overrides and len(overrides[name]) not in (1, settings.input_size[0]):
-            raise ArgumentError(
-                f"{name} has {len(overrides[name])} values; "
-                f"give 1, or one for each of {settings.input_size[0]} channels"
-            )
+        if (values := getattr(given, name)) is not None and len(values) not in (1, channels):
+            raise ArgumentError(f"{name} has {len(values)} values; give 1, or one for each of {channels} channels")
         if not getattr(settings, name):
             warn(f"the model declares no image {name}, so ImageNet's is used; give {name} if it was trained otherwise")
             assumed: dict[str, Any] = {name: default}

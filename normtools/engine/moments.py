@@ -102,7 +102,10 @@ def per_sample(x: Tensor, mask: Tensor | None, samples: int) -> tuple[Tensor, Te
 
 
 def merge(parts: Sequence[Moments]) -> Moments:
-    """Chan's formula for many sets at once: the variance within them plus the variance between them."""
+    """The variance within the sets plus the variance between them (Chan, Golub and LeVeque, 1979).
+
+    With shares wᵢ = nᵢ / Σ nᵢ:  m = Σ wᵢ mᵢ,  and  v = Σ wᵢ (vᵢ + (mᵢ − m)²).  No squared means are subtracted.
+    """
     channels = parts[0].mean.shape[-1]
     means = [part.mean.reshape(-1, channels) for part in parts]
     mean = float64(torch.cat(means))

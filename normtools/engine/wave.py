@@ -97,10 +97,7 @@ class Wave:
         rounds: list[tuple[dict[Site, float], dict[Site, Moments]]] = []
         while True:
             order = list(self._order)
-            self._finalize_all(alone)
-            if self.late and not exact:  # Pooling moved those sites after the others had been measured behind them.
-                self._reopen(set(self._order) - self.late)
-                self._finalize_all(alone)
+            self._finalize_once(alone, pool=not exact)
             if not (prove and (self._needs_proof or self._reads_ahead or (exact and self.late))):
                 return
             self.gaps = self._check_all()
@@ -108,8 +105,7 @@ class Wave:
                 return
             rounds.append((self.gaps, dict(self._moments)))
             self._reorder()
-            learned = self._order != order or (exact and not self.late <= alone)
-            if len(rounds) >= (_MOST_ROUNDS if learned else _QAT_ROUNDS if self._reads_ahead else 0):
+            if len(rounds) >= self._most_rounds(learned=self._order != order or (exact and not self.late <= alone)):
                 break
             alone |= self.late if exact else set()
             self._reopen(self._order)
@@ -121,6 +117,18 @@ class Wave:
     def commit(self) -> None:
         for site in self._moments:
             self._observers[site].commit(self._total(site))
+
+    def _finalize_once(self, alone: set[Site], pool: bool) -> None:
+        self._finalize_all(alone)
+        if self.late and pool:  # Pooling moved those sites after the others had been measured behind them.
+            self._reopen(set(self._order) - self.late)
+            self._finalize_all(alone)
+
+    def _most_rounds(self, learned: bool) -> int:
+        """A further round helps if the last one showed a better order, or if statistics feed their own input."""
+        if learned:
+            return _MOST_ROUNDS
+        return _QAT_ROUNDS if self._reads_ahead else 0
 
     def _finalize_all(self, alone: set[Site]) -> None:
         """In lockstep where that is possible, and otherwise one site in each pass."""

@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from normtools.formats.manifest import NormRecord
-from normtools.reports.inspection import Kind
+from normtools.reports.inspection import Kind, NormRecord
 
 Reduces = Literal["all but C", "C", "last", "spatial", "group", "none"]
 BATCH_KINDS: tuple[Kind, ...] = ("batch", "frozen_batch")

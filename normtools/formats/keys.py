@@ -1,7 +1,8 @@
 """What state dict keys say about norm layers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
+from itertools import accumulate, takewhile
 
 from normtools.formats.storage import StoredTensor
 
@@ -24,9 +25,25 @@ def join(*parts: str) -> str:
     return ".".join(part for part in parts if part)
 
 
-def unwrapped(key: str) -> str:
-    """The key without the segments that DataParallel, torch.compile and Opacus add."""
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+def unwrapped(key: str, real: Container[str] | None = None) -> str:
+    """The key without the segments that DataParallel, torch.compile and Opacus add.
+
+    A file shows only their names. For a live model, `real` has the paths of the children that wrappers hold, so that
+    another child called `module` stays.
+    """
+    parts = key.split(".")
+    added = {i for i, part in enumerate(parts) if part in _WRAPPERS}
+    if real is not None:
+        added = {i for i in added if ".".join(parts[: i + 1]) in real}
+    return ".".join(part for i, part in enumerate(parts) if i not in added)
+
+
+def wrapper_prefixes(keys: Iterable[str]) -> list[str]:
+    """What wrappers around a whole model may have put before these keys, from nothing to the most."""
+    found = {""}
+    for key in keys:
+        found.update(accumulate(f"{part}." for part in takewhile(_WRAPPERS.__contains__, key.split("."))))
+    return sorted(found, key=lambda prefix: (prefix.count("."), prefix))
 
 
 def canonical(key: str) -> str:

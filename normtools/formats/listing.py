@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ LABEL_NAMES = re.compile(
 _ROW_NUMBER_HEADERS = re.compile(r"((image|file|row)[ _-]?)?(id|idx|index|no\.?|number)|#|unnamed.*|")
 _PATH_THEN_LABEL = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:\s+(\S.*))?", re.IGNORECASE)
 
-Rows = list[tuple[int, list[str]]]
+_SAMPLED_ROWS = 200
+Rows = list[tuple[int, list[str]]]  # Each with the number of its line.
 
 
 class Listing(NamedTuple):
@@ -36,47 +38,82 @@ def is_image_name(name: str) -> bool:
 
 def read_listing(path: Path) -> Listing:
     """Rows are recognised by their image path, so titles, comments and empty rows need no rules."""
-    text = decode(path.read_bytes()).replace("\0", "").replace("\x1a", "")
-    readings = [_rows(text, delimiter) for delimiter in ",;\t|"]
-    lines = enumerate((line.strip().strip('"') for line in text.splitlines()), 1)
-    spaced = [
-        (n, [*filter(None, m.groups())] if (m := _PATH_THEN_LABEL.fullmatch(line)) else [line]) for n, line in lines
-    ]
     finder = _Finder(path.parent)
-
-    def found(rows: Rows) -> tuple[int, int]:
-        names = [cell for _, row in rows[:200] for cell in row if is_image_name(cell)]
-        return sum(finder.exists(name) for name in names), len(names)
-
-    rows = [(n, row) for n, row in max([*readings, spaced], key=found) if any(row) and not row[0].startswith("# ")]
-    data = [(n, row) for n, row in rows if any(map(is_image_name, row))]
-    if not data:
-        raise DataError(f"{path} names no image files; give one path with its extension in each row")
-    width = max(len(row) for _, row in data)
-    data = [(n, row + [""] * (width - len(row))) for n, row in data]
-    column = max(range(width), key=lambda c: found([(n, [row[c]]) for n, row in data]))
-    header = next((row for n, row in reversed(rows) if n < data[0][0] and sum(map(bool, row)) > 1), [])
-    data = [(n, row) for n, row in data if is_image_name(row[column])]
-    used = {n for n, _ in data}
-    if stray := [n for n, row in rows if n > data[0][0] and n not in used and row != header]:
-        warn(f"{path}: ignored line {some(stray)}, which names no image file")
-    paths = [finder.find(row[column]) for _, row in data]
-
-    titles = {c: header[c].lower() if c < len(header) else "" for c in range(width) if c != column}
-    named = [c for c, title in titles.items() if LABEL_NAMES.fullmatch(title)]
-    filled = [c for c in titles if any(row[c] for _, row in data)]
-    others = [c for c in filled if not (header and _ROW_NUMBER_HEADERS.fullmatch(titles[c]))]
-    candidates = [c for c in named if titles[c] == "label"] or named or others
-    if not candidates:
+    table = _image_table(path, _likeliest_rows(decode(path.read_bytes()), finder), finder)
+    paths = [finder.find(row[table.column]) for _, row in table.rows]
+    columns = _label_columns(table)
+    if not columns:
         return Listing(paths, None, f"{path} has no labels; add a column named label")
-    if len(candidates) > 1:
-        names = some([header[c] if c < len(header) and header[c] else f"column {c + 1}" for c in candidates])
+    if len(columns) > 1:
+        names = some([table.title(column) or f"column {column + 1}" for column in columns])
         return Listing(
             paths, None, f"{path} has several columns that could be labels ({names}); name one of them label"
         )
-    if empty := [n for n, row in data if not row[candidates[0]]]:
+    if empty := [line for line, row in table.rows if not row[columns[0]]]:
         return Listing(paths, None, f"{path} has no label on line {some(empty)}; fill it in or remove the row")
-    return Listing(paths, [row[candidates[0]] for _, row in data])
+    return Listing(paths, [row[columns[0]] for _, row in table.rows])
+
+
+class _Table(NamedTuple):
+    """Rows of equal length, each with an image path in `column`. `header` may be shorter, or empty."""
+
+    header: list[str]
+    rows: Rows
+    column: int
+
+    def title(self, column: int) -> str:
+        return self.header[column] if column < len(self.header) else ""
+
+
+def _likeliest_rows(text: str, finder: "_Finder") -> Rows:
+    """Split at whichever delimiter gives the most paths, and without empty rows and comments."""
+    text = text.replace("\0", "").replace("\x1a", "")
+    readings = [*(_rows(text, delimiter) for delimiter in ",;\t|"), _rows_at_spaces(text)]
+    best = max(readings, key=lambda rows: finder.score(cell for _, row in rows[:_SAMPLED_ROWS] for cell in row))
+    return [(line, row) for line, row in best if any(row) and not row[0].startswith("# ")]
+
+
+def _image_table(path: Path, rows: Rows, finder: "_Finder") -> _Table:
+    data = [(line, row) for line, row in rows if any(map(is_image_name, row))]
+    if not data:
+        raise DataError(f"{path} names no image files; give one path with its extension in each row")
+    width = max(len(row) for _, row in data)
+    data = [(line, row + [""] * (width - len(row))) for line, row in data]
+    column = max(range(width), key=lambda c: finder.score(row[c] for _, row in data[:_SAMPLED_ROWS]))
+    table = _Table(_header(rows, data[0][0]), [(line, row) for line, row in data if is_image_name(row[column])], column)
+    _warn_of_stray_rows(path, rows, table)
+    return table
+
+
+def _header(rows: Rows, first_line: int) -> list[str]:
+    """The last row before the data that is more than a title."""
+    return next((row for line, row in reversed(rows) if line < first_line and sum(map(bool, row)) > 1), [])
+
+
+def _warn_of_stray_rows(path: Path, rows: Rows, table: _Table) -> None:
+    used, first = {line for line, _ in table.rows}, table.rows[0][0]
+    if stray := [line for line, row in rows if line > first and line not in used and row != table.header]:
+        warn(f"{path}: ignored line {some(stray)}, which names no image file")
+
+
+def _label_columns(table: _Table) -> list[int]:
+    """The one called label; or those with a like name; or any that are filled and do not just number the rows."""
+    titles = {c: table.title(c).lower() for c in range(len(table.rows[0][1])) if c != table.column}
+    for pattern in (re.compile("label"), LABEL_NAMES):
+        if named := [c for c, title in titles.items() if pattern.fullmatch(title)]:
+            return named
+    filled = [c for c in titles if any(row[c] for _, row in table.rows)]
+    return [c for c in filled if not (table.header and _ROW_NUMBER_HEADERS.fullmatch(titles[c]))]
+
+
+def _rows_at_spaces(text: str) -> Rows:
+    """A path may hold spaces too, so it ends at its extension."""
+    rows = []
+    for number, written in enumerate(text.splitlines(), 1):
+        line = written.strip().strip('"')
+        match = _PATH_THEN_LABEL.fullmatch(line)
+        rows.append((number, [cell for cell in match.groups() if cell] if match else [line]))
+    return rows
 
 
 def _rows(text: str, delimiter: str) -> Rows:
@@ -99,7 +136,12 @@ class _Finder:
         self._folder = folder
         self._entries: dict[Path, dict[str, list[Path]]] = {}
 
-    def exists(self, name: str) -> bool:
+    def score(self, cells: Iterable[str]) -> tuple[int, int]:
+        """How many of them name an image that exists, and how many name one at all."""
+        names = list(filter(is_image_name, cells))
+        return sum(map(self._exists, names)), len(names)
+
+    def _exists(self, name: str) -> bool:
         try:
             return self.find(name).is_file()
         except OSError:

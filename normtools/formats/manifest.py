@@ -1,17 +1,16 @@
 """The manifest: one JSON entry in a safetensors file's metadata. It is data and never names code."""
 
 import json
-import math
-import types
-import typing
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeVar
 
-from normtools.errors import CheckpointError
+import msgspec
+
+from normtools.errors import CheckpointError, brief
 from normtools.formats.text import parse_object
 from normtools.reports.base import plain
-from normtools.reports.inspection import Kind
+from normtools.reports.inspection import Finite, Int64, NormRecord
 
 KEY = "normtools"
 VERSION = 2  # The newest that can be read. `version_for` says what it adds.
@@ -21,6 +20,7 @@ MAX_MANIFEST_BYTES = 16_000_000
 MAX_INPUT_SIDE = 16_384
 
 Target = Literal["group", "layer", "instance", "rms", "batch"]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Record = TypeVar("Record")
 
 
@@ -37,11 +37,11 @@ class Architecture:
 class Preprocessing:
     """timm's evaluation settings, or the config of a transformers image processor. With both, the first count."""
 
-    input_size: tuple[int, ...] | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
+    input_size: tuple[Int64, ...] | None = None
+    mean: tuple[Finite, ...] | None = None
+    std: tuple[Finite, ...] | None = None
     interpolation: str | None = None
-    crop_pct: float | None = None
+    crop_pct: Finite | None = None
     crop_mode: str | None = None
     processor: dict[str, Any] | None = None
 
@@ -56,31 +56,14 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
-class NormRecord:
-    name: str
-    kind: Kind
-    class_name: str | None = None
-    aliases: tuple[str, ...] = ()
-    channels: int | None = None
-    axes: tuple[int, ...] | None = None
-    reduces: str | None = None
-    centered: bool | None = None
-    eps: float | None = None
-    groups: int | None = None
-    momentum: float | None = None
-    activation: str | None = None
-    recalibrated: bool | None = None
-
-
-@dataclass(frozen=True)
 class Edit:
     """One structural step. A layer's steps are replayed in order."""
 
     op: Literal["swap", "freeze", "unfreeze", "sync", "unsync", "fold", "add_bias", "out_of_place"]
     layer: str = ""
     to: Target | None = None
-    groups: int | None = None
-    rank: int | None = None
+    groups: Int64 | None = None
+    rank: Int64 | None = None
     parameters: bool = False
 
 
@@ -94,15 +77,9 @@ class Manifest:
     norms: tuple[NormRecord, ...] = ()
     edits: tuple[Edit, ...] = ()
     weights_digest: str | None = None
-    published: dict[str, Any] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
-    batches: dict[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if not all(type(n) is int and 0 <= n < 2**63 for n in (*self.values.values(), *self.batches.values())):
-            raise ValueError("values and batches must map paths to counts")
-        if not all(isinstance(path, str) for path in self.published.values()):
-            raise ValueError("published must map paths to paths")
+    published: dict[str, str] = field(default_factory=dict)
+    values: dict[str, Count] = field(default_factory=dict)
+    batches: dict[str, Count] = field(default_factory=dict)
 
     @property
     def changes_tensors(self) -> bool:
@@ -144,24 +121,8 @@ def read_manifest(metadata: Mapping[str, str], source: object) -> Manifest | Non
 
 
 def from_json(record: type[Record], data: object) -> Record:
-    """Build a dataclass from JSON data, checking every field against its annotation."""
-    return typing.cast(Record, _convert(record, data, ""))
-
-
-def _convert(hint: Any, value: Any, where: str) -> Any:
-    origin, args = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else _convert(args[0], value, where)
-    if isinstance(hint, type) and is_dataclass(hint) and isinstance(value, dict):
-        required = {f.name for f in fields(hint) if f.default is MISSING and f.default_factory is MISSING}
-        present = [f for f in fields(hint) if f.name in value or f.name in required]
-        return hint(**{f.name: _convert(f.type, value.get(f.name), f"{where}.{f.name}") for f in present})
-    if origin is tuple and isinstance(value, (list, tuple)):
-        return tuple(_convert(args[0], item, f"{where}[{i}]") for i, item in enumerate(value))
-    if type(value) is int and abs(value) < 2**63 and hint in (int, float):
-        return hint(value)
-    if type(value) is float and hint is float and math.isfinite(value):
-        return value
-    if (origin is Literal and value in args) or (type(value) in (str, bool, dict) and type(value) is (origin or hint)):
-        return value
-    raise ValueError(f"{where[1:]} is missing" if value is None else f"{where[1:]} cannot be {repr(value)[:60]}")
+    """Build a dataclass from JSON data, checking every field against its annotation. Raises ValueError."""
+    try:
+        return msgspec.convert(data, record)
+    except msgspec.ValidationError as error:
+        raise ValueError(brief(error).replace("`$.", "`")) from None

@@ -1,7 +1,7 @@
 """Behavioural inspection: one traced pass, and a probe of everything that might be a norm."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,14 +60,7 @@ class Observation:
             behaviour=seen,
         )
         problems = list(_disagreements(info, seen)) if norm.entry.trusted else []
-        if problems or not norm.entry.trusted:
-            info = replace(
-                info, kind=seen.kind if seen.kind not in ("unknown", "other") or info.kind == "unknown" else info.kind
-            )
-        for field in ("axes", "centered", "eps", "groups"):
-            measured = getattr(seen, field)
-            if measured is not None and (problems or not norm.entry.trusted or getattr(info, field) is None):
-                info = replace(info, **{field: measured})
+        info = _with_measurements(info, seen, overrule=bool(problems) or not norm.entry.trusted)
         if info.channels:
             info = replace(info, values_per_channel=math.prod(shape) // info.channels)
         problems += _hazards(info, shape)
@@ -117,20 +110,29 @@ def observe(
         calls, held = flow.calls, {module: catalog.own_tensor(module, "running_var") for module in by_module}
         readers = {m: value.users for m, var in held.items() if var is not None and (value := flow.known(var))}
 
-    behaviour: dict[nn.Module, Behaviour] = {}
+    behaviour, discovered = _probe_all(calls, by_module)
+    by_module |= {m: Norm(tuple(names[m]), m, classes.Entry("unknown", trusted=False)) for m in discovered}
+    # A wrapper around a norm behaves like one, but it is the inner module that normalises.
+    wrappers = {m for m in discovered if any(inner in by_module for inner in m.modules() if inner is not m)}
+    found = [by_module[m] for m in names if m in by_module and m not in wrappers]
+    return Observation(found, names, calls, behaviour, readers)
+
+
+def _probe_all(
+    calls: dict[nn.Module, list[Call]], known: Container[nn.Module]
+) -> tuple[dict[nn.Module, Behaviour], list[nn.Module]]:
+    """What each module does, and the unknown ones that turn out to normalise."""
+    behaviour, discovered = dict[nn.Module, Behaviour](), []
     probed: dict[str, tuple[Behaviour, bool]] = {}
     for module, (call, *_) in calls.items():
-        if module in by_module or call.output_shape == call.layout.shape:
+        if module in known or call.output_shape == call.layout.shape:
             key = _signature(module, call)
             if key not in probed:
                 probed[key] = probe(module, call.arguments)
             behaviour[module], normalises = probed[key]
-            if normalises and module not in by_module:
-                by_module[module] = Norm(tuple(names[module]), module, classes.Entry("unknown", trusted=False))
-    # A wrapper around a norm behaves like one, but it is the inner module that normalises.
-    found = [by_module[m] for m in names if m in by_module]
-    found = [n for n in found if n in known or not any(c in by_module for c in list(n.module.modules())[1:])]
-    return Observation(found, names, calls, behaviour, readers)
+            if normalises and module not in known:
+                discovered.append(module)
+    return behaviour, discovered
 
 
 def _could_be_norm(module: nn.Module, known: dict[nn.Module, Norm]) -> bool:
@@ -159,6 +161,17 @@ def _exactly(value: object, depth: int = 4) -> object:
     if isinstance(value, (list, tuple, set, frozenset)) and depth:
         return [_exactly(item, depth - 1) for item in value]
     return value if isinstance(value, (int, float, str, type(None))) else (type(value), id(value))
+
+
+def _with_measurements(info: LayerInfo, seen: Behaviour, overrule: bool) -> LayerInfo:
+    """They fill the gaps in what the catalog says, or with `overrule` take its place."""
+    if overrule and (seen.kind not in ("unknown", "other") or info.kind == "unknown"):
+        info = replace(info, kind=seen.kind)
+    for field in ("axes", "centered", "eps", "groups"):
+        measured = getattr(seen, field)
+        if measured is not None and (overrule or getattr(info, field) is None):
+            info = replace(info, **{field: measured})
+    return info
 
 
 def _disagreements(info: LayerInfo, seen: Behaviour) -> Iterator[tuple[str, str]]:
@@ -195,36 +208,42 @@ def _degenerate(info: LayerInfo, seen: Behaviour) -> bool:
 
 def _hazards(info: LayerInfo, shape: tuple[int, ...]) -> Iterator[tuple[str, str]]:
     values = math.prod(shape[axis] for axis in info.axes or ())
-    if info.kind == "group" and info.axes and 1 in info.axes:
-        values //= info.groups or 1
     if info.kind == "batch":
-        if values < _FEW_VALUES:
-            yield (
-                "few-values",
-                (
-                    f"At this batch size of {shape[0]}, training would normalise it over {values} per channel. "
-                    "Use larger batches, freeze it or swap it."
-                ),
-            )
-        if len(shape) == 3:
-            yield (
-                "padding-may-count",
-                "It runs over sequences, so any padding counts in its statistics. Recalibrate with a mask.",
-            )
-    elif info.kind in ("group", "instance", "layer", "rms") and info.axes is not None and values <= 2:
-        code, fate = (
-            ("one-value-groups", "ignores its input") if values == 1 else ("few-values", "keeps little but a sign")
+        yield from _batch_hazards(shape, values)
+    elif info.kind in ("group", "instance", "layer", "rms") and info.axes is not None:
+        grouped = info.kind == "group" and 1 in info.axes
+        yield from _small_groups(values // (info.groups or 1) if grouped else values, bool(info.centered))
+    if info.kind in ("layer", "rms") and info.axes == (len(shape) - 1,):
+        yield from _ambiguous_axis(shape)
+
+
+def _batch_hazards(shape: tuple[int, ...], values: int) -> Iterator[tuple[str, str]]:
+    if values < _FEW_VALUES:
+        yield (
+            "few-values",
+            f"At this batch size of {shape[0]}, training would normalise it over {values} per channel. "
+            "Use larger batches, freeze it or swap it.",
         )
-        if values == 1 or info.centered:
-            yield (code, f"It normalises groups of {values}, so its output {fate}. Use fewer groups or another norm.")
-    if info.kind in ("layer", "rms") and info.axes and len(info.axes) == 1:
-        size = shape[info.axes[0]]
-        twins = [axis for axis in range(1, len(shape)) if axis != info.axes[0] and shape[axis] == size > 1]
-        if twins and info.axes[0] == len(shape) - 1:
-            yield (
-                "ambiguous-axis",
-                (
-                    f"It reduces axis {info.axes[0]}, but axis {twins[0]} also has size {size}, so a wrong layout "
-                    "would raise no error. Check which one holds the features."
-                ),
-            )
+    if len(shape) == 3:
+        yield (
+            "padding-may-count",
+            "It runs over sequences, so any padding counts in its statistics. Recalibrate with a mask.",
+        )
+
+
+def _small_groups(values: int, centered: bool) -> Iterator[tuple[str, str]]:
+    message = "It normalises groups of {}, so its output {}. Use fewer groups or another norm."
+    if values == 1:
+        yield "one-value-groups", message.format(values, "ignores its input")
+    elif values <= 2 and centered:
+        yield "few-values", message.format(values, "keeps little but a sign")
+
+
+def _ambiguous_axis(shape: tuple[int, ...]) -> Iterator[tuple[str, str]]:
+    *others, size = shape
+    if size > 1 and size in others[1:]:
+        yield (
+            "ambiguous-axis",
+            f"It reduces axis {len(others)}, but axis {others.index(size, 1)} also has size {size}, so a wrong layout "
+            "would raise no error. Check which one holds the features.",
+        )

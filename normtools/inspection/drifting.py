@@ -13,11 +13,11 @@ from normtools.engine.executors import Run
 from normtools.engine.moments import Moments, as_statistics, merge
 from normtools.engine.observers import Observers, RunningStatsObserver, SamplingObserver, StoredStatistics
 from normtools.engine.outputs import Comparison
-from normtools.engine.plan import Engine, engine_for
+from normtools.engine.plan import Engine, Sweep, engine_for
 from normtools.engine.sites import ObserverHooks, Site
 from normtools.errors import DataError, count
 from normtools.layers.devices import Device
-from normtools.layers.walk import FROZEN_HINT, Patterns, nothing_to_do, with_statistics
+from normtools.layers.walk import FROZEN_HINT, Norm, Patterns, nothing_to_do, with_statistics
 from normtools.reports.base import label
 from normtools.reports.diagnosis import ChannelDrift, DriftReport, LayerDrift
 from normtools.reports.statistics import Shift, rms
@@ -66,54 +66,75 @@ def drift(
             raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")
         agreement, variations = _batch_statistics(engine, hooks, stored, first)
     skipped += hooks.skipped(depth for depth in range(len(norms)) if not gauges.measured(depth))
+    results = _results(norms, gauges, samples, variations)
+    if not results:
+        raise nothing_to_do("measure", skipped)
+    ranked = sorted((layer for layer, _ in results), key=lambda layer: (not layer.drifted, -layer.distance))
+    suggestion = _suggestion(norms) if ranked[0].drifted else {}
+    return DriftReport(
+        drifted=ranked[0].drifted,
+        verdict=_verdict(ranked),
+        command=_command(suggestion),
+        samples=samples,
+        batches=batches,
+        layers=tuple(ranked),
+        skipped=tuple(skipped),
+        batch_agreement=agreement,
+        notes=(*_notes(engine, sweep, gauges), *([FROZEN_HINT] if "frozen" in suggestion else [])),
+        suggestion=suggestion,
+        _shifts=tuple(shift for _, shift in results),
+    )
+
+
+def _results(
+    norms: Sequence[Norm], gauges: "Observers[_DriftObserver]", samples: int, variations: dict[Site, float]
+) -> list[tuple[LayerDrift, Shift]]:
+    """A layer that is used in slices has one for each."""
     results = []
     for depth, norm in enumerate(norms):
         sites = gauges.measured(depth)
         for site, gauge, total in sites:
             name = norm.name if len(sites) == 1 else f"{norm.name}[{site.channels.start}:{site.channels.stop}]"
             results.append(gauge.result(name, total, depth, samples, variations.get(site)))
-    if not results:
-        raise nothing_to_do("measure", skipped)
-    ranked = sorted((layer for layer, _ in results), key=lambda layer: (not layer.drifted, -layer.distance))
+    return results
+
+
+def _notes(engine: Engine, sweep: Sweep, gauges: "Observers[_DriftObserver]") -> list[str]:
     notes = [*engine.source.notes, *engine.notes]
-    notes += [f"The data went in {sweep.waves} waves, so the figures are approximate."] if sweep.waves > 1 else []
+    if sweep.waves > 1:
+        notes.append(f"The data went in {sweep.waves} waves, so the figures are approximate.")
     if sweep.pooled:
         notes.append(f"Called in a varying order, so the figures are approximate: {gauges.names(sweep.pooled)}.")
-    notes += [f"Only real positions counted, as given by {name}." for name in sorted(engine.source.masks)]
-    frozen = any(norm.entry.kind == "frozen_batch" for norm in norms)
-    notes += [FROZEN_HINT] if frozen and ranked[0].drifted else []
-    command = "normtools inspect MODEL --deep"
-    if ranked[0].drifted:
-        command = "normtools recalibrate MODEL --data DATA --keep auto -o recalibrated.safetensors"
-        command += " --frozen" if frozen else ""
-    return DriftReport(
-        ranked[0].drifted,
-        _verdict(ranked),
-        command,
-        samples,
-        batches,
-        tuple(ranked),
-        tuple(skipped),
-        agreement,
-        tuple(notes),
-        tuple(shift for _, shift in results),
-    )
+    return notes + [f"Only real positions counted, as given by {name}." for name in sorted(engine.source.masks)]
+
+
+def _suggestion(norms: Sequence[Norm]) -> dict[str, str | int]:
+    if any(norm.entry.kind == "frozen_batch" for norm in norms):
+        return {"keep": "auto", "frozen": True}
+    return {"keep": "auto"}
+
+
+def _command(suggestion: dict[str, str | int]) -> str:
+    """For people to read. The CLI builds its own from the suggestion."""
+    if not suggestion:
+        return "normtools inspect MODEL --deep"
+    frozen = " --frozen" if "frozen" in suggestion else ""
+    return f"normtools recalibrate MODEL --data DATA --keep auto -o recalibrated.safetensors{frozen}"
 
 
 def _verdict(ranked: Sequence[LayerDrift]) -> str:
-    if not ranked[0].drifted:
+    worst = ranked[0]
+    if not worst.drifted:
         return (
             f"No drift beyond sampling noise in {count(len(ranked), 'layer')}. If eval is still worse than "
-            "training, look for another cause:"
+            "training, look for another cause."
         )
-    worst = ranked[0]
     size = (
         f"{worst.distance:.2f} standard deviations" if math.isfinite(worst.distance) else "its statistics are invalid"
     )
     return (
         f"{sum(layer.drifted for layer in ranked)} of {count(len(ranked), 'layer')} drifted beyond sampling noise, "
-        f"{label(worst.name)} most ({size}). That does not prove that recalibrating helps: it can cost a "
-        "healthy model accuracy. This tries blends of the old and new statistics, and takes the one that scores best:"
+        f"{label(worst.name)} most ({size})."
     )
 
 
@@ -125,6 +146,7 @@ class _DriftObserver(SamplingObserver):
     def result(
         self, name: str, total: Moments, depth: int, samples: int, variation: float | None
     ) -> tuple[LayerDrift, Shift]:
+        """Two independent estimates, on n and n' samples, differ by noise · √(1/n + 1/n'). See `engine/noise.py`."""
         shift = Shift(as_statistics(*self.stored), as_statistics(total.mean, total.unbiased_var), self._eps)
         distance, mean_shift, scale_shift = shift.summary()
         per_sample_noise = self.noise.of_one_sample(total)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from normtools.formats.config import Description
 from normtools.formats.keys import STATISTICS, by_module, could_be_norm, join, natural_order
-from normtools.formats.manifest import Manifest, NormRecord
+from normtools.formats.manifest import Manifest
 from normtools.formats.pickled_modules import pickled_norms
 from normtools.formats.state_dicts import PickledModule, Weights
 from normtools.formats.storage import StoredTensor
 from normtools.inspection.findings import StoredNorm, check_buffers, stored_norm
-from normtools.reports.inspection import InspectionReport, Kind
+from normtools.reports.inspection import InspectionReport, Kind, NormRecord
 
 Tensors = Mapping[str, StoredTensor]
 _NORM_NAME = re.compile(r"norm|rms|(^|_)(ln|bn|gn)", re.IGNORECASE)

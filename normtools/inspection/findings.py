@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from normtools.errors import count
 from normtools.formats.keys import COUNTER, STATISTICS
-from normtools.formats.manifest import NormRecord
 from normtools.formats.storage import StoredTensor
-from normtools.reports.inspection import BufferState, Finding, Kind, LayerInfo, Severity
+from normtools.reports.inspection import BufferState, Finding, Kind, LayerInfo, NormRecord, Severity
 
 CODES: dict[str, Severity] = {
     "non-finite-statistics": "error",
@@ -102,7 +101,13 @@ def check_buffers(norms: Sequence[StoredNorm]) -> list[Finding]:
     trained |= any(norm.info.buffers and norm.info.buffers.state == "updated" for norm in norms)
     findings = []
     for norm, (weight, bias) in zip(norms, affine, strict=True):
-        problems = [*_shapes(norm), *_statistics(norm, trained), *_settings(norm)]
+        problems = [
+            *_shapes(norm),
+            *_broken(norm),
+            *_unfinished(norm.info, trained),
+            *_extremes(norm),
+            *_settings(norm),
+        ]
         if not all(map(math.isfinite, (*weight, *bias))):
             problems.append(
                 ("non-finite-affine", "Its weight or bias holds NaN or infinity. Go back to an earlier checkpoint.")
@@ -135,9 +140,8 @@ def missing_buffers(names: Sequence[str]) -> tuple[str, str]:
     )
 
 
-def _statistics(norm: StoredNorm, trained: bool) -> Iterator[tuple[str, str]]:
-    info, buffers = norm.info, norm.info.buffers
-    if buffers is None:
+def _broken(norm: StoredNorm) -> Iterator[tuple[str, str]]:
+    if norm.info.buffers is None:
         return
     mean, var = norm.values("running_mean") or (), norm.values("running_var") or ()
     if broken := sum(not math.isfinite(v) for v in (*mean, *var)):
@@ -147,41 +151,46 @@ def _statistics(norm: StoredNorm, trained: bool) -> Iterator[tuple[str, str]]:
         )
     if negative := sum(v < 0 for v in var):
         yield ("negative-variance", f"Its statistics hold {count(negative, 'negative variance')}. {_RECALIBRATE}")
-    if info.eps == 0 and (zeros := _underflowing(norm, var)):
+    if norm.info.eps == 0 and (zeros := _underflowing(norm, var)):
         yield (
             "zero-variance",
             f"Its eps is 0, and it has {count(zeros, 'variance')} that is 0 or too small for its dtype, "
             "so it divides by zero. Set a small eps, such as 1e-5.",
         )
-    if buffers.state == "initial":
-        if trained:
-            yield (
-                "never-updated",
-                f"Its statistics were never updated: they are 0 and 1 beside trained weights. {_RECALIBRATE}",
-            )
-        else:
-            yield (
-                "untrained",
-                "Its statistics and affine values are as initialised. Load weights or train before evaluating.",
-            )
-    elif buffers.state == "updated" and not info.recalibrated and info.kind == "batch":
-        # Without a class, the file does not say what the momentum was.
-        momentum = info.momentum if info.class_name else _USUAL_MOMENTUM
-        batches = buffers.batches_tracked or 0
-        if (
-            momentum
-            and 0 < momentum < 1
-            and batches > 0
-            and (share := (1 - momentum) ** batches) > _MOST_INITIAL_WEIGHT
-        ):
-            at = f"at momentum {momentum:g}" if info.class_name else f"if the momentum was the usual {momentum:g}"
-            yield (
-                "few-batches",
-                (
-                    f"After {count(batches, 'batch')} {at}, the initial value still weighs {share:.3f} in its "
-                    f"statistics, unless they have been recalibrated since. {_RECALIBRATE}"
-                ),
-            )
+
+
+def _unfinished(info: LayerInfo, trained: bool) -> Iterator[tuple[str, str]]:
+    """After n batches at momentum m, the initial value still weighs (1 − m)ⁿ."""
+    if info.buffers is None:
+        return
+    state, batches = info.buffers.state, info.buffers.batches_tracked or 0
+    if state == "initial" and trained:
+        yield (
+            "never-updated",
+            f"Its statistics were never updated: they are 0 and 1 beside trained weights. {_RECALIBRATE}",
+        )
+    elif state == "initial":
+        yield (
+            "untrained",
+            "Its statistics and affine values are as initialised. Load weights or train before evaluating.",
+        )
+    if state != "updated" or info.recalibrated or info.kind != "batch" or batches <= 0:
+        return
+    # Without a class, the file does not say what the momentum was.
+    momentum = (info.momentum or 0) if info.class_name else _USUAL_MOMENTUM
+    if 0 < momentum < 1 and (share := (1 - momentum) ** batches) > _MOST_INITIAL_WEIGHT:
+        at = f"at momentum {momentum:g}" if info.class_name else f"if the momentum was the usual {momentum:g}"
+        yield (
+            "few-batches",
+            f"After {count(batches, 'batch')} {at}, the initial value still weighs {share:.3f} in its "
+            f"statistics, unless they have been recalibrated since. {_RECALIBRATE}",
+        )
+
+
+def _extremes(norm: StoredNorm) -> Iterator[tuple[str, str]]:
+    info, buffers, var = norm.info, norm.info.buffers, norm.values("running_var") or ()
+    if buffers is None:
+        return
     if buffers.var_max is not None and buffers.var_max > _FP16_MAX:
         yield (
             "fp16-overflow",

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback
 
-from normtools.data.batches import LABEL_KEYS
 from normtools.data.samples import Samples
+from normtools.data.signature import LABEL_KEYS
 from normtools.errors import warn
 from normtools.integrations.loaders import Batches
 from normtools.integrations.recalibrator import Recalibrator, is_lazy

@@ -4,6 +4,7 @@ It is stored as plain data, so that a pickled model opens without normtools. Old
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 
 from torch import nn
@@ -11,7 +12,7 @@ from torch import nn
 from normtools.formats.config import Description
 from normtools.formats.manifest import EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE, Architecture, Edit, Preprocessing
 from normtools.layers.catalog import running_statistics
-from normtools.layers.walk import paths, unwrap
+from normtools.layers.walk import Norm, paths, unwrap
 
 _DESCRIPTION, _MEASURED = "_normtools_description", "_normtools_measured"
 
@@ -43,6 +44,10 @@ def mark_recalibrated(module: nn.Module) -> None:
 def measured_values(module: nn.Module) -> int | None:
     """On how many values per channel its statistics were measured, unless they have changed since."""
     return _counts(module)[0]
+
+
+def measured_values_by_layer(layers: Iterable[Norm]) -> dict[str, int]:
+    return {norm.name: size for norm in layers if (size := measured_values(norm.module))}
 
 
 def applied_batches(module: nn.Module) -> int | None:

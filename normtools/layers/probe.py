@@ -138,22 +138,23 @@ class _Prober:
         if not normalises or (split and not groups):
             return replace(found, groups=groups if normalises or self._tiled(split, extents) else None), normalises
 
-        def standardise(x: Tensor) -> Tensor:
-            return _standardise(x, axes, split[0] if groups else None, groups or 1, centered)
+        return self._identify(found, split[0] if groups else None, math.prod(extents)), True
 
+    def _identify(self, found: Behaviour, grouped: int | None, values: int) -> Behaviour:
+        """Name the kind and measure eps, if the layer is a plain standardisation of so many values at a time."""
+        axes, groups, centered = found.axes or (), found.groups, bool(found.centered)
+        standardise = partial(_standardise, axes=axes, grouped=grouped, groups=groups or 1, centered=centered)
         # An input off centre tells a root mean square from a standard deviation.
-        off_centre = big + _LARGE / 2
-        z, y = standardise(off_centre), self.run(off_centre)
-        gain = _gain(y, z)
+        off_centre = self.x * _LARGE + _LARGE / 2
+        gain = _gain(self.run(off_centre), standardise(off_centre))
         if gain is None:
-            return found, True
+            return found
+        bessel = math.sqrt(1 - 1 / values)  # The gain of a layer that divides by the unbiased deviation.
+        unbiased = values < 10_000 and abs(gain / max(round(gain), 1) - bessel) < 0.1 / values
         kind = self._kind(axes, groups, centered)
-        values = math.prod(extents)
-        unbiased = values < 10_000 and abs(gain / max(round(gain), 1) - math.sqrt(1 - 1 / values)) < 0.1 / values
-        eps, placement = self._eps(standardise(self.x) * (math.sqrt(1 - 1 / values) if unbiased else 1))
-        return replace(
-            found, kind=kind, groups=groups or (1 if kind == "group" else None), eps=eps, eps_placement=placement
-        ), True
+        eps, placement = self._eps(standardise(self.x) * (bessel if unbiased else 1))
+        groups = 1 if kind == "group" and not groups else groups
+        return replace(found, kind=kind, groups=groups, eps=eps, eps_placement=placement)
 
     def _tiled(self, split: list[int], extents: list[int]) -> bool:
         """Groups do not overlap, unlike the sliding window of a local response norm."""

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from normtools.formats import classes
 from normtools.formats.keys import COUNTER, STATISTICS
-from normtools.formats.manifest import NormRecord
 from normtools.formats.storage import StoredTensor
 from normtools.layers import catalog
 from normtools.layers.history import is_recalibrated
 from normtools.layers.walk import Norm
+from normtools.reports.inspection import NormRecord
 
 
 def record(norm: Norm, rank: int | None = None) -> NormRecord:

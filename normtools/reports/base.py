@@ -12,12 +12,16 @@ from normtools.reports.view import View
 
 
 class Report:
-    """A result that prints as a table, displays in a notebook and converts to JSON data."""
+    """A result that prints as text, displays in a notebook and converts to JSON data."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for `json.dumps`. Numbers that are not finite become None."""
         data: dict[str, Any] = plain(self)
         return data
+
+    def to_text(self, *, all_layers: bool = False) -> str:
+        """What `print` shows. Of a long table that is the layers that matter, unless you ask for all."""
+        return text.render(self._view(), all_layers)
 
     def to_html(self) -> str:
         """One self-contained page."""
@@ -31,7 +35,7 @@ class Report:
         return markup.fragment(self._view())
 
     def __repr__(self) -> str:
-        return text.render(self._view())
+        return self.to_text()
 
     def _view(self) -> View:
         raise NotImplementedError

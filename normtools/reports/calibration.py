@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from normtools.errors import capitalised, count
+from normtools.errors import count
 from normtools.reports.base import Report, Skipped, label, skipped_notes
-from normtools.reports.outcome import Evidence, Outcome, banner
+from normtools.reports.outcome import Evidence, Outcome, as_call, banner
 from normtools.reports.statistics import Shift, scatters
-from normtools.reports.view import Bars, View, table
+from normtools.reports.view import Bars, Table, View, largest_rows, table
 
 SMALL_ERROR, LARGE_ERROR = 0.02, 0.1  # Of sampling, in standard deviations.
 
@@ -66,28 +66,38 @@ class CalibrationReport(Report):
     too_few_samples: bool = False
 
     def _view(self) -> View:
-        data = f"{count(self.samples, 'sample')} in {count(self.batches, 'batch')}"
-        data += f" on {self.ranks} ranks" if self.ranks > 1 else ""
-        if self.changed:
-            verdict = f"Recalibrated {count(len(self.layers), 'layer')} on {data}: method {self.method}, "
-            verdict += f"keep {self.keep:g}{'' if self.exact else ', not exact'}."
-        elif self.keep < 1:
-            verdict = "Left the model as it was, because every layer was skipped."
-        elif self.validation:
-            verdict = f"Left the model as it was: no statistics from {data} scored better than the stored ones."
-        else:
-            verdict = "Left the model as it was, because keep is 1."
         notes = [*self._sampling_notes(), *skipped_notes(self.skipped), *self.notes]
         if self.mask:
             notes.append(f"Only real positions counted, as given by {self.mask}.")
+        if self.changed and not self.validation:
+            notes.append("With labels, --validate (validate= in Python) measures whether it helps.")
+        return _moves("Recalibration", self._verdict(), self.layers, notes, self._shifts)._replace(
+            banner=banner(self.outcome, self.evidence),
+            command=self.command or as_call("recalibrate", self.suggestion),
+            trials=self._trials(),
+        )
+
+    def _verdict(self) -> str:
+        data = f"{count(self.samples, 'sample')} in {count(self.batches, 'batch')}"
+        data += f" on {self.ranks} ranks" if self.ranks > 1 else ""
+        if self.changed:
+            how = f"method {self.method}, keep {self.keep:g}{'' if self.exact else ', not exact'}"
+            return f"Recalibrated {count(len(self.layers), 'layer')} on {data}: {how}."
+        if self.keep < 1:
+            return "Left the model as it was, because every layer was skipped."
         if self.validation:
-            size = f" on {count(self.validation.samples, 'sample')}" if self.validation.samples else ""
-            scores = [f"{t.keep:g}{' (stored)' if t.keep == 1 else ''}: {t.score:.4g}" for t in self.validation.trials]
-            notes.append(f"{capitalised(self.validation.metric)}{size}, by keep: {'; '.join(scores)}.")
-        elif self.changed:
-            verdict += " With labels, --validate (validate= in Python) measures whether it helps."
-        view = _moves("Recalibration", verdict, self.layers, notes, self._shifts)
-        return view._replace(banner=banner(self.outcome, self.evidence, "recalibrate", self.suggestion, self.command))
+            return f"Left the model as it was: no statistics from {data} scored better than the stored ones."
+        return "Left the model as it was, because keep is 1."
+
+    def _trials(self) -> Table | None:
+        if self.validation is None:
+            return None
+        size = f" on {count(self.validation.samples, 'sample')}" if self.validation.samples else ""
+        rows = [
+            ("1 (stored)" if t.keep == 1 else t.keep, f"{t.score:.4g}", "chosen" if t.keep == self.keep else "")
+            for t in self.validation.trials
+        ]
+        return table(f"Trials, by {self.validation.metric}{size}", ["keep", "score", ""], rows)
 
     def _sampling_notes(self) -> list[str]:
         if self.sampling_error is None or (self.too_few_samples and self.sampling_error <= LARGE_ERROR):
@@ -119,13 +129,11 @@ class ApplyReport(Report):
 def _moves(
     title: str, verdict: str, layers: tuple[LayerMove, ...], notes: list[str], shifts: tuple[Shift, ...]
 ) -> View:
-    names = [label(layer.name) for layer in layers]
+    names, distances = [label(layer.name) for layer in layers], [layer.distance for layer in layers]
     rows = [(label(x.name), x.distance, x.mean_shift, x.scale_shift, x.values_per_channel) for x in layers]
-    depth = Bars("Distance moved in standard deviations, by depth", names, [x.distance for x in layers])
+    columns = ["layer", "moved", "mean", "scale", "values per channel"]
+    full = table(f"{title} (moves are in standard deviations)", columns, rows)
+    depth = Bars("Distance moved in standard deviations, by depth", names, distances)
     return View(
-        f"{title} (moves are in standard deviations)",
-        verdict,
-        table(["layer", "moved", "mean", "scale", "values per channel"], rows),
-        notes,
-        [depth, *scatters(shifts, "stored", "new")],
+        verdict, full, [largest_rows(full, distances, "moves")], notes, [depth, *scatters(shifts, "stored", "new")]
     )

@@ -1,6 +1,7 @@
 """The results of `drift` and `diff`."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from normtools.errors import count
@@ -8,7 +9,12 @@ from normtools.reports.base import Report, Skipped, label, skipped_notes
 from normtools.reports.inspection import Kind
 from normtools.reports.statistics import Shift, scatters
 from normtools.reports.surgery import Agreement
-from normtools.reports.view import Bars, View, table
+from normtools.reports.view import Bars, Scatter, View, by_sort, first_rows, largest_rows, table
+
+_NO_PROOF = (
+    "Drift does not prove that recalibrating helps: it can cost a healthy model accuracy. "
+    "Keep auto tries blends of the old and new statistics, and takes the one that scores best."
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class LayerDrift:
 
 @dataclass(frozen=True, repr=False)
 class DriftReport(Report):
-    """`layers` is ranked: drifted layers first, then by distance."""
+    """`layers` is ranked: drifted layers first, then by distance. `suggestion` has options for `recalibrate`."""
 
     drifted: bool
     verdict: str
@@ -51,6 +57,7 @@ class DriftReport(Report):
     batch_agreement: Agreement | None
     notes: tuple[str, ...] = ()
     _shifts: tuple[Shift, ...] = ()
+    suggestion: dict[str, str | int] = field(default_factory=dict, hash=False)
 
     def _view(self) -> View:
         rows = [
@@ -71,17 +78,22 @@ class DriftReport(Report):
             [x.distance for x in ordered],
             [x.threshold for x in ordered],
         )
-        notes = [*skipped_notes(self.skipped), *self.notes]
+        notes = [_NO_PROOF] if self.drifted else []
+        notes += [*skipped_notes(self.skipped), *self.notes]
         if self.batch_agreement:
             samples = count(self.batch_agreement.samples, "sample")
             notes.append(f"Between stored and batch statistics on {samples}, {self.batch_agreement}.")
-        return View(
-            f"Drift on {count(self.samples, 'sample')} (distances are in standard deviations)",
-            self.verdict,
-            table(["layer", "distance", "noise", "drifted", "batch variation", "worst channels"], rows),
-            notes,
-            [depth, *scatters(self._shifts, "stored", "measured")],
-            self.command,
+        title = f"Drift on {count(self.samples, 'sample')} (distances are in standard deviations)"
+        full = table(title, ["layer", "distance", "noise", "drifted", "batch variation", "worst channels"], rows)
+        digest = first_rows(full, range(len(rows)), self._rest)
+        plots: list[Bars | Scatter] = [depth, *scatters(self._shifts, "stored", "measured")]
+        return View(self.verdict, full, [digest], notes, plots, self.command)
+
+    def _rest(self, rows: Sequence[int]) -> str:
+        layers = [self.layers[row] for row in rows]
+        return (
+            f"And {count(len(layers), 'more layer')}, of which {sum(x.drifted for x in layers)} drifted, "
+            f"with distances up to {max(x.distance for x in layers):.3g}."
         )
 
 
@@ -113,31 +125,39 @@ class DiffReport(Report):
     _shifts: tuple[Shift, ...] = ()
 
     def _view(self) -> View:
+        names = [label(x.name) for x in self.layers]
+        rows = [
+            (name, *_sort(x), x.distance, x.weight_change, x.bias_change, x.settings)
+            for name, x in zip(names, self.layers, strict=True)
+        ]
+        title = f"{self.before} against {self.after}"
+        full = table(title, ["layer", "changed", "kind", "distance", "weight", "bias", "settings"], rows)
+        distances, weights = [x.distance for x in self.layers], [x.weight_change for x in self.layers]
+        sorts = [(name, (*_sort(x), x.settings)) for name, x in zip(names, self.layers, strict=True)]
+        digest = [by_sort(title, ["changed", "kind", "settings"], sorts)]
+        if any(distances):
+            digest.append(largest_rows(full, distances, "distances")._replace(title="The statistics that moved most"))
+        elif any(weights):
+            digest.append(largest_rows(full, weights, "changes")._replace(title="The weights that changed most"))
+        bars = [
+            Bars("Distance between statistics in standard deviations, by depth", names, distances),
+            Bars("Change of weight, by depth", names, weights),
+        ]
+        plots: list[Bars | Scatter] = [
+            *(plot for plot in bars if any(plot.values)),
+            *scatters(self._shifts, "before", "after"),
+        ]
+        return View(self._verdict(), full, digest, plots=plots)
+
+    def _verdict(self) -> str:
         total = count(len(self.layers) + len(self.unchanged), "norm layer")
         changes = [change for layer in self.layers for change in layer.changes]
         tally = ", ".join(f"{change} in {changes.count(change)}" for change in dict.fromkeys(changes))
-        rows = [
-            (
-                label(x.name),
-                "+".join(x.changes),
-                f"{x.kind_before} > {x.kind_after}" if "kind" in x.changes else x.kind_after or x.kind_before,
-                x.distance,
-                x.weight_change,
-                x.bias_change,
-                x.settings,
-            )
-            for x in self.layers
-        ]
-        names = [label(x.name) for x in self.layers]
-        bars = [
-            Bars(
-                "Distance between statistics in standard deviations, by depth", names, [x.distance for x in self.layers]
-            ),
-            Bars("Change of weight, by depth", names, [x.weight_change for x in self.layers]),
-        ]
-        return View(
-            f"{self.before} against {self.after}",
-            f"{len(self.layers)} of {total} changed: {tally}." if self.layers else f"None of {total} changed.",
-            table(["layer", "changed", "kind", "distance", "weight", "bias", "settings"], rows),
-            plots=[*(plot for plot in bars if any(plot.values)), *scatters(self._shifts, "before", "after")],
-        )
+        return f"{len(self.layers)} of {total} changed: {tally}." if self.layers else f"None of {total} changed."
+
+
+def _sort(layer: LayerDiff) -> tuple[str, str | None]:
+    """What changed, and the layer's kind."""
+    if "kind" in layer.changes:
+        return "+".join(layer.changes), f"{layer.kind_before} > {layer.kind_after}"
+    return "+".join(layer.changes), layer.kind_after or layer.kind_before

@@ -1,18 +1,25 @@
 """The result of `inspect`."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+import msgspec
 
 from normtools.errors import count, some
 from normtools.reports.base import Report, label
-from normtools.reports.view import Bars, View, table
+from normtools.reports.view import Bars, Table, View, by_sort, first_rows, table
 
 Kind = Literal["batch", "frozen_batch", "layer", "rms", "group", "instance", "other", "unknown"]
+# The numbers that a file may give.
+Int64 = Annotated[int, msgspec.Meta(ge=1 - 2**63, le=2**63 - 1)]
+Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+_SORTED_BY = ("kind", "eps", "statistics", "mode", "place", "class", "could be")
 
 
 @dataclass(frozen=True)
@@ -56,27 +63,33 @@ class Behaviour:
 
 
 @dataclass(frozen=True)
-class LayerInfo:
-    """One norm layer. What cannot be known at the report's level is None."""
+class NormRecord:
+    """A layer's settings. Manifests store them in this form."""
 
     name: str
     kind: Kind
-    candidates: tuple[Kind, ...] = ()
     class_name: str | None = None
     aliases: tuple[str, ...] = ()
-    channels: int | None = None
-    axes: tuple[int, ...] | None = None
+    channels: Int64 | None = None
+    axes: tuple[Int64, ...] | None = None
     reduces: str | None = None
     centered: bool | None = None
-    eps: float | None = None
-    groups: int | None = None
+    eps: Finite | None = None
+    groups: Int64 | None = None
+    momentum: Finite | None = None
+    activation: str | None = None
+    recalibrated: bool | None = None
+
+
+@dataclass(frozen=True)
+class LayerInfo(NormRecord):
+    """A layer's settings and state. What cannot be known at the report's level is None."""
+
+    candidates: tuple[Kind, ...] = ()
     weight_shape: tuple[int, ...] | None = None
     bias_shape: tuple[int, ...] | None = None
     requires_grad: bool | None = None
     mode: Literal["train", "eval"] | None = None
-    momentum: float | None = None
-    activation: str | None = None
-    recalibrated: bool | None = None
     buffers: BufferState | None = None
     input_shape: tuple[int, ...] | None = None
     values_per_channel: int | None = None
@@ -101,23 +114,38 @@ class InspectionReport(Report):
         return all(finding.severity != "error" for finding in self.findings)
 
     def _view(self) -> View:
-        kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(x.kind for x in self.layers).most_common())
-        verdict = f"{count(len(self.layers), 'norm layer')}{f' ({kinds})' if kinds else ''}: "
-        verdict += f"{tally(self.findings)}."
         rows = [_row(layer) for layer in self.layers]
+        title = f"{self.source}{f' ({self.architecture})' if self.architecture else ''}, {self.level} level"
+        full = table(title, list(rows[0]) if rows else [], [list(row.values()) for row in rows])
+        sorts = by_sort(title, _SORTED_BY, [(str(row["layer"]), tuple(map(row.get, _SORTED_BY))) for row in rows])
+        digest = [with_findings(full, [layer.name for layer in self.layers], self.findings), sorts]
+        return View(self._verdict(), full, digest, [*finding_notes(self.findings), *self.notes], [self._plot()])
+
+    def _verdict(self) -> str:
+        kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(x.kind for x in self.layers).most_common())
+        verdict = f"{count(len(self.layers), 'norm layer')}{f' ({kinds})' if kinds else ''}: {tally(self.findings)}."
+        if any(finding.severity != "info" for finding in self.findings):
+            return f"{verdict} Each finding below says what to do."
+        if any(layer.buffers and layer.buffers.state == "updated" for layer in self.layers):
+            return f"{verdict} To see whether the statistics suit your data, use drift."
+        return verdict
+
+    def _plot(self) -> Bars:
         names = [layer.name for layer in self.layers]
         medians = [layer.buffers and layer.buffers.var_median for layer in self.layers]
-        spread = Bars(
-            "Median stored deviation, by depth", names, [math.sqrt(v) if v and v > 0 else None for v in medians]
-        )
-        widths = Bars("Channels, by depth", names, [layer.channels for layer in self.layers])
-        return View(
-            f"{self.source}{f' ({self.architecture})' if self.architecture else ''}, {self.level} level",
-            verdict,
-            table(list(rows[0]) if rows else [], [list(row.values()) for row in rows]),
-            [*self.notes, *finding_notes(self.findings)],
-            [spread if any(spread.values) else widths],
-        )
+        deviations = [math.sqrt(v) if v and v > 0 else None for v in medians]
+        if any(deviations):
+            return Bars("Median stored deviation, by depth", names, deviations)
+        return Bars("Channels, by depth", names, [layer.channels for layer in self.layers])
+
+
+def with_findings(full: Table, names: Sequence[str], findings: Sequence[Finding]) -> Table:
+    """The rows of the layers with errors, and then of those with warnings."""
+    rows = {name: row for row, name in enumerate(names)}
+    serious = sorted((f for f in findings if f.severity != "info"), key=lambda f: SEVERITIES.index(f.severity))
+    order = list(dict.fromkeys(rows[f.layer] for f in serious if f.layer in rows))
+    found = first_rows(full, order, lambda rest: f"And {count(len(rest), 'more layer')} with findings.")
+    return found._replace(title="Layers with errors or warnings")
 
 
 def finding_notes(findings: Sequence[Finding]) -> list[str]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from normtools.errors import printable
-from normtools.reports.view import Banner, Bars, Curves, Scatter, View
+from normtools.reports.view import Banner, Bars, Curves, Scatter, Table, View
 
 # Every rule is scoped and colours are inherited, so that a notebook's own theme is left alone.
 _STYLE = """
@@ -18,12 +18,11 @@ background:#2f7fd11a}
 .normtools .better{border-color:#2e9e4f;background:#2e9e4f22}
 .normtools .worse{border-color:#d1342f;background:#d1342f22}
 .normtools .unknown{border-color:#d9a00d;background:#d9a00d22}
-.normtools .outcome pre{font-size:14px;margin:8px 0 0}
 .normtools pre{padding:8px 14px;background:#8882;white-space:pre-wrap}
 .normtools .plots{display:flex;flex-wrap:wrap;gap:12px 20px;margin:16px 0}
 .normtools figure{margin:0;flex:1 1 340px;max-width:450px}
 .normtools figure.wide{flex-basis:100%;max-width:none}
-.normtools figcaption{font-weight:600;font-size:14px}
+.normtools figcaption,.normtools h2{font-weight:600;font-size:14px}
 .normtools svg{width:100%;height:auto}
 .normtools svg text{fill:currentColor;font-size:12px}
 .normtools .rows{overflow-x:auto}
@@ -42,30 +41,31 @@ def page(view: View) -> str:
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy"'
         " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f'<title>{_escape(view.title)}</title></head><body style="margin:24px">'
+        f'<title>{_escape(view.table.title)}</title></head><body style="margin:24px">'
         f"{fragment(view)}</body></html>\n"
     )
 
 
 def fragment(view: View) -> str:
-    plots = "".join(map(_plot, view.plots))
-    rows = "".join(f"<tr>{_each('td', row)}</tr>" for row in view.table.rows)
+    advice = f"<p>Try next:</p>{_each('pre', [view.command])}" if view.command else ""
+    trials = f"<h2>{_escape(view.trials.title)}</h2>{_table(view.trials)}" if view.trials else ""
     return (
-        f'<div class="normtools"><style>{_STYLE}</style>{_banner(view.banner)}<h1>{_escape(view.title)}</h1>'
-        f'<p class="verdict">{_escape(view.verdict)}</p>{_each("pre", [view.command] if view.command else [])}'
-        f'<ul>{_each("li", view.notes)}</ul><div class="plots">{plots}</div>'
-        f'<div class="rows"><table><tr>{_each("th", view.table.columns)}</tr>{rows}</table></div></div>'
+        f'<div class="normtools"><style>{_STYLE}</style>{_banner(view.banner)}<h1>{_escape(view.table.title)}</h1>'
+        f'<p class="verdict">{_escape(view.verdict)}</p>{advice}<ul>{_each("li", view.notes)}</ul>{trials}'
+        f'<div class="plots">{"".join(map(_plot, view.plots))}</div>{_table(view.table)}</div>'
     )
 
 
 def _banner(banner: Banner | None) -> str:
     if banner is None:
         return ""
-    advice = f"<p>Try next:</p>{_each('pre', [banner.command])}" if banner.command else ""
     outcome = _escape(banner.outcome)
-    return (
-        f'<div class="outcome {outcome}"><p><b>{outcome.capitalize()}.</b> {_escape(banner.reason)}</p>{advice}</div>'
-    )
+    return f'<div class="outcome {outcome}"><p><b>{outcome.capitalize()}.</b> {_escape(banner.reason)}</p></div>'
+
+
+def _table(table: Table) -> str:
+    rows = "".join(f"<tr>{_each('td', row)}</tr>" for row in table.rows)
+    return f'<div class="rows"><table><tr>{_each("th", table.columns)}</tr>{rows}</table></div>'
 
 
 def _escape(text: str) -> str:
@@ -130,8 +130,19 @@ def _curves(plot: Curves) -> str:
     x, y = _scale(steps, _LEFT, width - 20), _scale(levels, height - _BOTTOM, _TOP + 16)
     parts = [_line(_LEFT, y(v), width - 20, y(v)) + _text(_LEFT - 6, y(v) + 4, f"{10**v:g}", "end") for v in levels]
     parts += [_text(x(step), height - _BOTTOM + 16, f"{step:,.0f}") for step in steps]
-    worst = sorted(lines, key=lambda name: sum(v for _, v in lines[name]) / len(lines[name]), reverse=not plot.fewest)
-    colours = dict(zip(worst, _NAMED, strict=False))
+    parts += _paths(lines, x, y, plot.fewest)
+    parts += [_line(x(step), y(levels[0]), x(step), y(levels[-1]), _ALARM, 2) for step in plot.marks]
+    marked = f"; red: {plot.mark_label}" if plot.marks else ""
+    parts.append(_text((_LEFT + width) / 2, height - 6, f"step{marked}"))
+    return _figure(plot.title, width, height, parts, "wide")
+
+
+def _paths(
+    lines: dict[str, list[tuple[int, float]]], x: Callable[[float], float], y: Callable[[float], float], fewest: bool
+) -> list[str]:
+    """The worst few are coloured, named and drawn on top."""
+    worst = sorted(lines, key=lambda name: sum(v for _, v in lines[name]) / len(lines[name]), reverse=not fewest)
+    colours, parts = dict(zip(worst, _NAMED, strict=False)), []
     for name in reversed(worst):
         path = "L".join(f"{x(step):.1f} {y(value):.1f}" for step, value in lines[name])
         parts.append(
@@ -140,10 +151,7 @@ def _curves(plot: Curves) -> str:
         )
     for place, (name, colour) in enumerate(colours.items()):
         parts.append(_text(_LEFT + 280 * place, _TOP + 4, name[-40:], "start", f' style="fill:{colour}"'))
-    parts += [_line(x(step), y(levels[0]), x(step), y(levels[-1]), _ALARM, 2) for step in plot.marks]
-    marked = f"; red: {plot.mark_label}" if plot.marks else ""
-    parts.append(_text((_LEFT + width) / 2, height - 6, f"step{marked}"))
-    return _figure(plot.title, width, height, parts, "wide")
+    return parts
 
 
 def _bars(plot: Bars) -> str:

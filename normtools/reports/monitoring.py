@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from normtools.errors import count
 from normtools.reports.base import Report, Skipped, label, skipped_notes
-from normtools.reports.inspection import Finding, finding_notes, tally
-from normtools.reports.view import Curves, View, table
+from normtools.reports.inspection import Finding, finding_notes, tally, with_findings
+from normtools.reports.view import Curves, View, largest_rows, table
 
 _MEASURES = {
     "distance": "Distance of a batch from the running statistics, in deviations",
@@ -65,10 +65,13 @@ class MonitorReport(Report):
             )
             for measure, title in _MEASURES.items()
         ]
+        title = f"BatchNorm in training{', guarded' if self.guard else ''} (latest calls, in standard deviations)"
+        full = table(title, ["layer", "distance", "variation", "lag", "values", "non-finite", "calls"], rows)
+        troubled = with_findings(full, [x.name for x in self.layers], self.findings)._replace(title=title)
         return View(
-            f"BatchNorm in training{', guarded' if self.guard else ''} (latest calls, in standard deviations)",
             f"{count(len(self.layers), 'layer')} over {count(self.steps, 'step')}: {tally(self.findings)}.",
-            table(["layer", "distance", "variation", "lag", "values", "non-finite", "calls"], rows),
+            full,
+            [troubled if troubled.rows else largest_rows(full, [x.distance for x in self.layers], "distances")],
             [*finding_notes(self.findings), *skipped_notes(self.skipped)],
             plots,
         )

@@ -32,13 +32,11 @@ class Verdict(NamedTuple):
     evidence: Evidence
 
 
-def banner(
-    outcome: Outcome, evidence: Evidence | None, function: str, suggestion: Mapping[str, str | int], command: str | None
-) -> Banner | None:
-    """`suggestion` has the options to try next. Without a `command`, they are shown as a call of `function`."""
-    if evidence is None:
-        return None
-    if suggestion and command is None:
-        options = (f"{name}={'...' if str(value).isupper() else repr(value)}" for name, value in suggestion.items())
-        command = f"nt.{function}(original_model, ..., {', '.join(options)})"
-    return Banner(outcome, evidence.reason, command)
+def banner(outcome: Outcome, evidence: Evidence | None) -> Banner | None:
+    return None if evidence is None else Banner(outcome, evidence.reason)
+
+
+def as_call(function: str, suggestion: Mapping[str, str | int]) -> str | None:
+    """The options to try next, in Python. Placeholders are in capitals."""
+    options = [f"{name}={'...' if str(value).isupper() else repr(value)}" for name, value in suggestion.items()]
+    return f"nt.{function}(original_model, ..., {', '.join(options)})" if options else None

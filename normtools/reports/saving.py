@@ -33,4 +33,4 @@ class SaveReport(Report):
         return text + (f" Left unchanged: {some(self.unchanged)}." if self.unchanged else "")
 
     def _view(self) -> View:
-        return View(self.path, self.summary, table([], []), [], [])
+        return View(f"{self.path}: {self.summary}", table(self.path, [], []))

@@ -23,7 +23,12 @@ class Shift(NamedTuple):
     eps: float | None
 
     def channels(self) -> list[tuple[float, float]]:
-        """For each channel: the move of the mean in deviations, and the log ratio of the deviations."""
+        """For each channel, the move of the mean in deviations and the log ratio of the deviations:
+
+            a = (m₁ − m₀) / √((v₀ + v₁) / 2),    b = ½ ln(v₁ / v₀).
+
+        The first is Cohen's d. The distance of a layer is √(mean of a² + b² over its channels).
+        """
         eps = self.eps or DEFAULT_EPS
         moves = []
         for m0, v0, m1, v1 in zip(*self.before, *self.after, strict=True):

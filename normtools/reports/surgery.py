@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from normtools.errors import count
 from normtools.reports.base import Report, Skipped, grouped, skipped_notes
-from normtools.reports.outcome import Evidence, Outcome, banner
+from normtools.reports.outcome import Evidence, Outcome, as_call, banner
 from normtools.reports.statistics import Shift, scatters
-from normtools.reports.view import Bars, View, table
+from normtools.reports.view import Bars, Table, View, by_sort, largest_rows, table
 
 _DONE = {
     "swap": "Swapped",
@@ -57,10 +57,6 @@ class SwapTrial:
     score: float
     chosen: bool = False
 
-    def __str__(self) -> str:
-        setting = count(self.groups, "group") + (", rebalanced" if self.rebalance else "")
-        return f"{setting}: {self.score:.3f}{' (chosen)' if self.chosen else ''}"
-
 
 @dataclass(frozen=True, repr=False)
 class SurgeryReport(Report):
@@ -80,6 +76,25 @@ class SurgeryReport(Report):
     _shifts: tuple[Shift, ...] = ()
 
     def _view(self) -> View:
+        title = f"{self.operation.capitalize()}{' (dry run: nothing changed)' if self.dry_run else ''}"
+        rows = [(x.name, x.channels, x.groups, x.error, x.into, x.after, x.activation, x.before) for x in self.layers]
+        full = table(title, ["layer", "channels", "groups", "error", "into", "becomes", "activation", "was"], rows)
+        sorts = [(x.name, (x.groups, x.after, x.activation, x.before)) for x in self.layers]
+        digest = [by_sort(title, ["groups", "becomes", "activation", "was"], sorts)]
+        if any(errors := [x.error for x in self.layers]):
+            digest.append(largest_rows(full, errors, "errors")._replace(title="The largest errors, in deviations"))
+        return View(
+            self._verdict(),
+            full,
+            digest,
+            [*grouped([(x.name, x.note) for x in self.layers if x.note]), *skipped_notes(self.skipped), *self.notes],
+            [self._plot(), *scatters(self._shifts, "original layer's output", "new layer's output")],
+            self.command or as_call("swap", self.suggestion),
+            banner(self.outcome, self.evidence),
+            self._trials(),
+        )
+
+    def _verdict(self) -> str:
         verdict = f"Would {self.operation}" if self.dry_run else _DONE[self.operation]
         verdict += f" {count(len(self.layers), 'layer')}"
         verdict += f", fitted on {count(self.samples, 'sample')}" if self.fitted else ""
@@ -87,21 +102,16 @@ class SurgeryReport(Report):
         if self.agreement:
             what = count(self.agreement.samples, "held-out sample") if self.fitted else "the example"
             verdict += f" Against the original on {what}, {self.agreement}."
-        rows = [(x.name, x.channels, x.groups, x.error, x.into, x.after, x.activation, x.before) for x in self.layers]
+        return verdict
+
+    def _plot(self) -> Bars:
         names = [layer.name for layer in self.layers]
         if any(layer.error is not None for layer in self.layers):
-            depth = Bars("Remaining error in standard deviations, by depth", names, [x.error for x in self.layers])
-        else:
-            sizes = [x.channels / (x.groups or 1) for x in self.layers]
-            depth = Bars("Channels in each group, by depth", names, sizes)
-        notes = [*grouped([(x.name, x.note) for x in self.layers if x.note]), *skipped_notes(self.skipped), *self.notes]
-        if self.trials:
-            notes += [f"Trials, by {self.trials[0].metric}:", *(f"  {trial}" for trial in self.trials)]
-        return View(
-            f"{self.operation.capitalize()}{' (dry run: nothing changed)' if self.dry_run else ''}",
-            verdict,
-            table(["layer", "channels", "groups", "error", "into", "becomes", "activation", "was"], rows),
-            notes,
-            [depth, *scatters(self._shifts, "original layer's output", "new layer's output")],
-            banner=banner(self.outcome, self.evidence, "swap", self.suggestion, self.command),
-        )
+            return Bars("Remaining error in standard deviations, by depth", names, [x.error for x in self.layers])
+        return Bars("Channels in each group, by depth", names, [x.channels / (x.groups or 1) for x in self.layers])
+
+    def _trials(self) -> Table | None:
+        if not self.trials:
+            return None
+        rows = [(t.groups, t.rebalance, f"{t.score:.3f}", "chosen" if t.chosen else "") for t in self.trials]
+        return table(f"Trials, by {self.trials[0].metric}", ["groups", "rebalanced", "score", ""], rows)

@@ -1,14 +1,22 @@
 """What a report shows, independent of the medium."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
+
+from normtools.errors import count
+
+MOST_ROWS = 12  # As text, a longer table is cut down to the rows that matter.
+_SHOWN_ROWS = 8
 
 
 class Table(NamedTuple):
     """The first column names the row; a narrow terminal drops columns from the right."""
 
+    title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
+    footer: str = ""
 
 
 class Bars(NamedTuple):
@@ -41,21 +49,29 @@ class Curves(NamedTuple):
 
 
 class Banner(NamedTuple):
-    """An outcome with its grounds, and the command to try next."""
+    """An outcome with its grounds."""
 
     outcome: str
     reason: str
-    command: str | None
 
 
 class View(NamedTuple):
-    title: str
+    """A report in the order of reading.
+
+    Attributes:
+        verdict: What was found or done. `command` is what to try next.
+        table: A row for each layer. If it is long, text shows the `digest` in its place.
+        trials: The settings that a search tried.
+    """
+
     verdict: str
     table: Table
+    digest: Sequence[Table] = ()
     notes: Sequence[str] = ()
     plots: Sequence[Bars | Scatter | Curves] = ()
     command: str | None = None
     banner: Banner | None = None
+    trials: Table | None = None
 
 
 def cell(value: object) -> str:
@@ -70,7 +86,39 @@ def cell(value: object) -> str:
     return str(value)
 
 
-def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:
+def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:
     """Format the cells, leaving out columns in which nothing is known."""
     kept = [i for i in range(len(columns)) if any(row[i] is not None for row in rows)]
-    return Table([columns[i] for i in kept], [[cell(row[i]) for i in kept] for row in rows])
+    return Table(title, [columns[i] for i in kept], [[cell(row[i]) for i in kept] for row in rows])
+
+
+def first_rows(full: Table, order: Sequence[int], rest: Callable[[Sequence[int]], str]) -> Table:
+    """`order` numbers the rows, the most important first. `rest` sums up those that are left out."""
+    shown, hidden = order[:_SHOWN_ROWS], order[_SHOWN_ROWS:]
+    return full._replace(rows=[full.rows[i] for i in shown], footer=rest(hidden) if hidden else "")
+
+
+def largest_rows(full: Table, sizes: Sequence[float | None], measure: str) -> Table:
+    """The rows with the largest sizes. NaN counts as the largest, and None as the least."""
+
+    def rank(row: int) -> float:
+        size = sizes[row]
+        return -math.inf if size is None else math.inf if math.isnan(size) else size
+
+    def rest(rows: Sequence[int]) -> str:
+        most = sizes[rows[0]]
+        spread = "" if most is None else f", with {measure} up to {cell(most)}"
+        return f"And {count(len(rows), 'more layer')}{spread}."
+
+    return first_rows(full, sorted(range(len(sizes)), key=rank, reverse=True), rest)
+
+
+def by_sort(title: str, columns: Sequence[str], layers: Sequence[tuple[str, tuple[object, ...]]]) -> Table:
+    """One row for each sort of layer, with their number. A layer is its name, and a value for each column."""
+    names: dict[tuple[object, ...], list[str]] = {}
+    for name, sort in layers:
+        names.setdefault(sort, []).append(name)
+    full = table(title, ["first layer", "layers", *columns], [(own[0], len(own), *sort) for sort, own in names.items()])
+    sizes = [len(own) for own in names.values()]
+    order = sorted(range(len(sizes)), key=lambda row: -sizes[row])
+    return first_rows(full, order, lambda rows: f"And {count(sum(sizes[row] for row in rows), 'more layer')}.")

@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from normtools.data.batches import Batch
-from normtools.data.traits import image_channels
+from normtools.data.model_info import image_channels
 from normtools.engine.plan import Engine
 from normtools.errors import DataError
 from normtools.layers.trees import map_tensors, tensors

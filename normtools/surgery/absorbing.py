@@ -12,7 +12,10 @@ from normtools.surgery.replace import add_bias
 
 
 def scale_and_shift(norm: Norm, statistics: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """With its stored statistics, or these, the layer computes `scale * x + shift`."""
+    """With its stored statistics, or these, the layer computes `scale * x + shift`.
+
+    scale = γ / √(variance + eps),  and  shift = β − mean · scale  (Ioffe and Szegedy, 2015, algorithm 2).
+    """
     mean, var = (float64(t).flatten() for t in statistics or norm.statistics)
     weight, bias = (own_tensor(norm.module, name) for name in ("weight", "bias"))
     scale = (var + (norm.eps or 0)).rsqrt() * (1 if weight is None else float64(weight).flatten())

@@ -145,7 +145,10 @@ class _Statistics(Observer):
 
 
 class _Match(Observer):
-    """Sets γ and β from the moments of the normalised input."""
+    """Sets γ and β so that γz + β has the target's moments, where z is the normalised input:
+
+    γ = ± √(target variance / variance of z),  with its old sign;   β = target mean − γ · mean of z.
+    """
 
     def __init__(self, layer: StandIn, target: Moments | None) -> None:
         super().__init__()

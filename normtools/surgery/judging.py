@@ -30,6 +30,9 @@ class Judge:
 
     metric: str
 
+    def begin_search(self) -> None:
+        """Called while the model is still the original, before any `score`."""
+
     def verdict(self) -> Verdict:
         raise NotImplementedError
 
@@ -93,8 +96,16 @@ class _ByDistance(Judge):
     def verdict(self) -> Verdict:
         return unknown(NOT_LOGITS)
 
+    def begin_search(self) -> None:
+        self._before = self._outputs()
+
     def score(self) -> float:
-        """The first call notes the original's outputs."""
+        before, now = self._before, self._outputs()
+        if before is None or now.shape != before.shape:
+            return -math.inf
+        return 1 - float((now - before).norm() / before.norm())
+
+    def _outputs(self) -> Tensor:
         parts = []
 
         def note(batch: Batch, output: object) -> None:
@@ -104,9 +115,7 @@ class _ByDistance(Judge):
             parts.append(float64(values[:, :: values.shape[1] // _COMPARED_VALUES | 1]).cpu().flatten())
 
         self._engine.run(self._batches, note)
-        now = torch.cat(parts)
-        before = self._before = now if self._before is None else self._before
-        return 1 - float((now - before).norm() / before.norm()) if now.shape == before.shape else -math.inf
+        return torch.cat(parts)
 
 
 def choose_groups(
@@ -117,8 +126,7 @@ def choose_groups(
     rebalancing: Sequence[bool],
 ) -> tuple[SwapTrial, ...]:
     """Fit each setting on the batches. The most groups that score nearly as well as the best are chosen."""
-    if isinstance(judge, _ByDistance):
-        judge.score()
+    judge.begin_search()
     targets = output_moments(engine, batches, [step.norm for step in propose(1, False).steps])
     trials, tried = [], []
     for groups in sorted(GROUP_COUNTS):  # Of counts that narrow layers make the same, the smallest is the true one.

@@ -1,6 +1,7 @@
 """Decide what each BatchNorm becomes in a swap."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import nn
@@ -23,29 +24,45 @@ class Step(NamedTuple):
 
 
 def plan(norm: Norm, to: Target, groups: int, wire: Wiring | None) -> Step | Skipped:
-    if wire and wire.read_elsewhere:
+    """Without a `wire`, no input has been seen."""
+    wire = wire or Wiring([])
+    if wire.read_elsewhere:
         return Skipped(norm.name, wire.reason)
-    shapes = wire.shapes if wire else []
-    ranks: set[int | None] = {len(shape) for shape in shapes} or {norm.entry.rank}
-    rank = ranks.pop() if len(ranks) == 1 else None
-    # Unseen, a map counts as two values, so that a group still has two if it turns out to be 1×1.
-    positions = min((math.prod(shape[2:]) for shape in shapes), default=2 if (rank or 0) > 3 else 1)
-    size, producer = norm.channels, wire.producers[0] if wire and len(wire.producers) == 1 else None
+    ranks: set[int | None] = {len(shape) for shape in wire.shapes} or {norm.entry.rank}
+    edit = Edit("swap", to=to, rank=ranks.pop() if len(ranks) == 1 else None)
     if to == "batch":
-        if not shapes or any(shape[1:2] != (size,) for shape in shapes) or norm.entry.rank not in (None, rank):
-            return Skipped(norm.name, "its input has no batch axis" if shapes else NOT_REACHED)
-        return Step(norm, Edit("swap", to=to, rank=rank))
-    if size * (1 if to in ("layer", "rms") else positions) < 2:
+        return _to_batch(norm, edit, wire.shapes)
+    positions, over_channels = _fewest_positions(wire.shapes, edit.rank), to in ("layer", "rms")
+    if norm.channels * (1 if over_channels else positions) < 2:
         return Skipped(norm.name, f"a {to} norm would have one value to normalise, and so ignore its input")
-    if to in ("layer", "rms"):
-        return Step(norm, Edit("swap", to=to, rank=rank), producer)
-    if to == "instance" and (positions >= ENOUGH_VALUES or (not shapes and positions > 1)):
-        return Step(norm, Edit("swap", to=to, rank=rank), producer)
-    limit = size if to == "instance" else min(groups, size)
-    divisors = [g for g in range(limit, 0, -1) if size % g == 0]
+    step = Step(norm, edit, wire.producers[0] if len(wire.producers) == 1 else None)
+    if over_channels or (to == "instance" and positions >= (ENOUGH_VALUES if wire.shapes else 2)):
+        return step
+    return _in_groups(step, norm.channels if to == "instance" else groups, positions, seen=bool(wire.shapes))
+
+
+def _fewest_positions(shapes: list[tuple[int, ...]], rank: int | None) -> int:
+    if shapes:
+        return min(math.prod(shape[2:]) for shape in shapes)
+    # Unseen, a map counts as two values, so that a group still has two if it turns out to be 1×1.
+    return 2 if rank is not None and rank > 3 else 1
+
+
+def _to_batch(norm: Norm, edit: Edit, shapes: list[tuple[int, ...]]) -> Step | Skipped:
+    if not shapes:
+        return Skipped(norm.name, NOT_REACHED)
+    if any(shape[1:2] != (norm.channels,) for shape in shapes) or norm.entry.rank not in (None, edit.rank):
+        return Skipped(norm.name, "its input has no batch axis")
+    return Step(norm, edit)
+
+
+def _in_groups(step: Step, most: int, positions: int, seen: bool) -> Step:
+    """The most groups that divide the channels and leave enough values in each."""
+    size = step.norm.channels
+    divisors = [g for g in range(min(most, size), 0, -1) if size % g == 0]
     chosen = next((g for g in divisors if size // g * positions >= ENOUGH_VALUES), 1)
     note = None
     if chosen != divisors[0]:
-        outcome = "a group norm instead" if to == "instance" else "fewer groups"
-        note = f"{outcome}, since the input {'has' if shapes else 'may have'} too few positions to normalise"
-    return Step(norm, Edit("swap", to="group", groups=chosen, rank=rank), producer, note)
+        result = "a group norm instead" if step.edit.to == "instance" else "fewer groups"
+        note = f"{result}, since the input {'has' if seen else 'may have'} too few positions to normalise"
+    return step._replace(edit=replace(step.edit, to="group", groups=chosen), note=note)

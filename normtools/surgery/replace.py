@@ -73,31 +73,42 @@ def build_replacement(norm: Norm, edit: Edit) -> nn.Module:
     if eps is None:
         raise ModelError(f"the eps of {norm.name} is unknown; name it with nt.register(cls, eps=...)")
     eps = eps or _INSTEAD_OF_ZERO.get(edit.op, eps)
-    match edit.op, edit.to:
-        case "fold", _:
+    match edit.op:
+        case "fold":
             return nn.Sequential(OrderedDict(fused)) if fused else nn.Identity()
-        case "freeze", _:
+        case "freeze":
             return modules.FrozenBatchNorm(size, eps)
-        case "sync", _:
+        case "sync":
             return (modules.SyncBatchNormAct if fused else nn.SyncBatchNorm)(size, eps)
-        case "unfreeze" | "unsync", _:
-            plain = None if fused else _BATCH_NORMS.get(norm.entry.rank or 0)
-            return (plain or modules.AnyRankBatchNorm)(size, eps)
-        case "swap", "group" if edit.groups and edit.groups > 0 and size % edit.groups == 0:
-            return (modules.GroupNormAct if fused else nn.GroupNorm)(edit.groups, size, eps)
-        case "swap", "batch":
-            plain = None if fused else _BATCH_NORMS.get(edit.rank or 0)
-            return (plain or modules.AnyRankBatchNorm)(size, eps)
-        case "swap", "instance":
-            instance = None if fused else _INSTANCE_NORMS.get(edit.rank or 0)
-            return instance(size, eps, affine=True) if instance else modules.InstanceNormAct(size, size, eps)
-        case "swap", "layer":
-            return (nn.LayerNorm if edit.rank == 2 and not fused else modules.ChannelLayerNorm)(size, eps)
-        case "swap", "rms":
-            return modules.ChannelRMSNorm(size, eps)
+        case "unfreeze" | "unsync":
+            return _batch_norm(size, eps, None if fused else norm.entry.rank)
+        case "swap" if (new := _swapped(edit, size, eps, bool(fused))) is not None:
+            return new
     raise ModelError(
         f"{norm.name} has {size} channels and cannot take the edit {edit}; check that this is the right model"
     )
+
+
+def _swapped(edit: Edit, size: int, eps: float, fused: bool) -> nn.Module | None:
+    rank = None if fused else edit.rank  # torch's classes each take certain ranks, and apply no activation.
+    match edit.to:
+        case "group" if edit.groups and edit.groups > 0 and size % edit.groups == 0:
+            return (modules.GroupNormAct if fused else nn.GroupNorm)(edit.groups, size, eps)
+        case "batch":
+            return _batch_norm(size, eps, rank)
+        case "instance" if rank in _INSTANCE_NORMS:
+            return _INSTANCE_NORMS[rank](size, eps, affine=True)
+        case "instance":
+            return modules.InstanceNormAct(size, size, eps)
+        case "layer":
+            return (nn.LayerNorm if rank == 2 else modules.ChannelLayerNorm)(size, eps)
+        case "rms":
+            return modules.ChannelRMSNorm(size, eps)
+    return None
+
+
+def _batch_norm(size: int, eps: float, rank: int | None) -> nn.Module:
+    return _BATCH_NORMS.get(rank or 0, modules.AnyRankBatchNorm)(size, eps)
 
 
 def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
@@ -115,18 +126,26 @@ def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
     for name in FUSED:
         if name in new._modules and name in old._modules and norm.entry.fused:
             new._modules[name] = old._modules[name]
+    _inherit_affine(old, new, trainable=edit.op == "unfreeze")
+    if edit.op != "swap":
+        _inherit_statistics(old, new, edit)
+    elif edit.to == "batch":
+        history.mark_recalibrated(new)
+
+
+def _inherit_affine(old: nn.Module, new: Any, trainable: bool) -> None:
+    """Parameters stay the same objects. `trainable` is for frozen layers, which keep these as buffers."""
     for name in ("weight", "bias"):
         tensor = own_tensor(old, name)
-        if tensor is not None and not isinstance(tensor, nn.Parameter):  # Frozen layers keep these as buffers.
-            tensor = nn.Parameter(tensor, requires_grad=edit.op == "unfreeze")
+        if tensor is not None and not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=trainable)
         new._buffers.pop(name, None)
         new._parameters[name] = tensor
     for flag in {"affine", "elementwise_affine"} & vars(new).keys():
         setattr(new, flag, new.weight is not None)
-    if edit.op == "swap":
-        if edit.to == "batch":
-            history.mark_recalibrated(new)
-        return
+
+
+def _inherit_statistics(old: nn.Module, new: Any, edit: Edit) -> None:
     for name in STATISTICS:
         new._buffers[name] = own_tensor(old, name)
     counter = own_tensor(old, COUNTER)

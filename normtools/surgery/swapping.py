@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from normtools.data.batches import Forward, Mask, example_call
+from normtools.data.model_info import declared_example
 from normtools.data.samples import require_positive
-from normtools.data.traits import declared_example
 from normtools.engine.plan import Engine, engine_for
 from normtools.errors import ArgumentError, count, warn
 from normtools.formats.manifest import Target

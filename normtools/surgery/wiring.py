@@ -49,14 +49,7 @@ def wiring(
     `resized` runs an input of another size, for which the model may pad or resample behind a norm.
     """
     with sandbox(model):
-        layers = {m for m in paths(model) if isinstance(m, LINEAR_LAYERS) and m._parameters.get("weight") is not None}
-        for layer in layers:
-            if layer.bias is None:
-                add_bias(layer)  # The trace then shows whether its forward would use one.
-        holders: Counter[object] = Counter(
-            p for module in model.modules() for p in module._parameters.values() if p is not None
-        )
-        tied = {layer for layer in layers if holders[layer.weight] > 1 or holders[layer.bias] > 1}
+        layers, tied = _linear_layers(model)
         watched = [*layers, *(norm.module for norm in norms)]
         in_eval = _Pass(trace(model, run, watched), layers, tied)
         wires = {norm: in_eval.wire(norm) for norm in norms}
@@ -69,6 +62,16 @@ def wiring(
             in_training = _Pass(trace(model, run, watched), layers, tied)
             return {norm: in_training.confirm(norm, wire) for norm, wire in wires.items()}
         return wires
+
+
+def _linear_layers(model: nn.Module) -> tuple[set[Any], set[Any]]:
+    """Inside a sandbox: all of them, and those that share a parameter with another module."""
+    layers = {m for m in paths(model) if isinstance(m, LINEAR_LAYERS) and m._parameters.get("weight") is not None}
+    for layer in layers:
+        if layer.bias is None:
+            add_bias(layer)  # The trace then shows whether its forward would use one.
+    holders: Counter[object] = Counter(p for m in model.modules() for p in m._parameters.values() if p is not None)
+    return layers, {layer for layer in layers if holders[layer.weight] > 1 or holders[layer.bias] > 1}
 
 
 class _Pass:
@@ -131,16 +134,18 @@ class _Pass:
         results: dict[Any, list[Value]] = {}
         for user in (user for output in outputs for user in output.users):
             results.setdefault(user.module, []).append(user)
-        for layer, values in results.items():
-            plain = layer in self._layers and type(layer).forward in _PLAIN_FORWARDS and not has_own_forward(layer)
-            if not plain or layer._forward_pre_hooks or _pads(layer):
-                return ()
-            if not (self._uses_own_weights(layer, values) and self._used_only_for(layer, values)):
-                return ()
-            taken = self._flow.calls.get(layer, [])
-            if not taken or not all(c.input in outputs and _takes_channels(layer, c, outputs[c.input]) for c in taken):
-                return ()
-        return tuple(results)
+        able = all(self._can_absorb(layer, values, outputs) for layer, values in results.items())
+        return tuple(results) if able else ()
+
+    def _can_absorb(self, layer: Any, results: list[Value], outputs: dict[Value, Call]) -> bool:
+        """Whether it is a plain layer that takes nothing but the channels of the norm's `outputs`."""
+        plain = layer in self._layers and type(layer).forward in _PLAIN_FORWARDS and not has_own_forward(layer)
+        if not plain or layer._forward_pre_hooks or _pads(layer):
+            return False
+        if not (self._uses_own_weights(layer, results) and self._used_only_for(layer, results)):
+            return False
+        calls = self._flow.calls.get(layer, [])
+        return bool(calls) and all(c.input in outputs and _takes_channels(layer, c, outputs[c.input]) for c in calls)
 
     def _uses_own_weights(self, layer: Any, results: Sequence[Value]) -> bool:
         own = [self._flow.known(t) for t in (layer.weight, layer.bias)] if layer in self._layers else None

@@ -29,6 +29,7 @@ _NO_MOMENTUM = (
     "half-precision buffers that round its updates away; keep those in float32"
 )
 _REPLACED = "it was replaced, and the monitor cannot see its successor; start a new one"
+_IDLE = "it was not called in train mode, or does not update"
 _MOST_ROUNDING = 0.1  # Of an update.
 _TRACKER = ModuleTracker()  # Never entered. It is the public way to ask whether a backward pass is running.
 
@@ -97,19 +98,23 @@ class Monitor:
             describe(layer.norm, layer.trace, layer not in gone and not self._has_stopped(layer))
             for layer in self._order
         ]
-        unseen = self._find_unseen() if self._unseen is None else self._unseen
-        skipped = [*self._skipped, *(Skipped(layer.norm.name, _UNSEEN) for layer in unseen)]
-        skipped += [Skipped(layer.norm.name, _NO_MOMENTUM) for layer in self._order if not layer.recoverable]
-        skipped += [Skipped(layer.norm.name, _REPLACED) for layer in gone]
-        idle = [layer for layer in self._layers if layer not in (*self._order, *unseen, *gone)]
-        skipped += [Skipped(layer.norm.name, "it was not called in train mode, or does not update") for layer in idle]
         return MonitorReport(
             steps=steps,
             guard=self._guard,
             layers=tuple(course for course, _ in described),
             findings=tuple(sorted((f for _, found in described for f in found), key=lambda f: f.step or 0)),
-            skipped=tuple(skipped),
+            skipped=(*self._skipped, *self._blind_spots(gone)),
         )
+
+    def _blind_spots(self, gone: list["_Layer"]) -> list[Skipped]:
+        unseen = self._find_unseen() if self._unseen is None else self._unseen
+        reasons = {
+            _UNSEEN: unseen,
+            _NO_MOMENTUM: [layer for layer in self._order if not layer.recoverable],
+            _REPLACED: gone,
+            _IDLE: [layer for layer in self._layers if layer not in (*self._order, *unseen, *gone)],
+        }
+        return [Skipped(layer.norm.name, reason) for reason, layers in reasons.items() for layer in layers]
 
     def _has_stopped(self, layer: "_Layer") -> bool:
         return self._step is not None and self._step - layer.trace.step > WINDOW

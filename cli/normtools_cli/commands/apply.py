@@ -17,7 +17,7 @@ def command(source: ModelOptions, stats: tuple[str, ...], out: OutputOptions) ->
       normtools apply model.safetensors night.safetensors -o night-model.safetensors
     """
     check_outputs(out, source, stats)
-    from normtools_cli.workbench import Workbench
+    from normtools_cli.loaded_model import LoadedModel
 
-    bench = Workbench(source)
-    bench.finish(nt.apply(bench.model, stats), out)
+    loaded = LoadedModel(source)
+    loaded.finish(nt.apply(loaded.model, stats), out)

@@ -1,9 +1,9 @@
-import shlex
 from dataclasses import replace
 
 import click
 
 import normtools as nt
+from normtools_cli.commands import inspect, recalibrate
 from normtools_cli.options import (
     DataOptions,
     ModelOptions,
@@ -14,9 +14,9 @@ from normtools_cli.options import (
     output_options,
 )
 from normtools_cli.outputs import check_outputs
+from normtools_cli.results import command_line, typed_values
 
-_MODEL_OPTIONS = ("arch", "factory", "factory_arg", "weights", "trust_pickle", "edits")
-_CARRIED = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "pixel_max", "max_samples")
+_FOR_THIS_REPORT = ("layers", "all_layers", "as_json", "html", "force")
 
 
 @click.command("drift")
@@ -32,28 +32,17 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, data: DataOpti
       normtools drift model.safetensors --data photos/ --html drift.html
     """
     check_outputs(out, source, data.data)
-    from normtools_cli.workbench import Workbench
+    from normtools_cli.loaded_model import LoadedModel
 
-    bench = Workbench(source, data.device)
-    bench.require_layers(layers, "measure")
-    report = nt.drift(bench.model, layers=layers, **bench.data_arguments(data))
-    typed = {
-        "MODEL": shlex.join([source.model, *_flags(source, _MODEL_OPTIONS)]),
-        "DATA": " --data ".join(map(shlex.quote, data.data)),
-    }
-    typed["DATA"] = " ".join([typed["DATA"], *map(shlex.quote, _flags(data, _CARRIED))])
-    bench.finish(replace(report, command=" ".join(typed.get(word, word) for word in report.command.split())), out)
+    loaded = LoadedModel(source, data.device)
+    loaded.require_layers(layers, "measure")
+    report = nt.drift(loaded.model, layers=layers, **loaded.data_arguments(data))
+    loaded.finish(replace(report, command=_next_command(report)), out)
 
 
-def _flags(options: object, names: tuple[str, ...]) -> list[str]:
-    """The options that the suggested command needs too."""
-    words = []
-    for name in names:
-        flag, value = f"--{name.replace('_', '-')}", getattr(options, name)
-        if isinstance(value, bool):
-            words += [flag] if value else []
-        elif name == "factory_arg":
-            words += [word for each in value for word in (flag, each)]
-        elif value is not None:
-            words += [flag, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
-    return words
+def _next_command(report: nt.DriftReport) -> str:
+    """On the same model and data."""
+    values = {name: value for name, value in typed_values().items() if name not in _FOR_THIS_REPORT}
+    if report.suggestion:
+        return command_line(recalibrate.command, values | report.suggestion | {"output": "recalibrated.safetensors"})
+    return command_line(inspect.command, values | {"deep": True})

@@ -28,7 +28,7 @@ def command(
     """
     refuse_to_keep_format(out, "fold")
     check_outputs(out, source)
-    from normtools_cli.workbench import Workbench
+    from normtools_cli.loaded_model import LoadedModel
 
-    bench = Workbench(source)
-    bench.finish(nt.fold(bench.model, bench.example(input_shape), layers=layers), out)
+    loaded = LoadedModel(source)
+    loaded.finish(nt.fold(loaded.model, loaded.example(input_shape), layers=layers), out)

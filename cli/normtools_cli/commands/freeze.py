@@ -19,7 +19,7 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, parameters: bo
     """
     refuse_to_keep_format(out, "freeze")
     check_outputs(out, source)
-    from normtools_cli.workbench import Workbench
+    from normtools_cli.loaded_model import LoadedModel
 
-    bench = Workbench(source)
-    bench.finish(nt.freeze(bench.model, layers=layers, parameters=parameters), out)
+    loaded = LoadedModel(source)
+    loaded.finish(nt.freeze(loaded.model, layers=layers, parameters=parameters), out)

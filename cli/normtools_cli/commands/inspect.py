@@ -42,12 +42,12 @@ def command(
     check_outputs(out, source)
     deep = deep or input_shape is not None
     if deep or source.needs_model:
-        from normtools.checkpoints.examining import inspect_loaded
-        from normtools_cli.workbench import Workbench
+        from normtools.inspection.inspecting import inspect_opened
+        from normtools_cli.loaded_model import LoadedModel
 
-        bench = Workbench(source, device, inspecting=True)
-        example = bench.example(input_shape, batch_size) if deep else None
-        report = inspect_loaded(source.model, bench.loaded, example, None, device)
+        loaded = LoadedModel(source, device, inspecting=True)
+        example = loaded.example(input_shape, batch_size) if deep else None
+        report = inspect_opened(source.model, loaded.opened, example, None, device)
     else:
         report = nt.inspect(source.model, weights=source.weights)
     deliver(report, out)

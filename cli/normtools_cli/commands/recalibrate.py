@@ -65,15 +65,15 @@ def command(
     leader = os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
     if leader:
         check_outputs(out, source, (*data.data, validate), stats_only)
-    from normtools_cli.workbench import Workbench, process_group
+    from normtools_cli.loaded_model import LoadedModel, process_group
 
     with process_group(data.device) as distributed:
-        bench = Workbench(source, data.device)
-        bench.require_layers(options["layers"], "recalibrate", options["frozen"])
-        options |= bench.data_arguments(data)
-        labelled = bench.dataset(data, (validate,), None) if validate else None
-        report = nt.recalibrate(bench.model, validate=labelled, distributed=distributed, **options)
+        loaded = LoadedModel(source, data.device)
+        loaded.require_layers(options["layers"], "recalibrate", options["frozen"])
+        options |= loaded.data_arguments(data)
+        labelled = loaded.dataset(data, (validate,), None) if validate else None
+        report = nt.recalibrate(loaded.model, validate=labelled, distributed=distributed, **options)
     report = with_command(report)
     stop_if_worse(report, out, leader)
     if leader:
-        bench.finish(report, out, stats_only)
+        loaded.finish(report, out, stats_only)

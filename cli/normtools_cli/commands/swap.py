@@ -71,14 +71,14 @@ def command(
         raise click.UsageError("--rebalance needs --data")
     refuse_to_keep_format(out, "swap")
     check_outputs(out, source, (*data.data, validate))
-    from normtools_cli.workbench import Workbench
+    from normtools_cli.loaded_model import LoadedModel
 
-    bench = Workbench(source, data.device)
+    loaded = LoadedModel(source, data.device)
     if options["to"] != "batch":
-        bench.require_layers(options["layers"], "swap")
-    example = bench.example(input_shape) if input_shape else None
-    options |= bench.data_arguments(data)
-    labelled = bench.dataset(data, (validate,), None) if validate else None
-    report = with_command(nt.swap(bench.model, example=example, validate=labelled, **options))
+        loaded.require_layers(options["layers"], "swap")
+    example = loaded.example(input_shape) if input_shape else None
+    options |= loaded.data_arguments(data)
+    labelled = loaded.dataset(data, (validate,), None) if validate else None
+    report = with_command(nt.swap(loaded.model, example=example, validate=labelled, **options))
     stop_if_worse(report, out)
-    bench.finish(report, out)
+    loaded.finish(report, out)

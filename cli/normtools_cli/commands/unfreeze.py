@@ -18,7 +18,7 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, out: OutputOpt
     """
     refuse_to_keep_format(out, "unfreeze")
     check_outputs(out, source)
-    from normtools_cli.workbench import Workbench
+    from normtools_cli.loaded_model import LoadedModel
 
-    bench = Workbench(source)
-    bench.finish(nt.unfreeze(bench.model, layers=layers), out)
+    loaded = LoadedModel(source)
+    loaded.finish(nt.unfreeze(loaded.model, layers=layers), out)

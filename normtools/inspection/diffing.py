@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from normtools.checkpoints.contents import paths_when_published, read_contents
 from normtools.formats.keys import by_module, unwrapped
 from normtools.formats.locate import Source, locate
+from normtools.inspection.contents import paths_when_published, read_contents
 from normtools.inspection.files import Contents, norms_in_file
 from normtools.inspection.findings import StoredNorm
 

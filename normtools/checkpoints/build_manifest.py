@@ -10,15 +10,15 @@ from torch import nn
 from normtools.checkpoints.architectures import sized_for, skeleton
 from normtools.checkpoints.replaying import replay
 from normtools.checkpoints.weights import State, plain_keys
+from normtools.data.model_info import class_names, head_size, image_processor, preprocessing_of, timm_config
 from normtools.data.processors import config_of, nearest
-from normtools.data.traits import class_names, head_size, image_processor, preprocessing_of, timm_config
 from normtools.data.transforms import Transform
 from normtools.errors import NormToolsError
 from normtools.formats.config import Description
 from normtools.formats.manifest import Architecture, Manifest, Preprocessing, version_for
 from normtools.layers.catalog import has_own_forward
 from normtools.layers.config_edits import with_edits
-from normtools.layers.history import all_edits, description_of, measured_values
+from normtools.layers.history import all_edits, description_of, measured_values_by_layer
 from normtools.layers.records import record
 from normtools.layers.state import transaction
 from normtools.layers.walk import is_transformers, norms, unwrap, walk
@@ -30,7 +30,8 @@ _IRRELEVANT = re.compile(
 _IDLE_IN_EVAL = re.compile(r"Identity|\w*Drop(out|Path|Block)\w*")
 
 
-def manifest_of(model: nn.Module, state: State) -> Manifest:
+def _preprocessing(model: nn.Module) -> Preprocessing | None:
+    """For a transformers model, also or only as the config of an image processor."""
     settings = preprocessing_of(model)
     if settings and settings.input_size:
         settings = replace(settings, processor=None)
@@ -40,7 +41,11 @@ def manifest_of(model: nn.Module, state: State) -> Manifest:
             settings = replace(settings, processor=config)
     elif processor := image_processor(model):
         settings = Preprocessing(processor=config_of(processor))
-    labels = class_names(model)
+    return settings
+
+
+def build_manifest(model: nn.Module, state: State) -> Manifest:
+    settings, labels = _preprocessing(model), class_names(model)
     stale = labels and head_size(model) not in (None, len(labels))
     manifest = Manifest(
         version_for(edits := all_edits(model)),
@@ -48,7 +53,7 @@ def manifest_of(model: nn.Module, state: State) -> Manifest:
         labels=None if is_transformers(model) or stale else labels,
         norms=tuple(map(record, norms(model))),
         edits=edits,
-        values={norm.name: size for norm in norms(model) if (size := measured_values(norm.module))},
+        values=measured_values_by_layer(norms(model)),
     )
     for guess in _guesses(unwrap(model)):
         try:

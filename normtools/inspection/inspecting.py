@@ -6,8 +6,8 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from normtools.checkpoints.contents import read_contents
 from normtools.formats.locate import Source, locate
+from normtools.inspection.contents import read_contents
 from normtools.inspection.files import inspect_contents
 from normtools.inspection.findings import finding, missing_buffers
 from normtools.reports.inspection import InspectionReport
@@ -15,7 +15,7 @@ from normtools.reports.inspection import InspectionReport
 if TYPE_CHECKING:
     from torch import nn
 
-    from normtools.checkpoints.loading import Factory, Loaded
+    from normtools.checkpoints.loading import Factory, Opened
     from normtools.data.batches import Forward
     from normtools.layers.devices import Device
 
@@ -53,7 +53,7 @@ def inspect(
         return inspect_contents(os.fspath(model_or_path), read_contents(path, weights))
     from normtools.checkpoints.loading import open_model
 
-    loaded = open_model(
+    opened = open_model(
         model_or_path,
         arch=arch,
         model=None,
@@ -63,15 +63,15 @@ def inspect(
         edits=edits,
         lenient=True,
     )
-    return inspect_loaded(model_or_path, loaded, example, forward, device)
+    return inspect_opened(model_or_path, opened, example, forward, device)
 
 
-def inspect_loaded(
-    source: Source, loaded: Loaded, example: Any, forward: Forward | None, device: Device
+def inspect_opened(
+    source: Source, opened: Opened, example: Any, forward: Forward | None, device: Device
 ) -> InspectionReport:
-    report = inspect(loaded.model, example=example, forward=forward, device=device)
+    report = inspect(opened.model, example=example, forward=forward, device=device)
     lacking: dict[str, list[str]] = {}
-    for key in loaded.missing_statistics:
+    for key in opened.missing_statistics:
         layer, _, leaf = key.rpartition(".")
         lacking.setdefault(layer, []).append(leaf)
     findings = [

@@ -15,13 +15,12 @@ import click
 import torch
 import torch.distributed as dist
 
+import normtools as nt
 from normtools.checkpoints.loading import open_model
-from normtools.checkpoints.saving import save, widen, write
+from normtools.checkpoints.saving import widen, write
 from normtools.data.array_files import holds_arrays
-from normtools.data.array_set import arrays
-from normtools.data.image_set import images
+from normtools.data.model_info import declared_example
 from normtools.data.samples import Samples
-from normtools.data.traits import declared_example
 from normtools.errors import ArgumentError, brief, warn
 from normtools.layers.devices import resolve_device
 from normtools.layers.history import description_of, set_description
@@ -33,8 +32,8 @@ from normtools_cli.results import deliver
 _IMAGE_OPTIONS = ("input_size", "interpolation", "crop_pct", "crop_mode")
 
 
-class Workbench:
-    """A loaded model. Half-precision checkpoints are worked on in float32 and saved as they came."""
+class LoadedModel:
+    """Half-precision checkpoints are worked on in float32 and saved as they came."""
 
     def __init__(self, source: ModelOptions, device: str = "cpu", *, inspecting: bool = False) -> None:
         if source.arch and source.factory:
@@ -46,7 +45,7 @@ class Workbench:
             sys.path.append(os.getcwd())  # For the user's own modules.
         factory = _factory(source.factory, source.factory_arg) if source.factory else None
         self._source = source.model
-        self.loaded = open_model(
+        self.opened = open_model(
             source.model,
             arch=source.arch,
             model=None,
@@ -56,7 +55,7 @@ class Workbench:
             edits=source.edits,
             lenient=inspecting,
         )
-        self.model = self.loaded.model
+        self.model = self.opened.model
         self._saved_settings = None if source.arch else description_of(self.model).preprocessing
         self._dtypes = {} if inspecting else widen(self.model)
 
@@ -73,8 +72,8 @@ class Workbench:
                 raise click.UsageError(
                     "an array file stands alone and is not resized; leave out other data and the image size options"
                 )
-            return arrays(paths[0], self.model, **common)
-        dataset = images(paths, self.model, progress=_progress(options), lazy=True, **common, **geometry)
+            return nt.arrays(paths[0], self.model, **common)
+        dataset = nt.images(paths, self.model, progress=_progress(options), lazy=True, **common, **geometry)
         if geometry or options.mean or options.std:  # The saved statistics belong to these settings.
             old, settings = description_of(self.model), dataset.preprocessing
             if old.preprocessing and not settings.processor:  # Saving adapts it.
@@ -110,7 +109,7 @@ class Workbench:
     def finish(self, report: Report, out: OutputOptions, stats_only: bool = False) -> None:
         saved = None
         if out.output is not None and out.keep_format:
-            saved = save(self.model, out.output, like=self._source, weights=self.loaded.weights)
+            saved = nt.save(self.model, out.output, like=self._source, weights=self.opened.weights)
             if self._saved_settings not in (None, description_of(self.model).preprocessing):
                 warn(f"{out.output} keeps the source's preprocessing settings; use the ones that you gave with it")
         elif out.output is not None:
