@@ -32,7 +32,7 @@ def test_a_shifted_layer_ranks_first_and_alone(index, device):
         report = nt.drift(model, x, device=device)
     assert [layer.name for layer in report.layers if layer.drifted] == [report.layers[0].name] == [str(index)]
     assert report.layers[0].worst_channels[0].channel == 3
-    assert "does not prove" in report.verdict
+    assert "does not prove" in str(report)
     assert "--keep auto" in report.command
 
 

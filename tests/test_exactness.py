@@ -1,6 +1,8 @@
 """Whenever `exact` is true, an oracle agrees: generated models and loaders, and the self-check's weak spots."""
 
+import copy
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -156,3 +158,25 @@ def test_the_self_check_runs_whole_batches_from_across_the_data_on_the_plain_mod
     assert [call for call in calls[first_fast:] if call[2]][:-1] == [
         (number, 4, True) for number in (0, 16, 21, 32, 39)
     ]
+
+
+@pytest.mark.parametrize("keep", [0, 0.4])
+def test_in_waves_every_layer_pools_what_it_received_behind_the_statistics_so_far(keep):
+    model = cnn().eval()
+    batches = [pictures(size) + shift for shift, size in enumerate((9, 4, 12, 7))]
+    oracle, stored, seen = copy.deepcopy(model).double(), copy.deepcopy(model), {}
+
+    def update(layer, args, name):
+        seen.setdefault(name, []).append(args[0].movedim(1, -1).flatten(0, -2).clone())
+        var, mean = torch.var_mean(torch.cat(seen[name]), 0)
+        layer.running_mean.copy_(mean.lerp(stored.get_submodule(name).running_mean.double(), keep))
+        layer.running_var.copy_(var.lerp(stored.get_submodule(name).running_var.double(), keep))
+
+    for name in ("1", "4", "9"):
+        oracle.get_submodule(name).register_forward_pre_hook(partial(update, name=name))
+    with torch.no_grad():
+        for batch in batches:
+            oracle(batch.double())
+    report = nt.recalibrate(model, batches, keep=keep, memory=1)
+    assert (report.waves, report.method, report.exact) == (4, "waves", False)
+    torch.testing.assert_close(model.state_dict(), oracle.float().state_dict(), rtol=1e-4, atol=1e-5)

@@ -172,7 +172,7 @@ def test_two_hundred_layers_fit_in_80_columns():
     )
     lines = str(nt.inspect(model.requires_grad_(False))).splitlines()
     assert max(map(len, lines)) <= 80
-    assert lines[-1] == "200 norm layers (200 batch): 0 errors, 200 warnings."
+    assert lines[0].startswith("200 norm layers (200 batch): 0 errors, 200 warnings.")
     assert sum("statistics-still-move" in line for line in lines) == 1
 
 

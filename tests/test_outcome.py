@@ -222,7 +222,7 @@ def test_a_ruinous_swap_is_worse_and_auto_finds_a_sound_one(validated):
     assert [trial.groups for trial in report.trials] == [8, 8, 4, 4, 1, 1]
     assert model[1].num_groups == chosen.groups == max(trial.groups for trial in good)
     assert accuracy(model, x, y) > 0.8 > 0.5 > accuracy(ruined, x, y)
-    assert "(chosen)" in str(report)
+    assert str(report).count("chosen") == 1
 
 
 def test_a_scoring_function_gets_the_swapped_model_and_needs_no_data():

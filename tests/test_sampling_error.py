@@ -40,17 +40,40 @@ def test_on_few_samples_it_is_the_definition(batch_size):
     assert report.too_few_samples and "Too few samples" in str(report)
 
 
-@pytest.mark.parametrize("order", ["shuffled", "sorted", "alternating"])
+@pytest.mark.parametrize("order", ["shuffled", "sorted"])
 @pytest.mark.parametrize("memory", [None, 2**20])
-def test_on_many_it_is_close_in_any_order(order, memory):
+def test_on_many_with_outliers_it_is_the_definition_in_any_order(order, memory):
     model, x = cnn(), pictures(2048, 8)
     x[:1024] += 2
-    rows = {"shuffled": torch.randperm(2048), "sorted": torch.arange(2048)}
-    x = x[rows.get(order, torch.arange(2048).view(2, -1).T.flatten())]
+    x[-3:] *= 10
+    x = x[torch.randperm(2048)] if order == "shuffled" else x
     report = nt.recalibrate(model, x.split(32), memory=memory)
     assert (report.waves > 1) == bool(memory)
-    assert report.layers[0].sampling_error == pytest.approx(noise(model, x)["1"] / math.sqrt(2048), rel=0.2)
-    assert not report.too_few_samples and "The sampling error is" in str(report)
+    assert report.layers[0].sampling_error == pytest.approx(noise(model, x)["1"] / math.sqrt(2048), rel=2e-3)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("offset", [0, 300])
+def test_large_maps_in_either_layout(layout, offset):
+    layer, x = nn.BatchNorm2d(3), (pictures(12, 64) + offset).contiguous(memory_format=layout)
+    report = nt.recalibrate(layer, x.split(4))
+    assert report.sampling_error == pytest.approx(noise(layer, x)[""] / math.sqrt(12), rel=2e-3)
+    assert_exact(layer, [x])
+
+
+def test_steps_may_be_flattened_before_or_after_the_samples():
+    x = torch.randn(64, 1, 8) + 0.3 * torch.randn(64, 50, 8)
+    expected = nt.recalibrate(nn.BatchNorm1d(8), [x.transpose(1, 2)]).sampling_error
+    for order in ((0, 1, 2), (1, 0, 2)):
+        model = Net(lambda self, x, order=order: self.bn(x.permute(order).flatten(0, 1)).sum(), bn=nn.BatchNorm1d(8))
+        assert nt.recalibrate(model, x.split(16)).sampling_error == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_search_that_changes_nothing_gives_the_error_of_all_the_data():
+    model, x = cnn(), pictures(3000, 8)
+    expected = nt.recalibrate(model, x).sampling_error
+    report = nt.recalibrate(model, x, validate=lambda model: 1.0)
+    assert not report.changed and report.sampling_error == pytest.approx(expected, rel=0.3)
 
 
 @pytest.mark.parametrize("method", ["auto", "pooled", "average", "ema"])
@@ -113,9 +136,35 @@ def test_auto_takes_only_data_in_random_order():
         loader = DataLoader(x, batch_sampler=BatchSampler(sampler, 32, False))
         assert nt.recalibrate(model, loader, max_samples="auto").samples == 256
     in_order = DataLoader(x, 32, sampler=DistributedSampler(x, 1, 0, shuffle=False))
-    for data in (x, x.split(32), iter(x.split(32)), TensorDataset(x), DataLoader(x, 32), in_order):
+    for data in (x, x.split(32), TensorDataset(x), DataLoader(x, 32), in_order):
         with unchanged(model), pytest.raises(nt.DataError, match=r"random order.*shuffle=True"):
             nt.recalibrate(model, data, max_samples="auto")
+
+
+class Stream:
+    in_random_order = True
+
+    def __iter__(self):
+        return iter(torch.randn(100, 8).split(20))
+
+
+def test_auto_on_a_short_stream_a_used_up_one_and_with_ema():
+    layer = nn.BatchNorm1d(8)
+    report = nt.recalibrate(layer, Stream(), max_samples="auto")
+    assert report.samples == 100 and not report.notes
+    with pytest.raises(nt.DataError, match="only once"):
+        nt.recalibrate(layer, iter(Stream()), max_samples="auto")
+    with unchanged(layer), pytest.raises(nt.ArgumentError, match="ema"):
+        nt.recalibrate(layer, Stream(), max_samples="auto", method="ema")
+
+
+def test_stopping_early_leaves_accelerate_as_it_was():
+    from accelerate.data_loader import prepare_data_loader
+
+    loader = prepare_data_loader(DataLoader(torch.randn(2000, 3, 16, 16), 32, shuffle=True), torch.device("cpu"), 1, 0)
+    before = list(loader.gradient_state.dataloader_references)
+    assert nt.recalibrate(nn.BatchNorm2d(3), loader, max_samples="auto").samples == 256
+    assert loader.gradient_state.dataloader_references == before
 
 
 def test_auto_from_the_command_line(run, saved):

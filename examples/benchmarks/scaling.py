@@ -14,19 +14,25 @@ import time
 
 import timm
 import torch
+import torchvision
 
 from common import print_header, print_row
 from normtools import recalibrate
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="mobilenetv3_large_100")
+parser.add_argument("--segmentation", action="store_true", help="take torchvision's LR-ASPP, with its dense outputs")
 parser.add_argument("--images", type=int, default=512)
 parser.add_argument("--megabytes", type=int, default=1024)
 parser.add_argument("--worker", choices=["forward", "recalibrate"], help=argparse.SUPPRESS)
 args = parser.parse_args()
 
 if args.worker:
-    model, source = timm.create_model(args.model).eval(), torch.randn(32, 3, 224, 224)
+    if args.segmentation:
+        model = torchvision.models.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None).eval()
+    else:
+        model = timm.create_model(args.model).eval()
+    source = torch.randn(32, 3, 224, 224)
     batches = (source + i / args.images for i in range(args.images // 32))
     start = time.perf_counter()
     waves = None
@@ -44,7 +50,7 @@ else:
         return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
     plain = measure("forward", 96)[2]
-    print_header(f"Images ({args.model})", "Waves", "Seconds", f"Peak above a plain pass, over {args.megabytes} MB")
+    print_header("Images", "Waves", "Seconds", f"Peak above a plain pass, over {args.megabytes} MB")
     for count in (args.images, 10 * args.images):
         waves, seconds, peak = measure("recalibrate", count)
         print_row(count, waves, seconds, f"{(peak - plain) / args.megabytes:.2f}×")

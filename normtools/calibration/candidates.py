@@ -18,7 +18,6 @@ from normtools.errors import DataError, some
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped, label
 
-_DENSE_SAMPLES = 32  # Looking at every sample by itself would measure everything twice.
 Method = Literal["auto", "exact", "pooled", "average", "ema"]
 _Results = Mapping[Site, list[Tensor] | None]  # Mean and variance, or None if there were too few values.
 
@@ -58,9 +57,7 @@ class Calibrator:
         """On all the data, unless `batches` are given. The model holds the result until `restore`."""
         engine = self._engine
         self.restore()
-        observers = Observers(
-            self._hooks, lambda site: SamplingObserver(self._layers[site.layer], site.channels, keep, _DENSE_SAMPLES)
-        )
+        observers = Observers(self._hooks, lambda site: SamplingObserver(self._layers[site.layer], site.channels, keep))
         shares: dict[Site, float] = {}
         if self.method in ("auto", "exact"):
             exact = self.method == "exact"

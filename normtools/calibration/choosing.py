@@ -120,7 +120,7 @@ class _Search:
     """Reads the data once to draw the sample."""
 
     def __init__(self, engine: Engine, calibrator: Calibrator, sample: bool = True) -> None:
-        self._calibrator = calibrator
+        self._engine, self._calibrator = engine, calibrator
         self.predictor = Predictor(engine, SEARCH_SAMPLES)
         self.candidates: list[Candidate] = []
         engine.allow_rereading()
@@ -150,6 +150,10 @@ class _Search:
         """The candidate to report when the stored statistics stay."""
         candidate = self.candidates[0]
         candidate.keep, candidate.partial = 1.0 if candidate.values else 0.0, not self.on_all_data
+        if candidate.partial:  # The report is about all the data, and not about this trial.
+            tried = sum(self._engine.communicator.exchange(len(self.predictor.sample.positions())))
+            scale = math.sqrt(tried / self._engine.totals()[0])
+            candidate.errors = {norm: error * scale for norm, error in candidate.errors.items()}
         return candidate
 
 

@@ -81,7 +81,7 @@ def recalibrate(
         require_module(model)
         home = None if device is None else resolve_device(None, model)
         communicator.device = resolve_device(device, model)
-        _check(method, keep, communicator)
+        _check(method, keep, max_samples, communicator)
         norms, skipped = with_statistics(model, layers, frozen, "recalibrate")
         options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
         with engine_for(model, data, memory=memory, progress=progress, communicator=communicator, **options) as engine:
@@ -188,11 +188,16 @@ def _suggestion(choice: Choice, keep: object, validate: object) -> dict[str, str
     return {"validate": "LABELLED_DATA"} if choice.verdict.outcome in ("worse", "unknown") else {}
 
 
-def _check(method: str, keep: object, communicator: Communicator) -> None:
+def _check(method: str, keep: object, max_samples: object, communicator: Communicator) -> None:
     if method not in get_args(Method):
         raise ArgumentError(f"method is {method!r}; choose from {', '.join(get_args(Method))}")
     if keep not in (None, "auto") and not (isinstance(keep, Real) and 0 <= float(keep) <= 1):
         raise ArgumentError(f"keep is {keep!r}; give a share from 0 to 1, or 'auto'")
+    if method == "ema" and max_samples == "auto":
+        raise ArgumentError(
+            "ema forgets the old statistics only slowly, so max_samples auto would stop it too soon; "
+            "give a number, or choose another method"
+        )
     if method == "ema" and communicator.size > 1:
         raise ArgumentError("ema depends on the order of batches, which ranks do not share; choose another method")
 

@@ -51,7 +51,7 @@ def images(
         shard: `(rank, ranks)`: this process's share, without padding.
         input_size: Like `mean`, `std`, `interpolation`, `crop_pct` and `crop_mode`, overrides the model's.
         pixel_max: The value of white in float and 16-bit images, such as 4095.
-        lazy: Open no file yet. Operations then skip unreadable images as they meet them.
+        lazy: Open no file yet. Give the result straight to an operation, which checks each file as it meets it.
 
     Example:
         >>> data = nt.images("photos", model, max_samples=512, input_size=32, mean=0.5, std=0.25)
@@ -82,15 +82,23 @@ class ImageSet(Samples):
         self._conclusions: list[str] = []
 
     def _open(self, decoder: Decoder, labels: list[int] | None, shard: tuple[int, int]) -> None:
-        self._decoder, self._labels, self._sharded = decoder, labels, shard[1] > 1
+        self._decoder, self._labels, self._shard = decoder, labels, shard
         if decoder.lazy:
             self.survey = decoder.survey
             self._rows = self.share(decoder.queue[: decoder.wanted], shard)
             self._spares = decoder.queue[decoder.wanted :][shard[0] :: shard[1]]
         else:
-            decoder.check_all()
-            self.conclude()
-            self._rows = self.share(list(decoder.survey.good), shard)
+            self._check_all()
+
+    def check_now(self) -> None:
+        if self._decoder.lazy:
+            self._decoder.lazy, self._decoder.survey, self.survey, self._spares = False, Survey(), None, []
+            self._check_all()
+
+    def _check_all(self) -> None:
+        self._decoder.check_all()
+        self.conclude()
+        self._rows = self.share(list(self._decoder.survey.good), self._shard)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -100,12 +108,12 @@ class ImageSet(Samples):
 
     def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, int]]:
         """DataLoader calls this with a whole batch, which lets all cores decode."""
-        items = []
-        for row, image in list(self._decoder.resized([self._rows[index] for index in indices], sys.maxsize)):
-            if image is None:
-                raise DataError(f"cannot decode {self._decoder.pictures[row].name}; remove it, or leave out lazy=True")
-            items.append((self._decoder.transform.finish([image])[0], self._label(row)))
-        return items
+        if self._decoder.lazy:  # Nothing would judge the files, and a worker's findings would be lost.
+            raise DataError(
+                "lazy images can only go straight to an operation; leave out lazy=True to index or wrap them"
+            )
+        decoded = list(self._decoder.resized([self._rows[index] for index in indices], sys.maxsize))
+        return [(self._decoder.transform.finish([image])[0], self._label(row)) for row, image in decoded]
 
     def batches(self, ahead: int = 0, limit: int | None = None) -> Iterable[Any]:
         return _Reading(self, ahead, min(limit or len(self), len(self)))
@@ -152,7 +160,7 @@ class ImageSet(Samples):
                     if len(found) == self.batch_size:
                         yield self._batch(found)
                         found = []
-        if self._decoder.lazy and not self._sharded:  # Otherwise the ranks conclude together.
+        if self._decoder.lazy and self._shard[1] == 1:  # Otherwise the ranks conclude together.
             self.conclude()
         if found:
             yield self._batch(found)

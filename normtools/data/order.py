@@ -1,5 +1,7 @@
 """Tell whether data comes in random order, so that any first part of it is a fair sample."""
 
+from collections.abc import Iterator
+
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from normtools.data.samples import Samples
@@ -18,6 +20,11 @@ def in_random_order(data: object) -> bool:
 
 
 def require_random_order(data: object) -> None:
+    if isinstance(data, Iterator):
+        raise DataError(
+            "max_samples auto reads the first samples twice, and this data can be read only once; "
+            "give a DataLoader that shuffles, or a number for max_samples"
+        )
     if not (in_random_order(data) or (isinstance(data, (list, tuple)) and not data)):
         raise DataError(
             "max_samples auto reads only the first part of the data, which is not known to be in random order; "

@@ -46,6 +46,9 @@ class Samples(Dataset[Any]):
         """In random order, up to `limit` samples. Those that are decoded early may take `ahead` bytes."""
         return DataLoader(self, self.batch_size, sampler=self.shuffled(len(self))[:limit], collate_fn=self.collate)
 
+    def check_now(self) -> None:
+        """Check the files that would otherwise be checked as they are met."""
+
     def conclude(self, others: Iterable[Survey] = ()) -> None:
         """Judge the files that have been met, here and on other ranks, and say what is wrong with them."""
 

@@ -34,6 +34,7 @@ class BatchSource:
         samples: How many samples the latest reading has given; `batches` likewise.
         expected: The number of samples, if it is known beforehand.
         masks: The names of the masks seen.
+        note_if_cut: For the report, if a reading ends at the cap.
         repeatable: No reading has differed from the first.
         sample: Is offered each batch once.
     """
@@ -50,7 +51,7 @@ class BatchSource:
         self.sample: Sample | None = None
         self.ahead = self.cache_limit = self.samples = self.batches = self._sampled = 0
         self.masks: set[str] = set()
-        self.repeatable = True
+        self.repeatable, self.note_if_cut = True, ""
         if max_samples == "auto":
             require_random_order(data)
         else:
@@ -68,7 +69,8 @@ class BatchSource:
 
     @property
     def notes(self) -> list[str]:
-        return self.own.notes if self.own is not None else []
+        cut = self.note_if_cut and self._max_samples and self.samples >= self._max_samples
+        return [*(self.own.notes if self.own is not None else ()), *([self.note_if_cut] if cut else ())]
 
     def __iter__(self) -> Iterator[Batch]:
         if self._cache is not None:
@@ -190,7 +192,17 @@ def _with_own_random_state(source: Iterable[Any], state: RandomState) -> Iterato
             state = RandomState()
         if item is _END:
             return
-        yield item
+        try:
+            yield item
+        except GeneratorExit:
+            _leave_early(source)
+            raise
+
+
+def _leave_early(source: Any) -> None:
+    """accelerate times gradient accumulation by the loader that began last, until that one has ended."""
+    if hasattr(source, "gradient_state") and hasattr(source, "end"):
+        source.end()
 
 
 def _checksum(batch: Batch) -> float:

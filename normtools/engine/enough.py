@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from normtools.engine.observers import Observers, SamplingObserver, StoredStatistics
 from normtools.engine.plan import Engine
 from normtools.engine.sites import ObserverHooks
-from normtools.errors import count
 from normtools.layers.walk import Norm
 from normtools.reports.calibration import SMALL_ERROR
 
@@ -30,8 +29,9 @@ def stop_when_enough(engine: Engine, norms: Sequence[Norm]) -> None:
         source.stop_at(None)
         return
     source.stop_at(math.ceil(needed * own / total if own and total else needed / communicator.size))
-    engine.notes.append(
-        f"Reading stopped at about {count(needed, 'sample')}, which are enough for a sampling error near {SMALL_ERROR}."
+    source.note_if_cut = (
+        f"Reading stopped early: by the noise in the first samples, {needed:,} give a sampling error "
+        f"near {SMALL_ERROR}."
     )
 
 

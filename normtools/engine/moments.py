@@ -12,6 +12,7 @@ from normtools.reports.statistics import Statistics
 
 _LANES = 1024
 _SHORTEST_ROW, _LONGEST_ROW = 32, 2**14
+_LEAST_FOR_KERNEL = 2**13  # From so many values in a sample, a call of the CPU kernel for each is the quickest way.
 _OFF_CENTRE = 64  # The largest squared mean, in variances, that float32 sums handle well.
 
 
@@ -68,11 +69,8 @@ def _measure_on_cpu(x: Tensor) -> Moments:
     channels, lanes = x.shape[1], 1
     last, positions = x.movedim(1, -1), math.prod(x.shape[2:])
     if last.is_contiguous():
-        # Neighbouring positions are treated as further channels.
-        rows = x.numel() // channels
-        while rows % 2 == 0 and rows > 1024 and 2 * lanes * channels <= _LANES:
-            rows, lanes = rows // 2, lanes * 2
-        x = last.view(rows, lanes * channels)
+        lanes = _lanes(x.numel() // channels, channels)
+        x = last.view(-1, lanes * channels)
     if x.ndim > 2 and x.is_contiguous() and _SHORTEST_ROW <= positions <= _LONGEST_ROW:
         maps, size = x.view(len(x), channels, positions), len(x) * positions
         mean = maps.sum(2).double().sum(0) / size
@@ -80,18 +78,33 @@ def _measure_on_cpu(x: Tensor) -> Moments:
         var = var.nan_to_num(-1, -1)  # Squares can overflow where deviations do not.
     else:
         mean, var = torch.batch_norm_update_stats(x, None, None, 0.0)
-    risky = (mean.square() > _OFF_CENTRE * var).nonzero()[:, 0]
-    if len(risky):
-        exact = torch.batch_norm_update_stats(x.index_select(1, risky).double(), None, None, 0.0)
-        mean, var = mean.double(), var.double()
-        mean[risky], var[risky] = exact
+    mean, var = _refined(x, mean, var)
     return Moments(x.numel() // (lanes * channels), mean.view(lanes, channels), var.view(lanes, channels))
 
 
+def _lanes(rows: int, channels: int) -> int:
+    """With channels last, so many neighbouring positions are treated as further channels."""
+    lanes = 1
+    while rows % 2 == 0 and rows > 1024 and 2 * lanes * channels <= _LANES:
+        rows, lanes = rows // 2, lanes * 2
+    return lanes
+
+
+def _refined(x: Tensor, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    """Channels that lie far from 0 are measured again in float64."""
+    risky = (mean.square() > _OFF_CENTRE * var).nonzero()[:, 0]
+    if len(risky):
+        mean, var = mean.double(), var.double()
+        mean[risky], var[risky] = torch.batch_norm_update_stats(x.index_select(1, risky).double(), None, None, 0.0)
+    return mean, var
+
+
 def per_sample(x: Tensor, mask: Tensor | None, samples: int) -> tuple[Tensor, Tensor]:
-    """Float64 means and variances shaped (samples, C). Tokens flattened into axis 0 are regrouped."""
-    samples = samples if len(x) % samples == 0 else len(x)
-    x = widened(x).movedim(1, -1).reshape(samples, -1, x.shape[1])
+    """Float64 means and variances shaped (samples, C). Each sample is an equal run of the rows on axis 0."""
+    x = widened(x)
+    if x.is_cpu and mask is None and x.numel() // samples >= _LEAST_FOR_KERNEL:
+        return _per_sample_on_cpu(x, samples)
+    x = x.movedim(1, -1).reshape(samples, -1, x.shape[1])
     if mask is None:
         mean = x.mean(1, keepdim=True)
         return float64(mean[:, 0]), float64((x - mean).square_().mean(1))
@@ -99,6 +112,28 @@ def per_sample(x: Tensor, mask: Tensor | None, samples: int) -> tuple[Tensor, Te
     size = real.sum(1, keepdim=True).clamp_min(1)
     mean = x.where(real, 0).sum(1, keepdim=True) / size
     return float64(mean[:, 0]), float64((x - mean).where(real, 0).square_().sum(1) / size[:, 0])
+
+
+def _per_sample_on_cpu(x: Tensor, samples: int) -> tuple[Tensor, Tensor]:
+    channels, last = x.shape[1], x.movedim(1, -1)
+    if len(x) == samples and x.is_contiguous() and not last.is_contiguous():
+        _, mean, var = _measure_on_cpu(x.view(1, samples * channels, -1))
+        return mean.view(samples, channels).double(), var.view(samples, channels).double()
+    lanes = _lanes(x.numel() // (samples * channels), channels)
+    each = [torch.batch_norm_update_stats(one, None, None, 0.0) for one in last.reshape(samples, -1, lanes * channels)]
+    mean, var = (torch.stack(column).view(samples, lanes, channels).double() for column in zip(*each, strict=True))
+    return (mean[:, 0], var[:, 0]) if lanes == 1 else _pooled(mean, var, 1)
+
+
+def of_samples(x: Tensor, mean: Tensor, var: Tensor) -> Moments:
+    """The moments of x on a CPU, from those of its samples, without reading it again."""
+    return Moments(x.numel() // x.shape[1], *_refined(x, *_pooled(mean, var, 0)))
+
+
+def _pooled(mean: Tensor, var: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """`merge`, for sets of equal size along one axis."""
+    centre = mean.mean(axis, keepdim=True)
+    return centre.squeeze(axis), (mean - centre).square_().add_(var).mean(axis)
 
 
 def merge(parts: Sequence[Moments]) -> Moments:

@@ -17,46 +17,32 @@ import torch
 from torch import Tensor
 
 from normtools.engine.communicator import Communicator
-from normtools.engine.moments import Moments, merge, per_sample, widened
+from normtools.engine.moments import Moments, merge, per_sample
 from normtools.reports.statistics import DEFAULT_EPS
 
-_GOLDEN = (math.sqrt(5) - 1) / 2
 _MOST_WAITING = 64
-_LEAST_FOR_KERNEL = 32  # From so many positions on, a call of the CPU kernel for each sample is the quickest way.
 
 
 class SampleNoise:
     """How the samples at one site differ from each other.
 
-    Args:
-        dense: Look at the first so many samples, and then at the k-th with a chance of `dense` / k. Each stands for
-            those that were passed over, so sorted data gives the same estimate as shuffled data.
-
     Attributes:
         samples: How many have reached the site.
     """
 
-    def __init__(self, eps: float | None, dense: float = math.inf) -> None:
-        self._eps, self._dense = eps or DEFAULT_EPS, dense
+    def __init__(self, eps: float | None) -> None:
+        self._eps = eps or DEFAULT_EPS
         self.samples = self._committed_samples = 0
         self._centre: Tensor | None = None
-        self._waiting: list[tuple[Tensor, Tensor]] = []  # Means and variances, with a row for each of `_weights`.
-        self._weights: list[float] = []
+        self._waiting: list[tuple[Tensor, Tensor]] = []
         self._spread: Moments | None = None
         self._committed: Moments | None = None
 
-    def add(self, x: Tensor, mask: Tensor | None, samples: int) -> None:
-        # The nodes of a batch of graphs do not divide evenly; equal runs of them stand in for the graphs.
-        samples = min(samples, len(x))
-        run, chosen = len(x) // samples, self._choose(samples)
-        parts = [slice(row * run, (row + 1) * run) for row in chosen]
-        self._weights += chosen.values()
-        if x.is_cpu and mask is None and run * x[0, 0].numel() >= _LEAST_FOR_KERNEL:
-            self._waiting += [torch.batch_norm_update_stats(widened(x[part]), None, None, 0.0) for part in parts]
-        elif parts:
-            real = None if mask is None else _rows(mask, parts)
-            self._waiting.append(per_sample(_rows(x, parts), real, len(parts)))
-        if len(self._weights) > _MOST_WAITING:
+    def add(self, mean: Tensor, var: Tensor) -> None:
+        """With a row for each sample."""
+        self._waiting.append((mean, var))
+        self.samples += len(mean)
+        if self.samples - (self._spread.size if self._spread else 0) >= _MOST_WAITING:
             self._sum_up()
 
     def commit(self) -> None:
@@ -65,7 +51,7 @@ class SampleNoise:
 
     def reset(self) -> None:
         """Forget what has been added since `commit`."""
-        self._waiting, self._weights = [], []
+        self._waiting = []
         self._spread, self.samples = self._committed, self._committed_samples
         if self._spread is None:
             self._centre = None
@@ -79,26 +65,18 @@ class SampleNoise:
         shares = communicator.exchange(self._squares(total))
         return _noise(shares), sum(samples for _, samples in shares)
 
-    def _choose(self, samples: int) -> dict[int, float]:
-        """The rows to look at, with their weights. Steps of the golden ratio fall in with no period of the data."""
-        first, self.samples = self.samples + 1, self.samples + samples
-        weights = {row: max((first + row) / self._dense, 1.0) for row in range(samples)}
-        return {row: weight for row, weight in weights.items() if (first + row) * _GOLDEN % 1 * weight < 1}
-
     def _sum_up(self) -> None:
         """μ is not known yet, so this sums about a centre c: d = m − c, s = v + d², and s + d for their covariance."""
         if not self._waiting:
             return
-        mean, var = (torch.vstack(column).double() for column in zip(*self._waiting, strict=True))
-        weights, self._weights = self._weights, []
+        mean, var = (torch.cat(column) for column in zip(*self._waiting, strict=True))
         if self._centre is None:
             self._centre = mean.mean(0)
         offset = mean - self._centre
         square = var + offset.square()
         values = torch.cat([offset, square, square + offset], 1)
-        shares = values.new_tensor(weights)[:, None] / sum(weights)
-        average = (shares * values).sum(0)
-        spread = Moments(sum(weights), average, (shares * (values - average).square()).sum(0))
+        average = values.mean(0)
+        spread = Moments(len(values), average, values.sub_(average).square_().mean(0))
         self._waiting, self._spread = [], merge([spread, self._spread]) if self._spread else spread
 
     def _squares(self, total: Moments) -> tuple[float, int]:
@@ -116,11 +94,24 @@ class SampleNoise:
         return float((of_mean / var + of_var / (4 * var.square())).mean()), self.samples
 
 
-def _rows(tensor: Tensor, parts: Sequence[slice]) -> Tensor:
-    """Not by a list of indices, whose copy to a GPU would make the host wait."""
-    whole = tensor[parts[0].start : parts[-1].stop]
-    adjacent = len(whole) == len(parts) * (parts[0].stop - parts[0].start)
-    return whole if adjacent else torch.cat([tensor[part] for part in parts])
+def sample_moments(x: Tensor, mask: Tensor | None, samples: int) -> tuple[Tensor, Tensor]:
+    """The mean and variance within each sample, also where steps or nodes have been flattened into axis 0."""
+    samples = min(samples, len(x))
+    if spare := len(x) % samples:  # The nodes of graphs do not divide evenly; equal runs of them stand in.
+        return per_sample(x[:-spare], None if mask is None else mask[:-spare], samples)
+    mean, var = per_sample(x, mask, samples)
+    if mask is not None or samples in (1, len(x)):
+        return mean, var
+    # The steps may have come first, as in (T, N). Rows of one sample are alike, so the true grouping varies more.
+    other_mean, other_var = per_sample(x.unflatten(0, (-1, samples)).transpose(0, 1).flatten(0, 1), None, samples)
+    time_first = _between(other_mean, other_var) > _between(mean, var)
+    return torch.where(time_first, other_mean, mean), torch.where(time_first, other_var, var)
+
+
+def _between(mean: Tensor, var: Tensor) -> Tensor:
+    """The share of the variance that lies between the samples, summed over the channels."""
+    between = (mean - mean.mean(0)).square().mean(0)
+    return (between / (between + var.mean(0) + DEFAULT_EPS)).sum()
 
 
 def _noise(shares: Sequence[tuple[float, int]]) -> float:

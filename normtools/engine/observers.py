@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from normtools.engine.communicator import Communicator
-from normtools.engine.moments import Moments, measure, merge
-from normtools.engine.noise import SampleNoise
+from normtools.engine.moments import Moments, measure, merge, of_samples
+from normtools.engine.noise import SampleNoise, sample_moments
 from normtools.engine.sites import ObserverHooks, Site
 from normtools.errors import DataError, some
 from normtools.layers.devices import float64
@@ -135,15 +135,18 @@ class RunningStatsObserver(Observer):
 
 
 class SamplingObserver(RunningStatsObserver):
-    """Also notes how whole samples differ. See `SampleNoise` for `dense`."""
+    """Also notes how whole samples differ."""
 
-    def __init__(self, layer: StoredStatistics, channels: range, keep: float = 0.0, dense: float = math.inf) -> None:
+    def __init__(self, layer: StoredStatistics, channels: range, keep: float = 0.0) -> None:
         super().__init__(layer, channels, keep)
-        self.noise = SampleNoise(layer.norm.eps, dense)
+        self.noise = SampleNoise(layer.norm.eps)
 
     def observe(self, given: Input) -> Moments:
-        self.noise.add(*given)
-        return self.measure(given)
+        x, mask, _ = given
+        mean, var = sample_moments(*given)
+        self.noise.add(mean, var)
+        whole = mask is None and len(x) % len(mean) == 0
+        return of_samples(x, mean, var) if whole and x.is_cpu else self.measure(given)
 
     def commit(self, total: Moments) -> None:
         super().commit(total)

@@ -17,7 +17,7 @@ from normtools.data.source import BatchQueue, BatchSource, MaxSamples
 from normtools.engine import self_check
 from normtools.engine.communicator import Communicator, ShortcutFailed
 from normtools.engine.executors import Done, ObservedModel, Run, run_sequentially
-from normtools.engine.memory import budget
+from normtools.engine.memory import budget, give_back_above, resident_bytes
 from normtools.engine.moments import Moments
 from normtools.engine.observers import Input, NonFinite, Observer, Observers
 from normtools.engine.profile import ModelProfile, profile, samples_are_independent
@@ -68,6 +68,7 @@ class Engine:
         self._host_memory = self.memory if runner.device == CPU else min(self.memory, budget(None, CPU))
         if source.own is not None and source.own.decodes_ahead:
             source.ahead = self._host_memory // _AHEAD_ONE_IN
+        self._most_resident = resident_bytes() + self._host_memory
         self._may_spare_memory = memory is None and source.own is not None and source.in_random_order
         self.notes: list[str] = []
         self._mode = _FASTEST if runner.device == CPU else min(_FASTEST, ExecutionMode.LOCKSTEP)
@@ -225,6 +226,7 @@ class Engine:
         """Returns whether data is left."""
         everything = None if setup.mode > ExecutionMode.SEQUENTIAL else list[Site]()
         taken = queue.take(lambda size, number: self._fits(setup, size, number, everything) and size <= limit)
+        give_back_above(self._most_resident)
         more = any(self.communicator.exchange(bool(queue)))
         batches: Iterable[Batch] = taken
         size, number = sum(batch.nbytes for batch in taken), len(taken)

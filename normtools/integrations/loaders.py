@@ -30,7 +30,10 @@ class Batches:
 
     def __init__(self, data: Any, prepare: Callable[[Any, int], Any] | None = None) -> None:
         self._data, self._prepare = data, prepare
-        self.notes = own.notes if (own := own_dataset(data)) is not None else []
+        self.notes: list[str] = []
+        if (own := own_dataset(data)) is not None:
+            own.check_now()  # So that bad files show when training starts.
+            self.notes = own.notes
         self.length = length_of(as_batches(data))
         self.in_random_order = in_random_order(getattr(data, "base_dataloader", data))
 

@@ -106,7 +106,8 @@ class Recalibrator:
         options = self._options(more | {"progress": False})
         if options.get("max_samples") == "auto":
             require_random_order(data)
-            del options["max_samples"]
+            if options.get("method") != "ema":  # That pair is an error, which must show now.
+                del options["max_samples"]
         with same_random_state(), sandbox(model), warnings.catch_warnings():
             warnings.simplefilter("ignore", NormToolsWarning)
             validate = options.pop("validate", None)

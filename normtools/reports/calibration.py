@@ -103,7 +103,7 @@ class CalibrationReport(Report):
         if self.sampling_error is None or (self.too_few_samples and self.sampling_error <= LARGE_ERROR):
             unknown = "Too few samples: it takes at least two in each layer to estimate the sampling error."
             return [unknown] if self.too_few_samples else []
-        error = f"The sampling error is at most {self.sampling_error:.2g} standard deviations in a layer"
+        error = f"The sampling error is {self.sampling_error:.2g} standard deviations in the worst layer"
         if not self.too_few_samples:
             return [f"{error}."]
         if self.method == "ema":
