@@ -55,7 +55,7 @@ def test_on_many_with_outliers_it_is_the_definition_in_any_order(order, memory):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("offset", [0, 300])
 def test_large_maps_in_either_layout(layout, offset):
-    layer, x = nn.BatchNorm2d(3), (pictures(12, 64) + offset).contiguous(memory_format=layout)
+    layer, x = nn.BatchNorm2d(3), (pictures(12, 420) + offset).contiguous(memory_format=layout)
     report = nt.recalibrate(layer, x.split(4))
     assert report.sampling_error == pytest.approx(noise(layer, x)[""] / math.sqrt(12), rel=2e-3)
     assert_exact(layer, [x])

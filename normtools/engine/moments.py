@@ -12,7 +12,8 @@ from normtools.reports.statistics import Statistics
 
 _LANES = 1024
 _SHORTEST_ROW, _LONGEST_ROW = 32, 2**14
-_LEAST_FOR_KERNEL = 2**13  # From so many values in a sample, a call of the CPU kernel for each is the quickest way.
+# A call of the CPU kernel for each sample pays from so many values in a sample, once a batch outgrows the caches.
+_LARGE_SAMPLE, _LARGE_BATCH = 2**13, 2**21
 _OFF_CENTRE = 64  # The largest squared mean, in variances, that float32 sums handle well.
 
 
@@ -102,7 +103,7 @@ def _refined(x: Tensor, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
 def per_sample(x: Tensor, mask: Tensor | None, samples: int) -> tuple[Tensor, Tensor]:
     """Float64 means and variances shaped (samples, C). Each sample is an equal run of the rows on axis 0."""
     x = widened(x)
-    if x.is_cpu and mask is None and x.numel() // samples >= _LEAST_FOR_KERNEL:
+    if x.is_cpu and mask is None and x.numel() >= max(_LARGE_BATCH, samples * _LARGE_SAMPLE):
         return _per_sample_on_cpu(x, samples)
     x = x.movedim(1, -1).reshape(samples, -1, x.shape[1])
     if mask is None:
