@@ -180,3 +180,16 @@ def test_in_waves_every_layer_pools_what_it_received_behind_the_statistics_so_fa
     report = nt.recalibrate(model, batches, keep=keep, memory=1)
     assert (report.waves, report.method, report.exact) == (4, "waves", False)
     torch.testing.assert_close(model.state_dict(), oracle.float().state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def test_data_that_differs_between_passes_is_not_exact_however_slightly():
+    class Jittered:
+        x, readings = pictures(600, 48), 0
+
+        def __iter__(self):
+            self.readings += 1
+            return iter((self.x * (1 + 1e-7 * self.readings)).repeat(2, 1, 1, 1).split(300))
+
+    report = nt.recalibrate(cnn(), Jittered(), method="exact", memory=1)
+    assert report.passes > 1 and report.remaining_error is None
+    assert not report.exact and "differed from one pass" in str(report)

@@ -1,8 +1,10 @@
 """Printed reports begin with the answer, and show the layers that matter."""
 
+import copy
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -48,7 +50,8 @@ def test_a_recalibration_lists_the_largest_moves_and_sums_up_the_others():
 def test_drift_counts_the_drifted_layers_that_it_leaves_out():
     report = nt.drift(deep(), torch.randn(2000, 4) * 3)
     assert listed(str(report)) == [layer.name for layer in report.layers[:8]]
-    assert f"And 22 more layers, of which {sum(x.drifted for x in report.layers[8:])} drifted" in str(report)
+    drifted = [layer.name for layer in report.layers[8:] if layer.drifted]
+    assert f"And 22 more layers, of which {len(drifted)} drifted: {drifted[0]}" in str(report)
     assert report.suggestion == {"keep": "auto"} and str(report).index("Try next") < str(report).index("Drift on")
 
 
@@ -88,3 +91,36 @@ def test_drift_suggests_a_command_for_frozen_layers_and_odd_paths(run, saved, tm
         "normtools recalibrate 'MODEL DATA.safetensors' --keep auto --frozen --data 'my photos' "
         "-o recalibrated.safetensors"
     )
+
+
+def test_diff_shows_broken_weights_and_biases_beside_moved_statistics():
+    before = deep()
+    after = copy.deepcopy(before)
+    for layer in after:
+        layer.weight.data += 0.01
+    after[2].running_mean += 1
+    after[20].weight.data *= 100
+    after[27].bias.data[0] = torch.nan
+    moved, changed = str(nt.diff(before, after)).split("The statistics that moved most:")[1].split("The weights")
+    assert listed(moved) == ["2"] and listed(changed)[:2] == ["27", "20"]
+
+
+def test_the_monitor_counts_the_layers_without_findings():
+    model = deep().train()
+    model[4].requires_grad_(False)
+    with nt.monitor(model) as monitor:
+        for _ in range(3):
+            model(torch.randn(64, 4))
+    assert listed(str(monitor.report())) == ["4"] and "And 29 layers without findings." in str(monitor.report())
+
+
+def test_the_commands_that_drift_suggests_run_also_the_second_time(run):
+    model, x = cnn(), pictures(200)
+    np.save("x.npy", x.numpy())
+    nt.save(model, "drifted.safetensors")
+    nt.recalibrate(model, x)
+    nt.save(model, "sound.safetensors")
+    for name, expected in (("sound", "--input-shape 3,12,12"), ("drifted", "recalibrated.s"), ("drifted", "ed-2.s")):
+        report = json.loads(run(f"drift {name}.safetensors --factory support:cnn --data x.npy --json").stdout)
+        assert expected in report["command"]
+        run(report["command"].split()[1:])

@@ -74,3 +74,10 @@ def test_auto_needs_no_labels_and_is_not_fooled_by_a_confident_collapse():
     assert (report.keep, report.validation.samples) == (0, 200)
     assert report.validation.trials[-1].score == pytest.approx(information)
     assert (p.argmax(1) == y).double().mean() > 0.9
+
+
+def test_a_winner_on_the_sample_must_also_win_on_all_the_data():
+    model, x, scores = cnn(), pictures(600, 8), iter([0.5, 0.1, 0.1, 0.9, 0.1, 0.1, 0.1, 0.4])
+    with unchanged(model):
+        report = nt.recalibrate(model, x, validate=lambda model: next(scores))
+    assert (report.changed, report.keep) == (False, 1) and next(scores, None) is None

@@ -106,6 +106,13 @@ class LoadedModel:
             )
         return example
 
+    def deep_options(self, dataset: Samples) -> dict[str, Any]:
+        """What `inspect` needs to run the model. Nothing if it takes several inputs, for which there is no option."""
+        if declared_example(self.model) is not None:
+            return {"deep": True}
+        inputs = next(iter(dataset.batches(limit=1)))[0]
+        return {"deep": True, "input_shape": tuple(inputs.shape[1:])} if isinstance(inputs, torch.Tensor) else {}
+
     def finish(self, report: Report, out: OutputOptions, stats_only: bool = False) -> None:
         saved = None
         if out.output is not None and out.keep_format:

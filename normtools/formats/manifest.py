@@ -1,6 +1,7 @@
 """The manifest: one JSON entry in a safetensors file's metadata. It is data and never names code."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
@@ -125,4 +126,5 @@ def from_json(record: type[Record], data: object) -> Record:
     try:
         return msgspec.convert(data, record)
     except msgspec.ValidationError as error:
-        raise ValueError(brief(error).replace("`$.", "`")) from None
+        text = re.sub(r"`float` [<>]= \S+", "a finite number", brief(error))
+        raise ValueError(text.replace("`$.", "`")) from None

@@ -1,10 +1,11 @@
 """The results of `drift` and `diff`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from normtools.errors import count
+from normtools.errors import count, some
 from normtools.reports.base import Report, Skipped, label, skipped_notes
 from normtools.reports.inspection import Kind
 from normtools.reports.statistics import Shift, scatters
@@ -91,10 +92,9 @@ class DriftReport(Report):
 
     def _rest(self, rows: Sequence[int]) -> str:
         layers = [self.layers[row] for row in rows]
-        return (
-            f"And {count(len(layers), 'more layer')}, of which {sum(x.drifted for x in layers)} drifted, "
-            f"with distances up to {max(x.distance for x in layers):.3g}."
-        )
+        drifted = [label(x.name) for x in layers if x.drifted]
+        which = f"{len(drifted)} drifted: {some(drifted)}" if drifted else "none drifted"
+        return f"And {count(len(layers), 'more layer')}, of which {which}."
 
 
 Change = Literal["added", "removed", "kind", "settings", "shape", "statistics", "affine"]
@@ -137,8 +137,10 @@ class DiffReport(Report):
         digest = [by_sort(title, ["changed", "kind", "settings"], sorts)]
         if any(distances):
             digest.append(largest_rows(full, distances, "distances")._replace(title="The statistics that moved most"))
-        elif any(weights):
-            digest.append(largest_rows(full, weights, "changes")._replace(title="The weights that changed most"))
+        if any(affine := [_affine_change(x) for x in self.layers]):
+            digest.append(
+                largest_rows(full, affine, "changes")._replace(title="The weights and biases that changed most")
+            )
         bars = [
             Bars("Distance between statistics in standard deviations, by depth", names, distances),
             Bars("Change of weight, by depth", names, weights),
@@ -154,6 +156,12 @@ class DiffReport(Report):
         changes = [change for layer in self.layers for change in layer.changes]
         tally = ", ".join(f"{change} in {changes.count(change)}" for change in dict.fromkeys(changes))
         return f"{len(self.layers)} of {total} changed: {tally}." if self.layers else f"None of {total} changed."
+
+
+def _affine_change(layer: LayerDiff) -> float:
+    """The larger of the two, or NaN if either is."""
+    changes = (layer.weight_change or 0.0, layer.bias_change or 0.0)
+    return math.nan if any(map(math.isnan, changes)) else max(changes)
 
 
 def _sort(layer: LayerDiff) -> tuple[str, str | None]:

@@ -19,7 +19,7 @@ Int64 = Annotated[int, msgspec.Meta(ge=1 - 2**63, le=2**63 - 1)]
 Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
-_SORTED_BY = ("kind", "eps", "statistics", "mode", "place", "class", "could be")
+_SORTED_BY = ("kind", "axes", "groups", "eps", "statistics", "calls", "mode", "place", "class", "could be")
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class InspectionReport(Report):
         verdict = f"{count(len(self.layers), 'norm layer')}{f' ({kinds})' if kinds else ''}: {tally(self.findings)}."
         if any(finding.severity != "info" for finding in self.findings):
             return f"{verdict} Each finding below says what to do."
-        if any(layer.buffers and layer.buffers.state == "updated" for layer in self.layers):
+        if self.level != "behaviour" and any(x.buffers and x.buffers.state == "updated" for x in self.layers):
             return f"{verdict} To see whether the statistics suit your data, use drift."
         return verdict
 
@@ -156,7 +156,7 @@ def finding_notes(findings: Sequence[Finding]) -> list[str]:
     notes = []
     for (severity, code), (first, *rest) in by_code.items():
         where = "" if first.layer is None else f" {label(first.layer)}:"
-        more = f" Also in {some([f.layer for f in rest], 5)}." if rest else ""
+        more = f" Findings of this kind are also in {some([f.layer for f in rest], 5)}." if rest else ""
         notes.append(f"{severity} [{code}]{where} {first.message}{more}")
     return notes
 

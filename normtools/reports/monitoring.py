@@ -68,6 +68,10 @@ class MonitorReport(Report):
         title = f"BatchNorm in training{', guarded' if self.guard else ''} (latest calls, in standard deviations)"
         full = table(title, ["layer", "distance", "variation", "lag", "values", "non-finite", "calls"], rows)
         troubled = with_findings(full, [x.name for x in self.layers], self.findings)._replace(title=title)
+        if sound := len(self.layers) - len({finding.layer for finding in self.findings}):
+            troubled = troubled._replace(
+                footer=f"{troubled.footer} And {count(sound, 'layer')} without findings.".strip()
+            )
         return View(
             f"{count(len(self.layers), 'layer')} over {count(self.steps, 'step')}: {tally(self.findings)}.",
             full,

@@ -1,5 +1,6 @@
 """The result of `swap`, `freeze`, `unfreeze`, `sync`, `unsync` and `fold`."""
 
+import math
 from dataclasses import dataclass, field
 
 from normtools.errors import count
@@ -43,7 +44,11 @@ class Agreement:
 
     def __str__(self) -> str:
         parts = [] if self.top1 is None else [f"{self.top1:.0%} of predictions agree"]
-        parts += [] if self.relative_error is None else [f"outputs differ by {self.relative_error:.2g} of their size"]
+        if self.relative_error is not None:
+            finite = math.isfinite(self.relative_error)
+            parts.append(
+                f"outputs differ by {self.relative_error:.2g} of their size" if finite else "outputs are not finite"
+            )
         return " and ".join(parts) or "the outputs cannot be compared"
 
 

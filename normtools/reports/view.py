@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from normtools.errors import count
+from normtools.errors import count, some
 
 MOST_ROWS = 12  # As text, a longer table is cut down to the rows that matter.
 _SHOWN_ROWS = 8
@@ -92,9 +92,11 @@ def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) 
     return Table(title, [columns[i] for i in kept], [[cell(row[i]) for i in kept] for row in rows])
 
 
-def first_rows(full: Table, order: Sequence[int], rest: Callable[[Sequence[int]], str]) -> Table:
+def first_rows(
+    full: Table, order: Sequence[int], rest: Callable[[Sequence[int]], str], most: int = _SHOWN_ROWS
+) -> Table:
     """`order` numbers the rows, the most important first. `rest` sums up those that are left out."""
-    shown, hidden = order[:_SHOWN_ROWS], order[_SHOWN_ROWS:]
+    shown, hidden = order[: min(most, _SHOWN_ROWS)], order[min(most, _SHOWN_ROWS) :]
     return full._replace(rows=[full.rows[i] for i in shown], footer=rest(hidden) if hidden else "")
 
 
@@ -110,7 +112,7 @@ def largest_rows(full: Table, sizes: Sequence[float | None], measure: str) -> Ta
         spread = "" if most is None else f", with {measure} up to {cell(most)}"
         return f"And {count(len(rows), 'more layer')}{spread}."
 
-    return first_rows(full, sorted(range(len(sizes)), key=rank, reverse=True), rest)
+    return first_rows(full, sorted(range(len(sizes)), key=rank, reverse=True), rest, most=max(sum(map(bool, sizes)), 1))
 
 
 def by_sort(title: str, columns: Sequence[str], layers: Sequence[tuple[str, tuple[object, ...]]]) -> Table:
@@ -121,4 +123,9 @@ def by_sort(title: str, columns: Sequence[str], layers: Sequence[tuple[str, tupl
     full = table(title, ["first layer", "layers", *columns], [(own[0], len(own), *sort) for sort, own in names.items()])
     sizes = [len(own) for own in names.values()]
     order = sorted(range(len(sizes)), key=lambda row: -sizes[row])
-    return first_rows(full, order, lambda rows: f"And {count(sum(sizes[row] for row in rows), 'more layer')}.")
+
+    def rest(rows: Sequence[int]) -> str:
+        hidden = [name for row, own in enumerate(names.values()) if row in rows for name in own]
+        return f"And {count(len(hidden), 'more layer')}: {some(hidden)}."
+
+    return first_rows(full, order, rest)

@@ -1,3 +1,5 @@
+import itertools
+import os
 from dataclasses import replace
 
 import click
@@ -36,13 +38,16 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, data: DataOpti
 
     loaded = LoadedModel(source, data.device)
     loaded.require_layers(layers, "measure")
-    report = nt.drift(loaded.model, layers=layers, **loaded.data_arguments(data))
-    loaded.finish(replace(report, command=_next_command(report)), out)
-
-
-def _next_command(report: nt.DriftReport) -> str:
-    """On the same model and data."""
+    arguments = loaded.data_arguments(data)
+    report = nt.drift(loaded.model, layers=layers, **arguments)
     values = {name: value for name, value in typed_values().items() if name not in _FOR_THIS_REPORT}
     if report.suggestion:
-        return command_line(recalibrate.command, values | report.suggestion | {"output": "recalibrated.safetensors"})
-    return command_line(inspect.command, values | {"deep": True})
+        following = command_line(recalibrate.command, values | report.suggestion | {"output": _free_name()})
+    else:
+        following = command_line(inspect.command, values | loaded.deep_options(arguments["data"]))
+    loaded.finish(replace(report, command=following), out)
+
+
+def _free_name() -> str:
+    names = (f"recalibrated{f'-{n}' if n > 1 else ''}.safetensors" for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
