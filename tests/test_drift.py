@@ -73,3 +73,10 @@ def test_graphs_of_uneven_size_do_not_hide_drift():
     model = Net(lambda self, graphs: self.norm(graphs.x))
     model.norm = nn.BatchNorm1d(3)
     assert nt.drift(model, batches).drifted
+
+
+def test_the_threshold_allows_for_the_noise_in_the_stored_statistics_too():
+    # One standard normal value lies √1.5 from the whole. The stored statistics count as 100 samples.
+    layer = nt.drift(torch.nn.BatchNorm1d(64), torch.randn(4000, 64) + 0.2).layers[0]
+    assert layer.threshold == pytest.approx(3 * (1.5 / 4000 + 1.5 / 100) ** 0.5, rel=0.02)
+    assert layer.distance == pytest.approx(0.2, rel=0.1) and not layer.drifted

@@ -124,3 +124,9 @@ def test_the_commands_that_drift_suggests_run_also_the_second_time(run):
         report = json.loads(run(f"drift {name}.safetensors --factory support:cnn --data x.npy --json").stdout)
         assert expected in report["command"]
         run(report["command"].split()[1:])
+
+
+def test_a_layers_name_stays_text_in_a_page():
+    model = nn.ModuleDict({"<b>bold</b>": nn.BatchNorm1d(4)})
+    page = nt.inspect(model).to_html()
+    assert "&lt;b&gt;bold" in page and "<b>bold" not in page

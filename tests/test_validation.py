@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import normtools as nt
+from normtools.scoring.outcome import by_score
 from support import cnn, outputs, pictures, unchanged
 
 
@@ -81,3 +82,9 @@ def test_a_winner_on_the_sample_must_also_win_on_all_the_data():
     with unchanged(model):
         report = nt.recalibrate(model, x, validate=lambda model: next(scores))
     assert (report.changed, report.keep) == (False, 1) and next(scores, None) is None
+
+
+@pytest.mark.parametrize(("lost", "gained", "outcome"), [(10, 6, "unknown"), (16, 2, "worse"), (2, 16, "better")])
+def test_a_change_of_accuracy_must_stand_out_from_chance(lost, gained, outcome):
+    gains = torch.tensor([-1.0] * lost + [1.0] * gained + [0.0] * (100 - lost - gained))
+    assert by_score("accuracy", 0.8, 0.8 + float(gains.mean()), 0.02, gains).outcome == outcome
