@@ -13,7 +13,7 @@ from normtools.reports.statistics import Statistics
 _LANES = 1024
 _SHORTEST_ROW, _LONGEST_ROW = 32, 2**14
 # A call of the CPU kernel for each sample pays from so many values in a sample, once a batch outgrows the caches.
-_LARGE_SAMPLE, _LARGE_BATCH = 2**13, 2**21
+_LARGE_SAMPLE, _LARGE_BATCH = 2**15, 2**20
 _OFF_CENTRE = 64  # The largest squared mean, in variances, that float32 sums handle well.
 
 
@@ -93,37 +93,39 @@ def _lanes(rows: int, channels: int) -> int:
 
 def _refined(x: Tensor, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
     """Channels that lie far from 0 are measured again in float64."""
-    risky = (mean.square() > _OFF_CENTRE * var).nonzero()[:, 0]
+    margin = var.addcmul(mean, mean, value=-1 / _OFF_CENTRE)
+    if float(margin.min()) >= 0:
+        return mean, var
+    risky, mean, var = (margin < 0).nonzero()[:, 0], mean.double(), var.double()
     if len(risky):
-        mean, var = mean.double(), var.double()
         mean[risky], var[risky] = torch.batch_norm_update_stats(x.index_select(1, risky).double(), None, None, 0.0)
     return mean, var
 
 
 def per_sample(x: Tensor, mask: Tensor | None, samples: int) -> tuple[Tensor, Tensor]:
-    """Float64 means and variances shaped (samples, C). Each sample is an equal run of the rows on axis 0."""
+    """Means and variances shaped (samples, C). Each sample is an equal run of the rows on axis 0."""
     x = widened(x)
     if x.is_cpu and mask is None and x.numel() >= max(_LARGE_BATCH, samples * _LARGE_SAMPLE):
         return _per_sample_on_cpu(x, samples)
     x = x.movedim(1, -1).reshape(samples, -1, x.shape[1])
     if mask is None:
         mean = x.mean(1, keepdim=True)
-        return float64(mean[:, 0]), float64((x - mean).square_().mean(1))
+        return mean.squeeze(1), (x - mean).square_().mean(1)
     real = mask.reshape(samples, -1, 1)
     size = real.sum(1, keepdim=True).clamp_min(1)
     mean = x.where(real, 0).sum(1, keepdim=True) / size
-    return float64(mean[:, 0]), float64((x - mean).where(real, 0).square_().sum(1) / size[:, 0])
+    return mean.squeeze(1), (x - mean).where(real, 0).square_().sum(1) / size.squeeze(1)
 
 
 def _per_sample_on_cpu(x: Tensor, samples: int) -> tuple[Tensor, Tensor]:
     channels, last = x.shape[1], x.movedim(1, -1)
     if len(x) == samples and x.is_contiguous() and not last.is_contiguous():
         _, mean, var = _measure_on_cpu(x.view(1, samples * channels, -1))
-        return mean.view(samples, channels).double(), var.view(samples, channels).double()
+        return mean.view(samples, channels), var.view(samples, channels)
     lanes = _lanes(x.numel() // (samples * channels), channels)
     each = [torch.batch_norm_update_stats(one, None, None, 0.0) for one in last.reshape(samples, -1, lanes * channels)]
-    mean, var = (torch.stack(column).view(samples, lanes, channels).double() for column in zip(*each, strict=True))
-    return (mean[:, 0], var[:, 0]) if lanes == 1 else _pooled(mean, var, 1)
+    mean, var = (torch.stack(column) for column in zip(*each, strict=True))
+    return (mean, var) if lanes == 1 else _pooled(mean.view(samples, lanes, -1), var.view(samples, lanes, -1), 1)
 
 
 def of_samples(x: Tensor, mean: Tensor, var: Tensor) -> Moments:
@@ -134,7 +136,8 @@ def of_samples(x: Tensor, mean: Tensor, var: Tensor) -> Moments:
 def _pooled(mean: Tensor, var: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """`merge`, for sets of equal size along one axis."""
     centre = mean.mean(axis, keepdim=True)
-    return centre.squeeze(axis), (mean - centre).square_().add_(var).mean(axis)
+    offset = mean - centre
+    return centre.squeeze(axis), var.addcmul(offset, offset).mean(axis)
 
 
 def merge(parts: Sequence[Moments]) -> Moments:

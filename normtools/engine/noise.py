@@ -18,9 +18,10 @@ from torch import Tensor
 
 from normtools.engine.communicator import Communicator
 from normtools.engine.moments import Moments, merge, per_sample
+from normtools.layers.devices import float64
 from normtools.reports.statistics import DEFAULT_EPS
 
-_MOST_WAITING = 64
+_MOST_WAITING = 128
 
 
 class SampleNoise:
@@ -32,7 +33,7 @@ class SampleNoise:
 
     def __init__(self, eps: float | None) -> None:
         self._eps = eps or DEFAULT_EPS
-        self.samples = self._committed_samples = 0
+        self.samples = 0
         self._centre: Tensor | None = None
         self._waiting: list[tuple[Tensor, Tensor]] = []
         self._spread: Moments | None = None
@@ -47,12 +48,12 @@ class SampleNoise:
 
     def commit(self) -> None:
         self._sum_up()
-        self._committed, self._committed_samples = self._spread, self.samples
+        self._committed = self._spread
 
     def reset(self) -> None:
         """Forget what has been added since `commit`."""
         self._waiting = []
-        self._spread, self.samples = self._committed, self._committed_samples
+        self._spread, self.samples = self._committed, int(self._committed.size) if self._committed else 0
         if self._spread is None:
             self._centre = None
 
@@ -69,7 +70,7 @@ class SampleNoise:
         """μ is not known yet, so this sums about a centre c: d = m − c, s = v + d², and s + d for their covariance."""
         if not self._waiting:
             return
-        mean, var = (torch.cat(column) for column in zip(*self._waiting, strict=True))
+        mean, var = (float64(torch.cat(column)) for column in zip(*self._waiting, strict=True))
         if self._centre is None:
             self._centre = mean.mean(0)
         offset = mean - self._centre

@@ -102,7 +102,7 @@ class _Balance(Observer):
                 positions = x.movedim(1, -1).flatten(0, -2)
                 self._rows.append(float64(positions[:: len(positions) // (8 * samples) | 1]))
             else:
-                self._rows.append(per_sample(x, mask, len(x))[0])
+                self._rows.append(float64(per_sample(x, mask, len(x))[0]))
         return measure(x, mask)
 
     def reset(self) -> None:
