@@ -189,7 +189,7 @@ def test_data_too_large_to_keep(monkeypatch):
         def __iter__(self):
             return (torch.randn(8, 3, 12, 12, generator=self.generator) for _ in range(3))
 
-    monkeypatch.setattr("normtools.engine.plan._ALWAYS_CACHED", 1)
+    monkeypatch.setattr("normtools.engine.engine._ALWAYS_CACHED", 1)
     model, x = cnn(), pictures()
     with unchanged(model), pytest.raises(nt.DataError, match="only once"):
         nt.recalibrate(model, iter(x.split(8)), method="exact", memory=1)

@@ -10,8 +10,9 @@ from torch import Tensor
 from normtools.calibration.commit import require_representable
 from normtools.calibration.estimators import estimate
 from normtools.data.batches import Batch
+from normtools.engine.engine import Engine
 from normtools.engine.observers import Observers, SamplingObserver, StoredStatistics
-from normtools.engine.plan import Engine, Sweep
+from normtools.engine.plan import Sweep, Task
 from normtools.engine.sites import ObserverHooks, Site
 from normtools.engine.wave import Outputs
 from normtools.errors import DataError, some
@@ -60,17 +61,11 @@ class Calibrator:
         observers = Observers(self._hooks, lambda site: SamplingObserver(self._layers[site.layer], site.channels, keep))
         shares: dict[Site, float] = {}
         if self.method in ("auto", "exact"):
-            exact = self.method == "exact"
-            sweep = engine.sweep(
-                observers,
-                batches,
-                exact=exact,
-                one_wave=exact and batches is None,
-                prove=batches is None,
-                trusted=trusted,
-                outputs=outputs,
-                title=f"Recalibrating, keep {keep:g}",
+            exact, all_data = self.method == "exact", batches is None
+            task = Task(
+                observers, batches, exact, one_wave=exact and all_data, prove=all_data, trusted=trusted, outputs=outputs
             )
+            sweep = engine.sweep(task, f"Recalibrating, keep {keep:g}")
             found = Candidate(keep, sweep, caveats=self._caveats(sweep, observers))
             totals = {site: observer.total for site, observer in observers.made.items() if observer.total}
             results = {site: [t.mean, t.unbiased_var] if t.size > 1 else None for site, t in totals.items()}

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from normtools.calibration.candidates import Calibrator, Candidate
+from normtools.engine.engine import Engine
 from normtools.engine.observers import NonFinite
-from normtools.engine.plan import Engine
 from normtools.reports.calibration import Trial, Validation
 from normtools.reports.outcome import Evidence, Verdict
 from normtools.scoring.outcome import FEW_CLASSES, INFORMATION, by_information, may_be_skewed, unknown

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from normtools.data.batches import Batch
 from normtools.engine.communicator import Communicator
+from normtools.engine.engine import Engine
 from normtools.engine.moments import Moments, merge
 from normtools.engine.observers import Observers, SamplingObserver
-from normtools.engine.plan import Engine
 from normtools.engine.sites import Site
 from normtools.formats.keys import COUNTER
 from normtools.layers.catalog import own_tensor

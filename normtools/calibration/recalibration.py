@@ -13,8 +13,8 @@ from normtools.calibration.commit import commit, shifts
 from normtools.data.batches import Forward, Mask
 from normtools.data.source import MaxSamples
 from normtools.engine.communicator import Communicator
+from normtools.engine.engine import Engine, engine_for
 from normtools.engine.enough import stop_when_enough
-from normtools.engine.plan import Engine, engine_for
 from normtools.errors import ArgumentError, some, warn
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, graph_norms
@@ -94,7 +94,6 @@ def recalibrate(
             if switch.still_training:
                 pinned = some([label(name) for name in switch.still_training])
                 choice.candidate.caveats.append(_STILL_TRAINING.format(pinned))
-            engine.conclude(engine.source)
             report = _report(engine, choice, method)
         best = choice.candidate
         if not best.values:
@@ -108,6 +107,7 @@ def recalibrate(
             for norm, move in zip(new, moves, strict=True)
         ),
         skipped=(*skipped, *best.skipped),
+        notes=(*engine.source.notes, *report.notes),
         suggestion=_suggestion(choice, keep, validate),
         _shifts=tuple(moves),
     )
@@ -134,7 +134,7 @@ def _choose(
 
 
 def _report(engine: Engine, choice: Choice, method: str) -> CalibrationReport:
-    """All but the layers, whose stored statistics show only once the sandbox has ended."""
+    """All but what shows only once the engine has ended: the stored statistics, and the notes on the data."""
     best, communicator = choice.candidate, engine.communicator
     samples, batches = engine.totals()
     masks = sorted(communicator.union(engine.source.masks))
@@ -158,7 +158,7 @@ def _report(engine: Engine, choice: Choice, method: str) -> CalibrationReport:
         validation=choice.validation,
         predictions_changed=choice.changed and choice.changed[0],
         predictions_compared=choice.changed and choice.changed[1],
-        notes=(*engine.source.notes, *engine.notes, *choice.notes, *caveats, *choice.warnings),
+        notes=(*engine.notes, *choice.notes, *caveats, *choice.warnings),
         remaining_error=max(best.sweep.gaps.values(), default=None),
         sampling_error=max(best.errors.values(), default=None),
         too_few_samples=_too_few_samples(best),

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from normtools.engine.engine import Engine
 from normtools.engine.observers import Observers, SamplingObserver, StoredStatistics
-from normtools.engine.plan import Engine
+from normtools.engine.plan import Task
 from normtools.engine.sites import ObserverHooks
 from normtools.layers.walk import Norm
 from normtools.reports.calibration import SMALL_ERROR
@@ -20,9 +21,9 @@ def stop_when_enough(engine: Engine, norms: Sequence[Norm]) -> None:
     """
     source, communicator = engine.source, engine.communicator
     sizes = communicator.exchange(source.expected)
-    if None not in sizes and sum(filter(None, sizes)) <= 2 * _PILOT_SAMPLES:
-        return
     own, total = source.expected, None if None in sizes else sum(filter(None, sizes))
+    if total is not None and total <= 2 * _PILOT_SAMPLES:
+        return
     source.stop_at(math.ceil(_PILOT_SAMPLES / communicator.size))
     needed = max(_samples_needed(engine, norms), _PILOT_SAMPLES)
     if total is not None and total <= needed:
@@ -38,7 +39,7 @@ def stop_when_enough(engine: Engine, norms: Sequence[Norm]) -> None:
 def _samples_needed(engine: Engine, norms: Sequence[Norm]) -> int:
     communicator, layers = engine.communicator, [StoredStatistics(norm) for norm in norms]
     observers = Observers(ObserverHooks(norms), lambda site: SamplingObserver(layers[site.layer], site.channels))
-    engine.sweep(observers, title="Estimating the noise")
+    engine.sweep(Task(observers), "Estimating the noise")
     for layer in layers:
         layer.restore()
     read = engine.totals()[0]

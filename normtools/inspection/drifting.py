@@ -8,12 +8,13 @@ from torch import nn
 
 from normtools.data.batches import Batch, Forward, Mask
 from normtools.data.source import MaxSamples
+from normtools.engine.engine import Engine, engine_for
 from normtools.engine.enough import stop_when_enough
 from normtools.engine.executors import Run
 from normtools.engine.moments import Moments, as_statistics, merge
 from normtools.engine.observers import Observers, RunningStatsObserver, SamplingObserver, StoredStatistics
 from normtools.engine.outputs import Comparison
-from normtools.engine.plan import Engine, Sweep, engine_for
+from normtools.engine.plan import Sweep, Task
 from normtools.engine.sites import ObserverHooks, Site
 from normtools.errors import DataError, count
 from normtools.layers.devices import Device
@@ -60,7 +61,7 @@ def drift(
         hooks, stored = ObserverHooks(norms), [StoredStatistics(norm) for norm in norms]
         gauges = Observers(hooks, lambda site: _DriftObserver(stored[site.layer], site.channels))
         first: list[Batch] = []
-        sweep = engine.sweep(gauges, _noting_first(engine.source, first), exact=True)
+        sweep = engine.sweep(Task(gauges, _noting_first(engine.source, first), exact=True))
         samples, batches = engine.totals()
         if samples < 2:
             raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normtools.data.batches import Batch
 from normtools.data.model_info import image_channels
-from normtools.engine.plan import Engine
+from normtools.engine.engine import Engine
 from normtools.errors import DataError
 from normtools.layers.trees import map_tensors, tensors
 from normtools.scoring.logits import gives_logits

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from normtools.data.batches import Batch
 from normtools.data.source import BatchSource
-from normtools.engine.plan import Engine
+from normtools.engine.engine import Engine
 from normtools.errors import ArgumentError, DataError, count, warn
 from normtools.layers.devices import Device
 from normtools.layers.state import sandbox

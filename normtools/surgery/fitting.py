@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normtools.data.batches import Batch
+from normtools.engine.engine import Engine
 from normtools.engine.moments import Moments, measure, merge, per_sample, widened
 from normtools.engine.observers import Input, Observer, Observers
-from normtools.engine.plan import Engine, Sweep
+from normtools.engine.plan import Sweep, Task
 from normtools.engine.sites import ObserverHooks, Site
 from normtools.formats.classes import BATCH_KINDS
 from normtools.layers.catalog import own_tensor, running_statistics
@@ -212,5 +213,5 @@ def fit(
                 stages.append((layer.norm, _Balance(layer, layer.step.producer)))
             stages.append((layer.norm, _Match(layer, targets.get(layer.norm))))
         hooks = ObserverHooks([norm for norm, _ in stages], by_module=True)
-        sweep = engine.sweep(Observers(hooks, lambda site: stages[site.layer][1]), batches, title="Fitting")
+        sweep = engine.sweep(Task(Observers(hooks, lambda site: stages[site.layer][1]), batches), "Fitting")
     return {x.norm: Fitted(x.weight, x.bias, x.balance, x.statistics) for x in layers if x.norm in targets}, sweep

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from normtools.data.batches import Batch
+from normtools.engine.engine import Engine
 from normtools.engine.moments import Moments, as_statistics, measure, merge, widened
 from normtools.engine.outputs import Comparison
-from normtools.engine.plan import Engine
 from normtools.layers.state import isolated
 from normtools.layers.walk import Norm
 from normtools.reports.statistics import DEFAULT_EPS, Shift

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normtools.data.batches import Batch
-from normtools.engine.plan import Engine
+from normtools.engine.engine import Engine
 from normtools.errors import DataError
 from normtools.layers.devices import float64
 from normtools.layers.state import rehearsal

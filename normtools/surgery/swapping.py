@@ -11,7 +11,7 @@ from torch import nn
 from normtools.data.batches import Forward, Mask, example_call
 from normtools.data.model_info import declared_example
 from normtools.data.samples import require_positive
-from normtools.engine.plan import Engine, engine_for
+from normtools.engine.engine import Engine, engine_for
 from normtools.errors import ArgumentError, count, warn
 from normtools.formats.manifest import Target
 from normtools.layers.config_edits import note_edits

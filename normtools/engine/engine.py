@@ -1,0 +1,170 @@
+"""What an operation works with: a sandboxed model, its data, and the ways to pass the one through the other."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normtools.data.batches import Batch, Forward, Mask, ModelRunner
+from normtools.data.progress import progress_bar
+from normtools.data.sampling import Sample
+from normtools.data.source import BatchQueue, BatchSource, MaxSamples
+from normtools.engine.communicator import Communicator
+from normtools.engine.executors import Done, ObservedModel, Run, run_sequentially
+from normtools.engine.moments import Moments
+from normtools.engine.observers import Input, Observer, Observers
+from normtools.engine.plan import Plan, Sweep, Task
+from normtools.engine.profile import samples_are_independent
+from normtools.engine.sites import Site
+from normtools.engine.wave import ExecutionMode
+from normtools.errors import DataError
+from normtools.layers.devices import Device, resolve_device
+from normtools.layers.state import isolated, sandbox, use_channels_last
+
+_ALWAYS_CACHED = 16 * 2**20
+_PREVIEW_SAMPLES = 32
+
+
+class Engine:
+    """Use `engine_for` to make one."""
+
+    def __init__(
+        self, runner: ModelRunner, source: BatchSource, communicator: Communicator, memory: float | None, progress: bool
+    ) -> None:
+        self.runner, self.source, self.communicator, self._progress = runner, source, communicator, progress
+        self._plan = Plan(runner, source, communicator, memory)
+        self._independent: bool | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        return self._plan.fallback.notes
+
+    def sweep(self, task: Task, title: str = "Measuring") -> Sweep:
+        """Finalize each site on all the data, with everything upstream of it finalized first."""
+        queue = BatchQueue(self.source if task.batches is None else task.batches)
+        result = Sweep(preview=leading(queue.peek()))
+        self.require_data(bool(result.preview))
+        with progress_bar(self._progress, title, self.source.expected) as bar:
+            self._plan.sweep(task, queue, result, bool(self._independent), bar)
+        return result
+
+    def each_batch(
+        self,
+        observers: Observers[Observer],
+        batches: Iterable[Batch],
+        visit: Callable[[Site, Moments], None],
+        title: str,
+        done: Done | None = None,
+    ) -> None:
+        """One plain pass. `visit` gets each site's moments before the batch goes on through it."""
+        checks: list[tuple[Site, Tensor]] = []
+
+        def measure(run: Run, site: Site, given: Input) -> None:
+            moments = observers[site].observe(given)
+            checks.append((site, moments.finite()))
+            visit(site, moments)
+
+        def finish(run: Run, output: object) -> None:
+            # One look per batch rather than per layer, since each makes a GPU wait.
+            if checks and not torch.stack([ok.to(self.runner.device) for _, ok in checks]).all():
+                raise observers.non_finite(next(site for site, ok in checks if not ok), run.batch.index)
+            checks.clear()
+            bar.update(run.batch.samples)
+            if done:
+                done(run, output)
+
+        with progress_bar(self._progress, title, self.source.expected) as bar:
+            run_sequentially(ObservedModel(self.runner, observers.hooks), batches, measure, finish)
+
+    def run(self, batches: Iterable[Batch], done: Callable[[Batch, Any], None]) -> None:
+        """Unobserved forwards, with the shortcuts that the last sweep has shown to be safe. `done` gets each piece."""
+        with isolated(self.runner.model):
+            if self._plan.setup and self._plan.setup.mode == ExecutionMode.MICRO_BATCHES:
+                use_channels_last(self.runner.model)
+            for piece in (piece for batch in batches for piece in self.pieces(batch)):
+                done(piece, self.runner(piece))
+
+    def independent(self, batch: Batch) -> bool:
+        """Whether the model treats each sample by itself. The first batch that is asked about decides."""
+        if self._independent is None:
+            self._independent = samples_are_independent(self.runner, batch)
+        return self._independent
+
+    def draw_sample(self, source: BatchSource, size: int, last: bool = False) -> Sample:
+        """It fills as the source is read. `size` is over all ranks."""
+        source.sample = Sample(-(-size // self.communicator.size), self._room(), self.independent, last)
+        return source.sample
+
+    def read_through(self) -> int:
+        """Read the data without running the model. Returns the number of samples."""
+        with progress_bar(self._progress, "Sampling", self.source.expected) as bar:
+            for batch in self.source:
+                bar.update(batch.samples)
+        return self.source.samples
+
+    def smallest(self, batch: Batch) -> Batch:
+        return batch.split(2 if self._independent else None)[0]
+
+    def pieces(self, batch: Batch) -> list[Batch]:
+        """Micro-batches, if the last sweep has shown them to be safe."""
+        return self._plan.setup.split(batch) if self._plan.setup and self._independent else [batch]
+
+    def allow_rereading(self) -> None:
+        """Keep the batches for further passes, if they fit in a quarter of the memory."""
+        self.source.cache_limit = self._room()
+
+    def _room(self) -> int:
+        return max(self._plan.host_memory // 4, _ALWAYS_CACHED)
+
+    def totals(self) -> tuple[int, int]:
+        """The samples and batches read, over all ranks."""
+        counts = self.communicator.exchange((self.source.samples, self.source.batches))
+        return sum(samples for samples, _ in counts), sum(batches for _, batches in counts)
+
+    def conclude(self, source: BatchSource) -> None:
+        """If files are checked as they are met, judge those that all ranks have met."""
+        surveys = self.communicator.exchange(None if source.own is None else source.own.survey)
+        if source.own is not None and source.own.survey is not None:
+            source.own.conclude(survey for survey in surveys if survey is not None)
+
+    def require_data(self, found: bool) -> None:
+        if not any(self.communicator.exchange(found)):
+            raise DataError(
+                "the data is empty; check the loader's path and drop_last, and that a generator is not used up"
+            )
+
+
+def leading(batches: Iterable[Batch]) -> list[Batch]:
+    """The first few batches."""
+    found, samples = [], 0
+    for batch in batches:
+        found.append(batch)
+        samples += batch.samples
+        if samples >= _PREVIEW_SAMPLES:
+            break
+    return found
+
+
+@contextmanager
+def engine_for(
+    model: nn.Module,
+    data: Any,
+    *,
+    forward: Forward | None,
+    mask: Mask,
+    max_samples: MaxSamples,
+    device: Device,
+    memory: float | None,
+    progress: bool,
+    communicator: Communicator | None = None,
+) -> Iterator[Engine]:
+    """An engine on a sandboxed model: nothing done inside the block changes the real one."""
+    target = resolve_device(device, model)
+    with sandbox(model, device):
+        runner = ModelRunner(model, target, forward, mask)
+        with closing(BatchSource(data, runner, max_samples)) as source:
+            engine = Engine(runner, source, communicator or Communicator(False), memory, progress)
+            yield engine
+            engine.conclude(source)
