@@ -4,17 +4,18 @@ import json
 import os
 import shlex
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from normtools import CalibrationReport, SaveReport, SurgeryReport
 from normtools.errors import printable
 from normtools.formats.atomic import write_text
 from normtools.reports.base import Report
-from normtools.reports.calibration import CalibrationReport
-from normtools.reports.saving import SaveReport
-from normtools.reports.surgery import SurgeryReport
 from normtools_cli.options import OutputOptions
+
+if TYPE_CHECKING:
+    from normtools.checkpoints.loaded_model import LoadedModel
 
 Judged = TypeVar("Judged", CalibrationReport, SurgeryReport)
 _WORSE = 3
@@ -73,6 +74,16 @@ def stop_if_worse(report: CalibrationReport | SurgeryReport, out: OutputOptions,
             deliver(report, replace(out, output=None, html=None))
             click.echo("Wrote nothing, because the outcome is worse.", err=True)
         raise click.exceptions.Exit(_WORSE)
+
+
+def finish(loaded: "LoadedModel", report: Report, out: OutputOptions, stats_only: bool = False) -> None:
+    """Save the model, if there is an output, and then deliver the report."""
+    saved = None
+    if out.output is not None and out.keep_format:
+        saved = loaded.save_like_source(out.output)
+    elif out.output is not None:
+        loaded.save(out.output, stats_only)
+    deliver(report, out, saved)
 
 
 def deliver(report: Report, out: OutputOptions, saved: SaveReport | None = None) -> None:

@@ -3,6 +3,7 @@ import click
 import normtools as nt
 from normtools_cli.options import ModelOptions, OutputOptions, model_options, output_options
 from normtools_cli.outputs import check_outputs
+from normtools_cli.results import finish
 
 
 @click.command("apply")
@@ -17,7 +18,7 @@ def command(source: ModelOptions, stats: tuple[str, ...], out: OutputOptions) ->
       normtools apply model.safetensors night.safetensors -o night-model.safetensors
     """
     check_outputs(out, source, stats)
-    from normtools_cli.loaded_model import LoadedModel
+    from normtools_cli import inputs
 
-    loaded = LoadedModel(source)
-    loaded.finish(nt.apply(loaded.model, stats), out)
+    loaded = inputs.load(source)
+    finish(loaded, nt.apply(loaded.model, stats), out)

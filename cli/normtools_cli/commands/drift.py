@@ -16,7 +16,7 @@ from normtools_cli.options import (
     output_options,
 )
 from normtools_cli.outputs import check_outputs
-from normtools_cli.results import command_line, typed_values
+from normtools_cli.results import command_line, finish, typed_values
 
 _FOR_THIS_REPORT = ("layers", "all_layers", "as_json", "html", "force")
 
@@ -34,18 +34,18 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, data: DataOpti
       normtools drift model.safetensors --data photos/ --html drift.html
     """
     check_outputs(out, source, data.data)
-    from normtools_cli.loaded_model import LoadedModel
+    from normtools_cli import inputs
 
-    loaded = LoadedModel(source, data.device)
+    loaded = inputs.load(source, data.device)
     loaded.require_layers(layers, "measure")
-    arguments = loaded.data_arguments(data)
+    arguments = inputs.data_arguments(loaded, data)
     report = nt.drift(loaded.model, layers=layers, **arguments)
     values = {name: value for name, value in typed_values().items() if name not in _FOR_THIS_REPORT}
     if report.suggestion:
         following = command_line(recalibrate.command, values | report.suggestion | {"output": _free_name()})
     else:
-        following = command_line(inspect.command, values | loaded.deep_options(arguments["data"]))
-    loaded.finish(replace(report, command=following), out)
+        following = command_line(inspect.command, values | inputs.deep_options(loaded, arguments["data"]))
+    finish(loaded, replace(report, command=following), out)
 
 
 def _free_name() -> str:

@@ -10,6 +10,7 @@ from normtools_cli.options import (
     output_options,
 )
 from normtools_cli.outputs import check_outputs, refuse_to_keep_format
+from normtools_cli.results import finish
 
 
 @click.command("fold")
@@ -28,7 +29,7 @@ def command(
     """
     refuse_to_keep_format(out, "fold")
     check_outputs(out, source)
-    from normtools_cli.loaded_model import LoadedModel
+    from normtools_cli import inputs
 
-    loaded = LoadedModel(source)
-    loaded.finish(nt.fold(loaded.model, loaded.example(input_shape), layers=layers), out)
+    loaded = inputs.load(source)
+    finish(loaded, nt.fold(loaded.model, inputs.example(loaded, input_shape), layers=layers), out)

@@ -3,6 +3,7 @@ import click
 import normtools as nt
 from normtools_cli.options import ModelOptions, OutputOptions, layers_option, model_options, output_options
 from normtools_cli.outputs import check_outputs, refuse_to_keep_format
+from normtools_cli.results import finish
 
 
 @click.command("freeze")
@@ -19,7 +20,7 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, parameters: bo
     """
     refuse_to_keep_format(out, "freeze")
     check_outputs(out, source)
-    from normtools_cli.loaded_model import LoadedModel
+    from normtools_cli import inputs
 
-    loaded = LoadedModel(source)
-    loaded.finish(nt.freeze(loaded.model, layers=layers, parameters=parameters), out)
+    loaded = inputs.load(source)
+    finish(loaded, nt.freeze(loaded.model, layers=layers, parameters=parameters), out)

@@ -43,10 +43,10 @@ def command(
     deep = deep or input_shape is not None
     if deep or source.needs_model:
         from normtools.inspection.inspecting import inspect_opened
-        from normtools_cli.loaded_model import LoadedModel
+        from normtools_cli import inputs
 
-        loaded = LoadedModel(source, device, inspecting=True)
-        example = loaded.example(input_shape, batch_size) if deep else None
+        loaded = inputs.load(source, device, inspecting=True)
+        example = inputs.example(loaded, input_shape, batch_size) if deep else None
         report = inspect_opened(source.model, loaded.opened, example, None, device)
     else:
         report = nt.inspect(source.model, weights=source.weights)

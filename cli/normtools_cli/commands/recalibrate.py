@@ -16,7 +16,7 @@ from normtools_cli.options import (
     output_options,
 )
 from normtools_cli.outputs import check_outputs
-from normtools_cli.results import stop_if_worse, with_command
+from normtools_cli.results import finish, stop_if_worse, with_command
 
 
 @click.command("recalibrate")
@@ -65,15 +65,15 @@ def command(
     leader = os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
     if leader:
         check_outputs(out, source, (*data.data, validate), stats_only)
-    from normtools_cli.loaded_model import LoadedModel, process_group
+    from normtools_cli import inputs
 
-    with process_group(data.device) as distributed:
-        loaded = LoadedModel(source, data.device)
+    with inputs.process_group(data.device) as distributed:
+        loaded = inputs.load(source, data.device)
         loaded.require_layers(options["layers"], "recalibrate", options["frozen"])
-        options |= loaded.data_arguments(data)
-        labelled = loaded.dataset(data, (validate,), None) if validate else None
+        options |= inputs.data_arguments(loaded, data)
+        labelled = inputs.dataset(loaded, data, (validate,)) if validate else None
         report = nt.recalibrate(loaded.model, validate=labelled, distributed=distributed, **options)
     report = with_command(report)
     stop_if_worse(report, out, leader)
     if leader:
-        loaded.finish(report, out, stats_only)
+        finish(loaded, report, out, stats_only)

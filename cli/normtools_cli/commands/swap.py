@@ -17,7 +17,7 @@ from normtools_cli.options import (
     output_options,
 )
 from normtools_cli.outputs import check_outputs, refuse_to_keep_format
-from normtools_cli.results import stop_if_worse, with_command
+from normtools_cli.results import finish, stop_if_worse, with_command
 
 
 @click.command("swap")
@@ -71,14 +71,14 @@ def command(
         raise click.UsageError("--rebalance needs --data")
     refuse_to_keep_format(out, "swap")
     check_outputs(out, source, (*data.data, validate))
-    from normtools_cli.loaded_model import LoadedModel
+    from normtools_cli import inputs
 
-    loaded = LoadedModel(source, data.device)
+    loaded = inputs.load(source, data.device)
     if options["to"] != "batch":
         loaded.require_layers(options["layers"], "swap")
-    example = loaded.example(input_shape) if input_shape else None
-    options |= loaded.data_arguments(data)
-    labelled = loaded.dataset(data, (validate,), None) if validate else None
+    example = inputs.example(loaded, input_shape) if input_shape else None
+    options |= inputs.data_arguments(loaded, data)
+    labelled = inputs.dataset(loaded, data, (validate,)) if validate else None
     report = with_command(nt.swap(loaded.model, example=example, validate=labelled, **options))
     stop_if_worse(report, out)
-    loaded.finish(report, out)
+    finish(loaded, report, out)

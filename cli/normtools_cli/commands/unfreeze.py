@@ -3,6 +3,7 @@ import click
 import normtools as nt
 from normtools_cli.options import ModelOptions, OutputOptions, layers_option, model_options, output_options
 from normtools_cli.outputs import check_outputs, refuse_to_keep_format
+from normtools_cli.results import finish
 
 
 @click.command("unfreeze")
@@ -18,7 +19,7 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, out: OutputOpt
     """
     refuse_to_keep_format(out, "unfreeze")
     check_outputs(out, source)
-    from normtools_cli.loaded_model import LoadedModel
+    from normtools_cli import inputs
 
-    loaded = LoadedModel(source)
-    loaded.finish(nt.unfreeze(loaded.model, layers=layers), out)
+    loaded = inputs.load(source)
+    finish(loaded, nt.unfreeze(loaded.model, layers=layers), out)

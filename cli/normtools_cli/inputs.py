@@ -1,0 +1,112 @@
+"""Open the model and the data that a command works on. Importing this imports torch, so commands do it late."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+import torch.distributed as dist
+
+import normtools as nt
+from normtools.checkpoints.loaded_model import LoadedModel
+from normtools.data.array_files import holds_arrays
+from normtools_cli.factory import factory_from
+from normtools_cli.options import DataOptions, ModelOptions
+
+_COMMON_OPTIONS = ("seed", "batch_size", "mean", "std", "pixel_max")
+_IMAGE_OPTIONS = ("input_size", "interpolation", "crop_pct", "crop_mode")
+
+
+def load(source: ModelOptions, device: str = "cpu", *, inspecting: bool = False) -> LoadedModel:
+    if source.arch and source.factory:
+        raise click.UsageError("--arch and --factory both say what the network is; give one of them")
+    if source.factory_arg and not source.factory:
+        raise click.UsageError("--factory-arg needs --factory")
+    if (source.factory or source.trust_pickle) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # For the user's own modules.
+    return LoadedModel(
+        source.model,
+        device,
+        inspecting=inspecting,
+        arch=source.arch,
+        factory=factory_from(source.factory, source.factory_arg) if source.factory else None,
+        weights=source.weights,
+        trust_pickle=source.trust_pickle,
+        edits=source.edits,
+    )
+
+
+def dataset(loaded: LoadedModel, options: DataOptions, paths: tuple[str, ...], max_samples: int | None = None) -> Any:
+    given = asdict(options)
+    common = {name: given[name] for name in _COMMON_OPTIONS}
+    common |= {"shard": _shard(), "max_samples": max_samples}
+    geometry = {name: given[name] for name in _IMAGE_OPTIONS if given[name] is not None}
+    if any(holds_arrays(Path(path).expanduser()) for path in paths):
+        if len(paths) > 1 or geometry:
+            raise click.UsageError(
+                "an array file stands alone and is not resized; leave out other data and the image size options"
+            )
+        return nt.arrays(paths[0], loaded.model, **common)
+    images = nt.images(paths, loaded.model, progress=_progress(options), lazy=True, **common, **geometry)
+    if geometry or options.mean or options.std:
+        loaded.adopt_preprocessing(images)
+    return images
+
+
+def data_arguments(loaded: LoadedModel, options: DataOptions) -> dict[str, Any]:
+    """Those that `recalibrate`, `drift` and `swap` share."""
+    number = None if options.max_samples == "auto" else options.max_samples
+    return {
+        "data": dataset(loaded, options, options.data, number) if options.data else None,
+        "max_samples": "auto" if options.max_samples == "auto" else None,
+        "mask": False if options.no_mask else None,
+        "device": options.device,
+        "memory": options.memory,
+        "progress": _progress(options),
+    }
+
+
+def example(loaded: LoadedModel, shape: tuple[int, ...] | None, samples: int = 2) -> torch.Tensor:
+    found = loaded.example(shape, samples)
+    if found is None:
+        raise nt.ArgumentError(
+            "the model does not declare its input; give the shape of one sample, as in --input-shape 3,224,224"
+        )
+    return found
+
+
+def deep_options(loaded: LoadedModel, data: Any) -> dict[str, Any]:
+    """What `inspect` needs to run the model. Nothing if it takes several inputs, for which there is no option."""
+    if loaded.example() is not None:
+        return {"deep": True}
+    inputs = next(iter(data.batches(limit=1)))[0]
+    return {"deep": True, "input_shape": tuple(inputs.shape[1:])} if isinstance(inputs, torch.Tensor) else {}
+
+
+def _progress(options: DataOptions) -> bool:
+    shown = sys.stderr.isatty() if options.progress is None else options.progress
+    return shown and os.environ.get("RANK", "0") == "0"
+
+
+def _shard() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+@contextmanager
+def process_group(device: str) -> Iterator[bool]:
+    """Join the other processes if torchrun started this one. Yields whether it did."""
+    if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "LOCAL_RANK" not in os.environ:
+        yield False
+        return
+    if device == "cuda" and torch.cuda.is_available():  # Otherwise loading says what is missing.
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("gloo")  # Only moments are exchanged, and those go through the host.
+    try:
+        yield True
+    finally:
+        dist.destroy_process_group()

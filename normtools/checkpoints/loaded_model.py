@@ -1,0 +1,61 @@
+"""A model on its way from one file to another, for front ends such as the CLI."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from normtools.checkpoints.loading import open_model
+from normtools.checkpoints.saving import save, widen, write
+from normtools.data.image_set import ImageSet
+from normtools.data.model_info import declared_example
+from normtools.errors import warn
+from normtools.formats.locate import Source
+from normtools.layers.devices import Device, resolve_device
+from normtools.layers.history import description_of, set_description
+from normtools.layers.walk import Patterns, nothing_to_do, with_statistics
+from normtools.reports.saving import SaveReport
+
+
+class LoadedModel:
+    """Half-precision checkpoints are worked on in float32 and saved as they came.
+
+    Args:
+        device: Where the work is to be done. It is checked before the slow loading.
+        inspecting: Keep the dtypes, and tolerate missing statistics.
+        options: Those of `load`.
+    """
+
+    def __init__(self, source: Source, device: Device, *, inspecting: bool, **options: Any) -> None:
+        resolve_device(device)
+        self._source = source
+        self.opened = open_model(source, model=None, lenient=inspecting, **options)
+        self.model = self.opened.model
+        self._saved_settings = None if options["arch"] else description_of(self.model).preprocessing
+        self._dtypes = {} if inspecting else widen(self.model)
+
+    def require_layers(self, layers: Patterns, verb: str, frozen: bool = True) -> None:
+        """Listing a large folder takes a while, so first see that there is something to work on."""
+        usable, skipped = with_statistics(self.model, layers, frozen, verb)
+        if not usable and verb != "swap":  # A swap also takes layers that have no statistics.
+            raise nothing_to_do(verb, skipped)
+
+    def example(self, shape: tuple[int, ...] | None = None, samples: int = 2) -> Tensor | None:
+        """Random samples of this shape, or else of the one that the model declares, if it does."""
+        return declared_example(self.model, shape, samples)
+
+    def adopt_preprocessing(self, dataset: ImageSet) -> None:
+        """Statistics belong to the settings that they were measured with, so those are saved too."""
+        old, settings = description_of(self.model), dataset.preprocessing
+        if old.preprocessing and not settings.processor:  # Saving adapts it.
+            settings = replace(settings, processor=old.preprocessing.processor)
+        set_description(self.model, old._replace(preprocessing=settings))
+
+    def save(self, path: Source, stats_only: bool) -> None:
+        write(self.model, path, stats_only, self._dtypes)
+
+    def save_like_source(self, path: Source) -> SaveReport | None:
+        saved = save(self.model, path, like=self._source, weights=self.opened.weights)
+        if self._saved_settings not in (None, description_of(self.model).preprocessing):
+            warn(f"{path} keeps the source's preprocessing settings; use the ones that you gave with it")
+        return saved

@@ -1,0 +1,79 @@
+"""Tell beforehand whether writing an output would destroy a file of another kind."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from normtools.errors import CheckpointError
+from normtools.formats.checkpoint import Checkpoint, open_checkpoint, require_no_weights, require_only_weights
+from normtools.formats.listing import is_image_name
+from normtools.formats.locate import WEIGHTS, locate, names_a_folder, require_not_outranked
+
+_DATA_SUFFIXES = (".npy", ".npz", ".tar", ".gz", ".tgz", ".bz2", ".xz")
+
+
+class BadOutput(CheckpointError):
+    """The output is misnamed, as opposed to unwritable."""
+
+
+def check_page(page: Path, inputs: Sequence[Path]) -> None:
+    other_kind = False
+    if page.is_file() and page.suffix.lower() not in (".html", ".htm"):
+        with suppress(OSError), page.open("rb") as file:
+            other_kind = not file.read(9).lower().startswith((b"<!doctype", b"<html")) and file.tell() > 0
+    if other_kind or any(_same(page, path) for path in inputs):
+        raise BadOutput(f"--html {page} would overwrite a model or another file; give the page its own name")
+
+
+def check_model(output: str, source: str, inputs: Sequence[Path], *, keep_format: bool, stats_only: bool) -> None:
+    """`inputs` are the files besides the source that must survive."""
+    target = Path(output).expanduser()
+    if keep_format:
+        if (original := locate(source)) is None:
+            raise BadOutput(f"{source} is no file or folder whose format can be kept; drop --keep-format")
+        require_not_outranked(target, original.name)
+    target = target / WEIGHTS if names_a_folder(target) else target
+    if not target.is_file():
+        return
+    if _is_data(target) or any(_same(target, path) for path in inputs):
+        raise BadOutput(f"-o {output} would overwrite an input of another kind; give it its own name")
+    if stats_only:
+        require_no_weights(target)
+    if harm := _harm_to_source(target, source, keep_format):
+        raise BadOutput(f"-o {output} would {harm}")
+    if not keep_format:
+        require_only_weights(target)
+
+
+def _harm_to_source(target: Path, source: str, keep_format: bool) -> str | None:
+    try:
+        checkpoint = open_checkpoint(locate(source) or target.parent)
+    except CheckpointError:  # Loading will say what is wrong with the source.
+        return None
+    if _is_part(target, checkpoint):
+        return "overwrite a part of the model; name another file"
+    if checkpoint.is_torch and not keep_format and _same(target, checkpoint.path):
+        return "turn a torch file into safetensors, and lose all else in it; add --keep-format, or name another file"
+    return None
+
+
+def _is_part(target: Path, checkpoint: Checkpoint) -> bool:
+    """A config beside it, or one of its shards."""
+    if target.suffix == ".json" and _within(target, checkpoint.path.parent):
+        return True
+    return checkpoint.path not in checkpoint.files and any(_same(target, file) for file in checkpoint.files)
+
+
+def _is_data(path: Path) -> bool:
+    """A list or a pattern may lead to any such file."""
+    checkpoint = path.name.lower().endswith((".pth.tar", ".pt.tar"))
+    return path.is_file() and not checkpoint and (is_image_name(path.name) or path.suffix.lower() in _DATA_SUFFIXES)
+
+
+def _same(a: Path, b: Path) -> bool:
+    return os.path.realpath(a) == os.path.realpath(b) or (a.exists() and b.exists() and a.samefile(b))
+
+
+def _within(path: Path, folder: Path) -> bool:
+    return any(Path(resolve(path)).is_relative_to(resolve(folder)) for resolve in (os.path.realpath, os.path.abspath))
