@@ -139,12 +139,14 @@ def test_batches_are_kept_within_the_hosts_memory(monkeypatch):
 
 
 def test_the_host_waits_for_the_device_per_layer_and_not_per_batch():
-    def reads(batches):
+    def reads(batches, classes):
+        model = nn.Sequential(*cnn(), nn.Linear(4, classes))
         with SimulatedDevice() as simulated:
-            nt.recalibrate(cnn(), pictures(32 * batches, 6).split(32), device="cuda")
+            nt.recalibrate(model, pictures(32 * batches, 6).split(32), device="cuda")
         return simulated.reads
 
-    assert reads(12) == reads(4)
+    assert reads(12, classes=1) == reads(4, classes=1)  # One number is no prediction, so no outcome reads it.
+    assert reads(12, classes=4) - reads(4, classes=4) <= 12 - 4  # The outcome reads its samples once for each batch.
 
 
 def test_nccl_exchanges_on_the_models_device(monkeypatch):

@@ -87,25 +87,25 @@ def read(output: Any, samples: int, rows: Sequence[int]) -> list[Prediction] | N
     main = main_tensor(output)
     others = [t for t in tensors(output) if t is not main and t.is_floating_point() and t.shape[:1] == (samples,)]
     flat = [t.reshape(samples, -1) for t in others if t.layout == torch.strided and t.numel()]
+    thinned = [float64(t[:, :: t.shape[1] // _MOST_OTHER_VALUES | 1]).cpu()[list(rows)] for t in flat]
     return [
-        _from_scores(scores[row])._replace(
-            others=tuple(float64(t[row, :: t.shape[1] // _MOST_OTHER_VALUES | 1]).cpu().clone() for t in flat)
-        )
-        for row in rows
+        prediction._replace(others=tuple(t[i] for t in thinned))
+        for i, prediction in enumerate(_from_scores(scores, rows))
     ]
 
 
-def _from_scores(scores: Tensor) -> Prediction:
-    scores = scores.reshape(-1, scores.shape[-1])
-    most = max(_MOST_LOGITS // scores.shape[1], _FEWEST_POSITIONS)
-    if len(scores) > most:  # At random, since a stride could keep meeting one column of an image.
-        chosen = torch.randint(len(scores), (most,), generator=torch.Generator().manual_seed(0), device="cpu")
-        scores = scores[chosen.to(scores.device)]
-    values = float64(scores).cpu()
-    if (values >= 0).all() and ((values.sum(1) - 1).abs() < 1e-2).all():  # The model has applied softmax.
-        values = values.log()
-    p, centre = values.softmax(1), values.where(values.isfinite(), math.nan).nanmean(1, keepdim=True)
-    return Prediction(p.mean(0), float(entropy(p).mean()), values.argmax(1), logits=(values - centre).float())
+def _from_scores(scores: Tensor, rows: Sequence[int]) -> list[Prediction]:
+    scores = scores.reshape(len(scores), -1, scores.shape[-1])  # (samples, positions, classes)
+    most = max(_MOST_LOGITS // scores.shape[2], _FEWEST_POSITIONS)
+    if scores.shape[1] > most:  # At random, since a stride could keep meeting one column of an image.
+        chosen = torch.randint(scores.shape[1], (most,), generator=torch.Generator().manual_seed(0), device="cpu")
+        scores = scores[:, chosen.to(scores.device)]
+    values = float64(scores.cpu()[list(rows)])
+    after_softmax = ((values >= 0).all(2) & ((values.sum(2) - 1).abs() < 1e-2)).all(1)
+    values[after_softmax] = values[after_softmax].log()
+    p, centre = values.softmax(2), values.where(values.isfinite(), math.nan).nanmean(2, keepdim=True)
+    fields = zip(p.mean(1), entropy(p).mean(1).tolist(), values.argmax(2), (values - centre).float(), strict=True)
+    return [Prediction(mean, spread, classes, logits=logits) for mean, spread, classes, logits in fields]
 
 
 def _from_detections(found: Mapping[str, Tensor]) -> Prediction:
