@@ -72,9 +72,7 @@ def without_labels(engine: Engine, calibrator: Calibrator) -> Choice:
 
     size = len(before)
     views = [both_views(before), *search.run(KEEP_GRID, lambda collected: both_views(predictor.predict(collected)))]
-    halves = [(view[:size], view[size:]) for view in at_one_scale(views)]
-    plain = [_score(own) for own, _ in halves]
-    two_views = [_score(list(map(averaged, own, mirrored)) or own) for own, mirrored in halves]
+    plain, two_views = _scores_by_view(views, size)
     scores = two_views if max(two_views) >= _MIRROR_SUITS * max(plain) else plain
     chosen = next(i for i, score in enumerate(scores) if score >= min(max(scores), max(scores) * (1 - _NEARLY_BEST)))
     validation = Validation(INFORMATION, len(before), tuple(map(Trial, (1.0, *KEEP_GRID), scores)))
@@ -94,6 +92,13 @@ def without_labels(engine: Engine, calibrator: Calibrator) -> Choice:
     elif may_be_skewed(before) and math.isfinite(plain[0]):
         choice.warnings.append(f"{FEW_CLASSES}. On such data, keep auto can ruin a model; validate instead.")
     return choice
+
+
+def _scores_by_view(views: Sequence[list[Prediction]], size: int) -> tuple[list[float], list[float]]:
+    """For each keep: on the samples alone, and averaged with their mirror images, which follow the first `size`."""
+    halves = [(view[:size], view[size:]) for view in at_one_scale(views)]
+    plain = [_score(own) for own, _ in halves]
+    return plain, [_score(list(map(averaged, own, mirrored)) or own) for own, mirrored in halves]
 
 
 def with_validation(engine: Engine, calibrator: Calibrator, validator: Validator, keeps: Sequence[float]) -> Choice:

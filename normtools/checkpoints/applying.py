@@ -197,19 +197,24 @@ def _pooled(sets: Sequence[RunningStatistics], layers: Sequence[Norm], notes: li
             total = merge([Moments(share, *each) for share, each in zip(shares, pairs, strict=True)])
             pair = total.mean, total.var
         new[norm] = [tensor.view(norm.statistics[0].shape) for tensor in pair]
-    if by_batches or equally:
-        notes.append(f"Pooled {len(sets)} sets. The result is approximate, since not all say how many values they saw.")
-    else:
-        notes.append(
-            f"Pooled {len(sets)} sets. Only the first layer is exact, since each set's later layers were measured "
+    if equally:
+        warn(f"the sets have no comparable counts for {some(equally)}, so they weigh equally; recalibrate each first")
+    notes += _pooling_notes(len(sets), by_batches, equally)
+    return new
+
+
+def _pooling_notes(sets: int, by_batches: Sequence[str], equally: Sequence[str]) -> list[str]:
+    if not by_batches and not equally:
+        return [
+            f"Pooled {sets} sets. Only the first layer is exact, since each set's later layers were measured "
             "behind its own earlier statistics. With method average, not even the first is."
-        )
+        ]
+    notes = [f"Pooled {sets} sets. The result is approximate, since not all say how many values they saw."]
     if by_batches:
         notes.append(f"Weighted by their batch counters, which include any pretraining: {some(by_batches)}.")
     if equally:
         notes.append(f"Weighted equally, for lack of comparable counts: {some(equally)}.")
-        warn(f"the sets have no comparable counts for {some(equally)}, so they weigh equally; recalibrate each first")
-    return new
+    return notes
 
 
 def statistics_file(model: nn.Module, state: State) -> tuple[Manifest, State]:

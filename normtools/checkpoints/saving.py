@@ -72,6 +72,17 @@ def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes) -> N
     require_values(model)
     target, state = Path(path).expanduser(), _state(model)
     folder = names_a_folder(path) or (is_transformers(model) and not target.suffix)
+    _check_target(path, folder, stats_only)
+    state = {key: _stored(key, tensor, dtypes) for key, tensor in state.items()}
+    manifest, state = statistics_file(model, state) if stats_only else (build_manifest(model, state), state)
+    if folder and not manifest.changes_tensors:  # Otherwise from_pretrained cannot open it anyway.
+        manifest, state = _for_publishing(model, manifest, state)
+    metadata = {KEY: manifest.dumps()} | ({"format": "pt"} if is_transformers(model) else {})
+    _write_files(target, state, metadata, config_files(model, manifest, target) if folder else None)
+
+
+def _check_target(path: Source, folder: bool, stats_only: bool) -> None:
+    target = Path(path).expanduser()
     if stats_only and folder:
         raise CheckpointError(
             f"{path} is a folder, but statistics go in one file; give a name that ends in .safetensors"
@@ -84,19 +95,17 @@ def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes) -> N
             f"{path} is written as safetensors whatever its extension; end the name in .safetensors, "
             "or keep the source's own format with --keep-format (like= in Python)"
         )
-    state = {key: _stored(key, tensor, dtypes) for key, tensor in state.items()}
-    manifest, state = statistics_file(model, state) if stats_only else (build_manifest(model, state), state)
-    if folder and not manifest.changes_tensors:  # Otherwise from_pretrained cannot open it anyway.
-        manifest, state = _for_publishing(model, manifest, state)
-    metadata = {KEY: manifest.dumps()} | ({"format": "pt"} if is_transformers(model) else {})
-    configs = config_files(model, manifest, target) if folder else {}
+
+
+def _write_files(target: Path, state: State, metadata: dict[str, str], configs: Mapping[str, object] | None) -> None:
+    """A folder if there are `configs`, and otherwise one file."""
     with atomic(target) as scratch:
-        if folder:
+        if configs is not None:
             scratch.mkdir()
-        for name, config in configs.items():
-            (scratch / name).write_text(json.dumps(config, indent=2), encoding="utf-8")
+            for name, config in configs.items():
+                (scratch / name).write_text(json.dumps(config, indent=2), encoding="utf-8")
         try:
-            save_file(state, scratch / WEIGHTS if folder else scratch, metadata)
+            save_file(state, scratch if configs is None else scratch / WEIGHTS, metadata)
         except SafetensorError as error:  # It wraps I/O errors such as a full disk.
             raise OSError(str(error)) from None
 

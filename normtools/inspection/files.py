@@ -107,14 +107,18 @@ def _from_keys(name: str, own: Tensors, config: dict[str, Any]) -> StoredNorm:
         candidates = candidates if len(shape) == 1 else ("layer", "other")
         if len(shape) == 1 and config:
             ((key, eps),) = config.items()
-            # T5 calls its RMSNorm a layer norm, so the key must agree with the tensors.
-            kind = (
-                "rms" if "rms" in key and "bias" not in own else "layer" if "layer" in key and "bias" in own else kind
-            )
+            kind = _kind_from_config(key, has_bias="bias" in own)
     record = NormRecord(
         name, kind, channels=shape[-1] if shape else None, eps=eps, centered={"layer": True, "rms": False}.get(kind)
     )
     return stored_norm(record, own, candidates if kind == "unknown" else ())
+
+
+def _kind_from_config(eps_key: str, has_bias: bool) -> Kind:
+    """T5 calls its RMSNorm a layer norm, so the key's name must agree with the tensors."""
+    if has_bias:
+        return "layer" if "layer" in eps_key else "unknown"
+    return "rms" if "rms" in eps_key else "unknown"
 
 
 def _norm_config(description: Description, tensors: Tensors) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Literal
 
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
@@ -16,7 +15,7 @@ from normtools.formats.keys import STATISTICS
 from normtools.integrations.lightning_batches import TrainingBatches, Transfer, batch_transfer
 from normtools.integrations.lightning_calls import UNCHECKED, Call, choose_call, prepares_by_itself
 from normtools.integrations.loaders import Batches
-from normtools.integrations.recalibrator import Recalibrator, is_lazy, weights_digest
+from normtools.integrations.recalibrator import Recalibrator, is_distributed, is_lazy, weights_digest
 from normtools.integrations.watcher import Watcher
 from normtools.layers.state import sandbox
 from normtools.layers.walk import Patterns, derives_from
@@ -127,7 +126,7 @@ class RecalibrateCallback(Callback):
         elif self._fitting and self._when == "validation":
             if not _has_callback(trainer, "WeightAveraging"):  # The module's own hook may save parts of it.
                 self._update(trainer, pl_module)
-            if not self._recalibrator.is_current(saved, _is_distributed(trainer)):
+            if not self._recalibrator.is_current(saved, is_distributed(trainer.world_size)):
                 with sandbox(pl_module):
                     pl_module.load_state_dict(saved, strict=False)
                     self._run(trainer, pl_module)
@@ -152,7 +151,7 @@ class RecalibrateCallback(Callback):
         vars(trainer.strategy).pop("save_checkpoint", None)
 
     def _update(self, trainer: Trainer, module: LightningModule) -> None:
-        if not self._recalibrator.restore(module, _is_distributed(trainer)):
+        if not self._recalibrator.restore(module, is_distributed(trainer.world_size)):
             self._run(trainer, module)
 
     def _run(self, trainer: Trainer, module: LightningModule) -> None:
@@ -165,7 +164,7 @@ class RecalibrateCallback(Callback):
     def _plan(self, trainer: Trainer, module: LightningModule) -> tuple[Batches, dict[str, Any]]:
         """The batches, and the options that go with them."""
         given = self._recalibrator.options
-        options: dict[str, Any] = {"distributed": _is_distributed(trainer)}
+        options: dict[str, Any] = {"distributed": is_distributed(trainer.world_size)}
         if module.device != trainer.strategy.root_device and "device" not in given:  # After fitting.
             options["device"] = trainer.strategy.root_device
         data = TrainingBatches(trainer) if self._data is None else self._data
@@ -230,10 +229,6 @@ class RecalibrateCallback(Callback):
         if self._transfer and prepares_by_itself(module, forward, first, batch):
             self._transfer = None
         return Call(forward)
-
-
-def _is_distributed(trainer: Trainer) -> bool:
-    return trainer.world_size > 1 and dist.is_initialized()
 
 
 def _has_callback(trainer: Trainer, *classes: str) -> bool:

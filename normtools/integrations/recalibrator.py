@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from normtools.calibration.recalibration import recalibrate
@@ -33,6 +34,10 @@ from normtools.reports.calibration import CalibrationReport
 STREAM_SAMPLES = 4096
 _TRIAL_BATCHES = 2
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg)|Ema|EMA|[Aa]verage")
+
+
+def is_distributed(world_size: int) -> bool:
+    return world_size > 1 and dist.is_initialized()
 
 
 class Recalibrator:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Literal
 from unittest.mock import patch
 
-import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback
@@ -15,7 +14,7 @@ from normtools.data.samples import Samples
 from normtools.data.signature import LABEL_KEYS
 from normtools.errors import warn
 from normtools.integrations.loaders import Batches
-from normtools.integrations.recalibrator import Recalibrator, is_lazy
+from normtools.integrations.recalibrator import Recalibrator, is_distributed, is_lazy
 from normtools.integrations.watcher import Watcher
 from normtools.layers.adapters import keep_statistics_in_adapters
 from normtools.layers.process import same_random_state
@@ -78,13 +77,13 @@ class RecalibrateCallback(TrainerCallback):  # type: ignore[misc]
         self._update(args, given)
 
     def _update(self, args: Any, given: dict[str, Any]) -> None:
-        if not self._recalibrator.restore(given["model"], _is_distributed(args)):
+        if not self._recalibrator.restore(given["model"], is_distributed(args.world_size)):
             notes = [_FIRST_CALL] if self._prepare else []
             self._recalibrator.run(given["model"], self._batches(args, given), notes, **self._options(args))
             self.report = self._recalibrator.report
 
     def _options(self, args: Any) -> dict[str, Any]:
-        options: dict[str, Any] = {"distributed": _is_distributed(args)}
+        options: dict[str, Any] = {"distributed": is_distributed(args.world_size)}
         validate = self._recalibrator.options.get("validate")
         if self._prepare and not (validate is None or callable(validate) or isinstance(validate, (Samples, Iterator))):
             options["validate"] = Batches(validate, self._prepare)
@@ -148,10 +147,6 @@ def _begin_step(trainer: Any, model: nn.Module, inputs: Any) -> None:
 
 def _overrides(trainer: Any, name: str) -> bool:
     return getattr(type(trainer), name) is not getattr(Trainer, name)
-
-
-def _is_distributed(args: Any) -> bool:
-    return bool(args.world_size > 1) and dist.is_initialized()
 
 
 class MonitorCallback(TrainerCallback):  # type: ignore[misc]

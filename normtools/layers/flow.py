@@ -95,7 +95,14 @@ class Flow(TorchFunctionMode):
         result = func(*args, **kwargs)
         if "dropout" in op and kwargs.get("p", args[1] if len(args) > 1 else 0) and isinstance(result, Tensor):
             result = result.clone()  # In eval mode it returns its input, which would hide it.
-        outputs, storages = _dense(result), {_storage(t) for t in given}
+        self._record(op, given, inputs, versions, _dense(result))
+        return result
+
+    def _record(
+        self, op: str, given: list[Tensor], inputs: list[Value], versions: list[int], outputs: list[Tensor]
+    ) -> None:
+        """`inputs` and `versions` are those of the `given` tensors before the operation ran."""
+        storages = {_storage(t) for t in given}
         made = [t for t in outputs if _storage(t) not in storages]
         for tensor in made:
             size = self._sizes[_storage(tensor)] = tensor.untyped_storage().nbytes()
@@ -107,7 +114,6 @@ class Flow(TorchFunctionMode):
                 self.overwrites.append((old, new))
         if not outputs:  # item(), numpy() and the like still use the values.
             self._new(op, inputs, Layout((), ()))
-        return result
 
     def known(self, tensor: Tensor) -> Value | None:
         """The value of a tensor that took part in the pass."""

@@ -15,9 +15,8 @@ _LOCKS = (type(threading.Lock()), threading.Semaphore, multiprocessing.synchroni
 _RELEASES = ("release", "__exit__")
 
 
-@contextmanager
-def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
-    """Add the locks that modules, their classes or their functions can see, and any other that the block releases."""
+def _visible_locks(model: nn.Module) -> list[Any]:
+    """In the attributes of modules and their classes, and in their functions' globals and closures."""
     classes = {cls for module in model.modules() for cls in type(module).__mro__}
     scopes: list[Mapping[str, Any]] = [vars(holder) for holder in (*model.modules(), *classes)]
     functions = [value for scope in scopes for value in scope.values() if inspect.isfunction(value)]
@@ -26,7 +25,13 @@ def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
     for cell in (cell for function in functions for cell in function.__closure__ or ()):
         with suppress(ValueError):  # It has no value yet.
             values.append(cell.cell_contents)
-    found.update(value for value in values if issubclass(type(value), _LOCKS))
+    return [value for value in values if issubclass(type(value), _LOCKS)]
+
+
+@contextmanager
+def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
+    """Add the locks that the model can see, and any other that the block releases."""
+    found.update(_visible_locks(model))
 
     def note(frame: FrameType, event: str, function: Any) -> None:
         owner = None

@@ -121,6 +121,10 @@ class _Prober:
         if reached is None:
             return found, False
         found = replace(found, running_state=self._call(self.x + 1, train=True)[1])
+        return self._classify(found, reached)
+
+    def _classify(self, found: Behaviour, reached: Tensor) -> tuple[Behaviour, bool]:
+        """The outputs that one input reaches are those that share its statistics, which gives the axes and groups."""
         extents = [int(reached.movedim(a, 0).reshape(n, -1).any(1).sum()) for a, n in enumerate(reached.shape)]
         axes = tuple(axis for axis, extent in enumerate(extents) if extent > 1)
         if not axes:
@@ -130,6 +134,7 @@ class _Prober:
         if len(split) == 1 and reached.shape[split[0]] % extents[split[0]] == 0:
             groups = reached.shape[split[0]] // extents[split[0]]
 
+        # A norm ignores the scale of its input, and one that centres ignores a shift too.
         big = self.x * _LARGE
         output = self.run(big)
         normalises = _close(self.run(big * 2), output) and _close(self.run(self.x * 30), output, 0.2)

@@ -96,7 +96,8 @@ def first_rows(
     full: Table, order: Sequence[int], rest: Callable[[Sequence[int]], str], most: int = _SHOWN_ROWS
 ) -> Table:
     """`order` numbers the rows, the most important first. `rest` sums up those that are left out."""
-    shown, hidden = order[: min(most, _SHOWN_ROWS)], order[min(most, _SHOWN_ROWS) :]
+    limit = min(most, _SHOWN_ROWS)
+    shown, hidden = order[:limit], order[limit:]
     return full._replace(rows=[full.rows[i] for i in shown], footer=rest(hidden) if hidden else "")
 
 

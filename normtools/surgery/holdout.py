@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from normtools.data.batches import Batch
 from normtools.engine.engine import Engine
 from normtools.engine.moments import Moments, as_statistics, measure, merge, widened
@@ -74,19 +76,25 @@ def compare_layers(
     with isolated(engine.runner.model):
         layers = [StandIn(step, fitted.get(step.norm)) for step in steps]
         for piece in (piece for batch in batches for piece in engine.pieces(batch)):
-            outputs = []
-            for swapped in (False, True):
-                for layer in layers:
-                    layer.swapped, layer.outputs = swapped, layer.outputs if swapped else []
-                outputs.append(engine.runner(piece))
-            comparison.add(outputs[0], outputs[1], piece.samples)
             for layer in layers:
-                calls, layer.outputs = layer.outputs or [], None
-                for a, b in zip(calls[: len(calls) // 2], calls[len(calls) // 2 :], strict=False):
-                    if layer.norm in seen and a.shape == b.shape and a.numel():
-                        seen[layer.norm].append([measure(t) for t in (a, b, widened(a) - b)])
+                layer.swapped, layer.outputs = False, []
+            original = engine.runner(piece)
+            for layer in layers:
+                layer.swapped = True
+            comparison.add(original, engine.runner(piece), piece.samples)
+            for layer in layers:
+                outputs, layer.outputs = layer.outputs or [], None
+                if layer.norm in seen:
+                    seen[layer.norm] += _paired_moments(outputs)
     errors = {norm: _error(norm, parts, targets[norm]) for norm, parts in seen.items() if parts}
     return errors, comparison.result()
+
+
+def _paired_moments(outputs: Sequence[Tensor]) -> list[list[Moments]]:
+    """Of the original's output, the swapped model's, and their difference. The original's calls come first."""
+    half = len(outputs) // 2
+    pairs = zip(outputs[:half], outputs[half:], strict=False)
+    return [[measure(t) for t in (a, b, widened(a) - b)] for a, b in pairs if a.shape == b.shape and a.numel()]
 
 
 def _error(norm: Norm, parts: list[list[Moments]], target: Moments) -> LayerError:
