@@ -116,8 +116,9 @@ def test_a_notebook_gets_a_fragment():
 )
 def test_bad_input_gets_one_line_and_no_file(line, cause, saved, run):
     torch.save(saved.state_dict(), "bare.pt")
-    nt.swap(saved, data=pictures(5, 32))
-    nt.save(saved, "swapped.safetensors")
+    if "swapped" in line:
+        nt.swap(saved, data=pictures(5, 32))
+        nt.save(saved, "swapped.safetensors")
     os.mkdir("empty")
     before = sorted(os.listdir())
     result = run(f"recalibrate {line}", status=1)
@@ -176,3 +177,10 @@ def test_no_heavy_imports(line, saved):
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"torch", "timm", "numpy"}
+
+
+@pytest.mark.parametrize(("source", "output"), [("net", "net/model.safetensors"), ("net/model.safetensors", "net")])
+def test_a_suggestion_never_names_the_model_that_was_overwritten(source, output, saved, run):
+    nt.save(saved, "net/")
+    printed = run(f"recalibrate {source} --data photos --max-samples 4 -o {output} --force --json").stdout
+    assert "ORIGINAL_MODEL" in json.loads(printed)["command"]

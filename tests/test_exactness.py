@@ -193,3 +193,17 @@ def test_data_that_differs_between_passes_is_not_exact_however_slightly():
     report = nt.recalibrate(cnn(), Jittered(), method="exact", memory=1)
     assert report.passes > 1 and report.remaining_error is None
     assert not report.exact and "differed from one pass" in str(report)
+
+
+@pytest.mark.parametrize("siamese", [False, True])
+def test_shortcuts_that_no_pass_has_tried_are_not_taken_for_the_outcome(siamese):
+    def encode(self, x):
+        return self.norm(self.conv(x)).view(len(x), -1)  # This fails on channels-last maps.
+
+    def forward(self, x):
+        return self.head(encode(self, x) + encode(self, x.flip(-1)) if siamese else encode(self, x))
+
+    model = Net(forward, conv=nn.Conv2d(3, 4, 3), norm=nn.BatchNorm2d(4), head=nn.Linear(400, 5)).eval()
+    batches = pictures().split(8)
+    assert nt.recalibrate(model, batches, method="exact", memory=None if siamese else 1).exact
+    assert error(model, batches) < 1e-4

@@ -115,7 +115,8 @@ def test_without_the_guard_it_only_tells():
     with nt.monitor(model) as monitor:
         for scale in (1, torch.nan, 1):
             model(torch.randn(64, 3) * scale)
-    assert found(monitor.report()) == {("non-finite-batch", "0"): 1, ("non-finite-batch", "1"): 1}
+    steps = {"non-finite-batch": 1, "non-finite-statistics": 2}
+    assert found(monitor.report()) == {(code, layer): step for code, step in steps.items() for layer in "01"}
     assert model[0].running_var.isnan().all() and "guard=True" in str(monitor.report())
     assert monitor.report().layers[0].distance is None and "cannot be recovered" in str(monitor.report())
 

@@ -361,3 +361,58 @@ def test_an_unsure_model_that_scores_lower_is_not_called_worse():
     report = nt.recalibrate(model, x)
     assert report.evidence.after < 0.7 * report.evidence.before
     assert (report.outcome, report.suggestion) == ("unknown", {"keep": "auto"})
+
+
+def two_heads():
+    """Only the first is scored."""
+    model = Net(lambda self, x: (self.a(x), self.b(x)), b=classifier())
+    model.a = classifier()
+    return model
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("value", [float("nan"), -1.0])
+def test_a_search_replaces_invalid_statistics_that_the_scored_output_does_not_show(value, labelled):
+    model, (x, y) = two_heads(), samples()
+    nt.recalibrate(model, x)
+    model.b[0].running_var.fill_(value)
+    report = nt.recalibrate(model, x, **{"validate": [(x, y)]} if labelled else {"keep": "auto"})
+    assert report.changed and "replaced, not kept: b.0" in " ".join(report.notes)
+    assert_exact(model, [x])
+
+
+def test_a_repair_of_nan_suggests_no_search():
+    model = fitted()
+    model[0].running_mean.fill_(torch.nan)
+    report = nt.recalibrate(model, samples()[0])
+    assert (report.outcome, report.suggestion) == ("better", {})
+
+
+@pytest.mark.parametrize(("centred", "outcome"), [(True, "same"), (False, "unknown")])
+def test_labels_for_one_output_do_not_vouch_for_another(centred, outcome):
+    model, (x, y) = two_heads(), samples()
+    # A LayerNorm takes out each sample's mean and scale, which changes little only if they are gone already.
+    x = nn.functional.layer_norm(x, (CLASSES,)) if centred else x + 3 * torch.randn(len(x), 1)
+    nt.recalibrate(model, x)
+    shuffled = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 16, shuffle=True)
+    assert nt.swap(model, "layer", layers="b", data=x, validate=shuffled).outcome == outcome
+
+
+def test_auto_says_why_it_passed_over_a_higher_score():
+    model, x = classifier(), samples(180)[0]
+    nt.recalibrate(model, x)
+    model[0].running_var.mul_(1.01)
+    report = nt.recalibrate(model, x, keep="auto")
+    scores = [trial.score for trial in report.validation.trials]
+    assert report.keep == 1 and scores[0] < max(scores)
+    assert "within 2% of the best" in " ".join(report.notes)
+
+
+def test_no_suggestion_needs_scores_that_the_model_does_not_give():
+    def model():
+        return nn.Sequential(*cnn(), nn.Linear(4, 1))
+
+    x = pictures(64) + 2
+    assert nt.drift(model(), x).suggestion == {"keep": 0}
+    assert nt.drift(cnn(), x).suggestion == {"keep": "auto"}
+    assert nt.recalibrate(model(), x).suggestion == nt.swap(model(), data=x).suggestion == {}

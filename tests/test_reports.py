@@ -52,7 +52,7 @@ def test_drift_counts_the_drifted_layers_that_it_leaves_out():
     assert listed(str(report)) == [layer.name for layer in report.layers[:8]]
     drifted = [layer.name for layer in report.layers[8:] if layer.drifted]
     assert f"And 22 more layers, of which {len(drifted)} drifted: {drifted[0]}" in str(report)
-    assert report.suggestion == {"keep": "auto"} and str(report).index("Try next") < str(report).index("Drift on")
+    assert report.suggestion == {"keep": 0} and str(report).index("Try next") < str(report).index("Drift on")
 
 
 def test_a_short_table_is_whole():

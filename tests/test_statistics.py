@@ -91,3 +91,22 @@ def test_the_command_line_pools(saved, run):
         nt.save(twin, f"{number}.safetensors", stats_only=True)
     report = json.loads(run("apply model.safetensors 0.safetensors 1.safetensors -o out.safetensors --json").stdout)
     assert report["layers"][0]["values_per_channel"] == 10 * 16 * 16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_statistics_from_a_whole_model_are_checked_against_its_weights(dtype):
+    model = cnn()
+    nt.save(copy.deepcopy(model).to(dtype), "whole.safetensors")
+    assert nt.apply(model, "whole.safetensors").same_weights
+    model[3].weight.data[0] = 0
+    with pytest.warns(nt.NormToolsWarning, match="other weights"):
+        assert not nt.apply(model, "whole.safetensors").same_weights
+
+
+def test_diff_against_a_statistics_file_compares_the_statistics_alone():
+    model = nn.Sequential(*cnn(), nn.LayerNorm(4))
+    nt.save(model, "whole.safetensors")
+    nt.recalibrate(model, pictures(), layers="4")
+    nt.save(model, "statistics.safetensors", stats_only=True)
+    for pair in (("whole.safetensors", "statistics.safetensors"), ("statistics.safetensors", "whole.safetensors")):
+        assert [(layer.name, layer.changes) for layer in nt.diff(*pair).layers] == [("4", ("statistics",))]

@@ -11,6 +11,7 @@ import click
 from normtools import CalibrationReport, SaveReport, SurgeryReport
 from normtools.errors import printable
 from normtools.formats.atomic import write_text
+from normtools.formats.overwriting import replaces
 from normtools.reports.base import Report
 from normtools_cli.options import OutputOptions
 
@@ -30,7 +31,7 @@ def with_command(report: Judged) -> Judged:
     context, values = click.get_current_context(), typed_values()
     if (output := context.params["output"]) and not _refuses(report):
         values["force"] = True
-        if os.path.realpath(output) == os.path.realpath(values["model"]):
+        if replaces(output, values["model"]):
             values["model"] = "ORIGINAL_MODEL"
     values |= report.suggestion
     if "validate" in report.suggestion and values.get("keep") != "auto":

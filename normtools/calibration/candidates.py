@@ -36,6 +36,7 @@ class Candidate:
     errors: dict[Norm, float] = field(default_factory=dict)  # Of sampling, where there were samples enough to tell.
     skipped: list[Skipped] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+    repaired: list[str] = field(default_factory=list)  # Layers whose stored values were invalid, and are replaced.
     partial: bool = False  # Measured on a sample only.
 
     @property
@@ -153,6 +154,8 @@ class Calibrator:
         values = [new.where(used, old) for new, old in zip((mean, var), layer.values, strict=True)]
         require_representable(layer.norm, [value.where(used, 1) for value in values])
         layer.write(values)
+        if found.keep < 1 and (used & ~(layer.valid[0] & layer.valid[1])).any():
+            found.repaired.append(label(layer.norm.name))
         found.values[layer.norm], found.sizes[layer.norm] = values, int(sizes.sum(0).max())
         return bool(((sizes > 0).sum(0) > 1).any())
 

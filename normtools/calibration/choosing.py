@@ -32,6 +32,7 @@ class Choice:
 
     Attributes:
         scorable: A search without labels would have something to go by.
+        predicts: The output has the shape of class scores or detections.
         changed: How many of so many single predictions changed.
     """
 
@@ -39,6 +40,7 @@ class Choice:
     verdict: Verdict
     validation: Validation | None = None
     scorable: bool = False
+    predicts: bool = True
     changed: tuple[int, int] | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -74,24 +76,32 @@ def without_labels(engine: Engine, calibrator: Calibrator) -> Choice:
     views = [both_views(before), *search.run(KEEP_GRID, lambda collected: both_views(predictor.predict(collected)))]
     plain, two_views = _scores_by_view(views, size)
     scores = two_views if max(two_views) >= _MIRROR_SUITS * max(plain) else plain
-    chosen = next(i for i, score in enumerate(scores) if score >= min(max(scores), max(scores) * (1 - _NEARLY_BEST)))
-    validation = Validation(INFORMATION, len(before), tuple(map(Trial, (1.0, *KEEP_GRID), scores)))
+    first = 1 if search.candidates[0].repaired else 0  # Invalid statistics must go, even if the scored output is sound.
+    chosen = first + _first_nearly_best(scores[first:])
     if chosen == 0 or not search.candidates[0].values:
-        return Choice(search.nothing(), _UNCHANGED, validation)
-    candidate, after = search.candidates[chosen - 1], views[chosen][:size]
-    if not search.on_all_data:
-        collected = predictor.collector(all_data=True)
-        candidate = calibrator.measure(candidate.keep, collected)
-        after = predictor.predict(collected) or after
-    choice = _judged(candidate, predictor, before, after)
-    choice.validation = validation
+        choice = Choice(search.nothing(), _UNCHANGED)
+    else:
+        candidate, after = search.candidates[chosen - 1], views[chosen][:size]
+        if not search.on_all_data:
+            collected = predictor.collector(all_data=True)
+            candidate = calibrator.measure(candidate.keep, collected)
+            after = predictor.predict(collected) or after
+        choice = _judged(candidate, predictor, before, after)
+    choice.validation = Validation(INFORMATION, size, tuple(map(Trial, (1.0, *KEEP_GRID), scores)))
+    if scores[chosen] < max(scores[first:]):
+        choice.notes.append(f"Keep auto takes the largest keep that scores within {_NEARLY_BEST:.0%} of the best.")
     if not predictor.gives_logits:
         choice.warnings.append(
             "The outputs do not look like logits, so keep auto had little to go by; validate instead."
         )
-    elif may_be_skewed(before) and math.isfinite(plain[0]):
+    elif choice.candidate.keep < 1 and choice.candidate.values and may_be_skewed(before) and math.isfinite(plain[0]):
         choice.warnings.append(f"{FEW_CLASSES}. On such data, keep auto can ruin a model; validate instead.")
     return choice
+
+
+def _first_nearly_best(scores: Sequence[float]) -> int:
+    best = max(scores)
+    return next(i for i, score in enumerate(scores) if score >= min(best, best * (1 - _NEARLY_BEST)))
 
 
 def _scores_by_view(views: Sequence[list[Prediction]], size: int) -> tuple[list[float], list[float]]:
@@ -102,7 +112,7 @@ def _scores_by_view(views: Sequence[list[Prediction]], size: int) -> tuple[list[
 
 
 def with_validation(engine: Engine, calibrator: Calibrator, validator: Validator, keeps: Sequence[float]) -> Choice:
-    """The model changes only if that improves its score on all the validation data."""
+    """The model changes only if that improves its score on all the validation data, or mends invalid statistics."""
     search = _Search(engine, calibrator, sample=len(keeps) > 1)
     before, stored = validator.baseline()
     scores = search.run(keeps, lambda _: validator.quick_score())
@@ -110,12 +120,12 @@ def with_validation(engine: Engine, calibrator: Calibrator, validator: Validator
     validation = Validation(validator.metric, stored.samples, trials)
     best = max(range(len(keeps)), key=lambda i: scores[i].value)  # Ties go to the smaller change.
     candidate, after = search.candidates[best], scores[best]
-    if after.value <= stored.value:
+    if after.value <= stored.value and not candidate.repaired:
         return Choice(search.nothing(), _UNCHANGED, validation)
     if not search.on_all_data or stored is not before:
         candidate = calibrator.measure(candidate.keep)
         after = validator.score()
-    if after.value <= before.value:
+    if after.value <= before.value and not candidate.repaired:
         candidate.keep = 1.0
         return Choice(candidate, _UNCHANGED, validation)
     return Choice(candidate, validator.judge(before, after), validation)
@@ -166,7 +176,7 @@ def _judged(
     candidate: Candidate, predictor: Predictor, before: list[Prediction] | None, after: list[Prediction] | None
 ) -> Choice:
     if not before or not after:
-        return Choice(candidate, unknown(NOT_LOGITS))
+        return Choice(candidate, unknown(NOT_LOGITS), predicts=False)
     scorable = predictor.gives_logits
     choice = Choice(candidate, by_information(before, after) if scorable else unknown(NOT_LOGITS))
     choice.scorable = scorable and not (

@@ -158,7 +158,7 @@ def _report(engine: Engine, choice: Choice, method: str) -> CalibrationReport:
         validation=choice.validation,
         predictions_changed=choice.changed and choice.changed[0],
         predictions_compared=choice.changed and choice.changed[1],
-        notes=(*engine.notes, *choice.notes, *caveats, *choice.warnings),
+        notes=(*engine.notes, *choice.notes, *_repairs(best), *caveats, *choice.warnings),
         remaining_error=max(best.sweep.gaps.values(), default=None),
         sampling_error=max(best.errors.values(), default=None),
         too_few_samples=_too_few_samples(best),
@@ -176,6 +176,12 @@ def _warn(report: CalibrationReport, choice: Choice) -> None:
         warn(f"recalibrating made the model worse. {reason} On the original, try {remedy}.", depth=1)
 
 
+def _repairs(best: Candidate) -> list[str]:
+    if not best.repaired or best.keep == 0:
+        return []
+    return [f"Stored values that were NaN, infinite or negative were replaced, not kept: {some(best.repaired)}."]
+
+
 def _too_few_samples(best: Candidate) -> bool:
     return any(best.errors.get(norm, math.inf) > LARGE_ERROR for norm in best.values)
 
@@ -183,6 +189,8 @@ def _too_few_samples(best: Candidate) -> bool:
 def _suggestion(choice: Choice, keep: object, validate: object) -> dict[str, str | int]:
     if validate is not None or choice.candidate.keep == 1 or not choice.candidate.values:
         return {}
+    if not choice.predicts or (choice.candidate.repaired and choice.verdict.outcome == "better"):
+        return {}  # Labels could not score such an output, and invalid statistics are not worth a blend.
     if keep != "auto" and choice.scorable:
         return {} if choice.verdict.outcome == "same" else {"keep": "auto"}
     return {"validate": "LABELLED_DATA"} if choice.verdict.outcome in ("worse", "unknown") else {}

@@ -43,6 +43,7 @@ class RunningStatistics:
     _recalibrated: bool = False
     _digest: str | None = None  # Of the weights that they belong to.
     _file: str | None = None
+    _matrices: Mapping[str, Tensor] = field(default_factory=dict)  # The weights themselves, if the file has them.
 
     def __repr__(self) -> str:
         return f"<running statistics of {count(len(self.tensors) // 2, 'layer')}>"
@@ -107,9 +108,25 @@ def _given(source: Statistics | Sequence[Statistics]) -> list[RunningStatistics]
 
 
 def _same_weights(model: nn.Module, sets: Sequence[RunningStatistics]) -> bool:
-    """A file has a digest of all the weights, and a value one of a sample of them."""
+    """A statistics file has a digest of all the weights, and a value one of a sample of them."""
     digests = {(each._digest, each._file is None) for each in sets if each._digest}
-    return all(digest == _digest(model, sampled) for digest, sampled in digests)
+    same_digests = all(digest == _digest(model, sampled) for digest, sampled in digests)
+    return same_digests and all(_same_matrices(model, each._matrices) for each in sets if each._matrices)
+
+
+def _same_matrices(model: nn.Module, stored: Mapping[str, Tensor]) -> bool:
+    """Those that both have, as far as the coarser of their two types can tell."""
+    own = {name: t.detach() for name, t in model.named_parameters() if _is_matrix(t)}
+    for name, key in match_keys(stored, own).items():
+        a, b = own[name].cpu(), stored[key]
+        coarser = max(a.dtype, b.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        if not torch.equal(a.to(coarser).float(), b.to(coarser).float()):
+            return False
+    return True
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    return tensor.ndim > 1 and tensor.is_floating_point()
 
 
 def _total_counts(sets: Sequence[RunningStatistics], layer: str) -> tuple[int | None, int]:
@@ -136,6 +153,7 @@ def _read(source: Source) -> RunningStatistics:
         bool(manifest.norms) and all(norm.recalibrated for norm in manifest.norms),
         manifest.weights_digest,
         os.fspath(source),
+        {key: tensor for key, tensor in state.items() if _is_matrix(tensor)},
     )
 
 
@@ -250,7 +268,7 @@ def _digest(model: nn.Module, sampled: bool) -> str:
     """
     digest = hashlib.sha256()
     for parameter in model.parameters():
-        if parameter.ndim > 1 and parameter.is_floating_point():
+        if _is_matrix(parameter):
             weights = parameter.detach().flatten()
             weights = weights[:: len(weights) // _SAMPLED_WEIGHTS + 1] if sampled else weights
             digest.update(weights.to("cpu", torch.float32).contiguous().numpy().tobytes())

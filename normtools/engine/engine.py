@@ -18,7 +18,6 @@ from normtools.engine.observers import Input, Observer, Observers
 from normtools.engine.plan import Plan, Sweep, Task
 from normtools.engine.profile import samples_are_independent
 from normtools.engine.sites import Site
-from normtools.engine.wave import ExecutionMode
 from normtools.errors import DataError
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.state import isolated, sandbox, use_channels_last
@@ -81,7 +80,7 @@ class Engine:
     def run(self, batches: Iterable[Batch], done: Callable[[Batch, Any], None]) -> None:
         """Unobserved forwards, with the shortcuts that the last sweep has shown to be safe. `done` gets each piece."""
         with isolated(self.runner.model):
-            if self._plan.setup and self._plan.setup.mode == ExecutionMode.MICRO_BATCHES:
+            if self._plan.setup and self._plan.setup.shortcuts_work:
                 use_channels_last(self.runner.model)
             for piece in (piece for batch in batches for piece in self.pieces(batch)):
                 done(piece, self.runner(piece))
@@ -109,7 +108,8 @@ class Engine:
 
     def pieces(self, batch: Batch) -> list[Batch]:
         """Micro-batches, if the last sweep has shown them to be safe."""
-        return self._plan.setup.split(batch) if self._plan.setup and self._independent else [batch]
+        setup = self._plan.setup
+        return setup.split(batch) if setup and setup.shortcuts_work and self._independent else [batch]
 
     def allow_rereading(self) -> None:
         """Keep the batches for further passes, if they fit in a quarter of the memory."""

@@ -96,6 +96,8 @@ class StoredStatistics:
     def __init__(self, norm: Norm) -> None:
         self.norm = norm
         self.values = [float64(t).flatten().clone() for t in norm.statistics]
+        mean, var = self.values
+        self.valid = [mean.isfinite(), var.isfinite() & (var >= 0)]
 
     def write(self, values: Sequence[Tensor], channels: slice = slice(None)) -> None:
         for buffer, value in zip(self.norm.statistics, values, strict=True):
@@ -117,8 +119,8 @@ class RunningStatsObserver(Observer):
     def blend(self, mean: Tensor, var: Tensor) -> list[Tensor]:
         # A stored value that is broken is not worth keeping, and 0 * NaN would spread it.
         return [
-            torch.where(old.isfinite(), self.keep * old + (1 - self.keep) * new, new)
-            for old, new in zip(self.stored, (mean, var), strict=True)
+            torch.where(valid[self.channels], self.keep * old + (1 - self.keep) * new, new)
+            for old, new, valid in zip(self.stored, (mean, var), self.layer.valid, strict=True)
         ]
 
     def finalize(self, total: Moments) -> None:

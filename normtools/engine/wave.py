@@ -49,6 +49,7 @@ class Setup:
     outputs: Outputs | None
     trusted: bool  # The self-check has passed on these very batches.
     sampler: self_check.Sampler = field(default_factory=self_check.Sampler)
+    shortcuts_work: bool = False  # A pass has taken micro-batches and channels-last weights, and was not faulted.
 
     def split(self, batch: Batch) -> list[Batch]:
         allowed = self.mode == ExecutionMode.MICRO_BATCHES and self.sampler.may_split(batch)
@@ -205,6 +206,7 @@ class Wave:
             chosen = setup.sampler.choose(batches, runs)
             if not self_check.agrees(self._model, self._observers, chosen, runs, measured, totals):
                 raise ShortcutFailed("a plain replay gave other activations")
+        setup.shortcuts_work |= fastest
         for site in self._communicator.union(late):
             self.late.add(site)
             self._finalize(site, gathered[site])

@@ -46,6 +46,12 @@ def check_model(output: str, source: str, inputs: Sequence[Path], *, keep_format
         require_only_weights(target)
 
 
+def replaces(output: str, source: str) -> bool:
+    """Whether the two name the same weights. Either may be the file, or its folder."""
+    paths = [Path(name).expanduser() for name in (output, source)]
+    return _same(*paths) or _same(*(path / WEIGHTS if path.is_dir() else path for path in paths))
+
+
 def _harm_to_source(target: Path, source: str, keep_format: bool) -> str | None:
     try:
         checkpoint = open_checkpoint(locate(source) or target.parent)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from normtools.formats.keys import by_module, unwrapped
+from normtools.formats.keys import STATISTICS, by_module, unwrapped
 from normtools.formats.locate import Source, locate
 from normtools.inspection.contents import paths_when_published, read_contents
 from normtools.inspection.files import Contents, norms_in_file
@@ -31,6 +31,8 @@ def diff(before: nn.Module | Source, after: nn.Module | Source, *, weights: str 
     from normtools.inspection.comparison import compare
 
     sides = [_side(before, weights), _side(after, weights)]
+    if any(map(_is_statistics_file, sides)):
+        sides = [side._replace(norms=_statistics_alone(side.norms)) for side in sides]
     first, second = ({norm.info.name for norm in side.norms} for side in sides)
     if first - second and second - first:
         sides = _under_one_naming(sides)
@@ -64,6 +66,17 @@ def _side(subject: nn.Module | Source, weights: str | None) -> _Side:
     require_network(subject)
     paths = [path for path, module in walk(subject) if list(module.parameters(recurse=False))]
     return _Side(name, found, _others(paths, found), subject)
+
+
+def _is_statistics_file(side: _Side) -> bool:
+    manifest = side.subject.manifest if isinstance(side.subject, Contents) else None
+    return manifest is not None and manifest.content == "statistics"
+
+
+def _statistics_alone(norms: list[StoredNorm]) -> list[StoredNorm]:
+    """What a statistics file leaves out has not changed."""
+    kept = [norm for norm in norms if all(leaf in norm.tensors for leaf in STATISTICS)]
+    return [norm._replace(tensors={leaf: norm.tensors[leaf] for leaf in STATISTICS}) for norm in kept]
 
 
 def _others(paths: Iterable[str], norms: list[StoredNorm]) -> set[str]:

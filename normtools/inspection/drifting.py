@@ -23,6 +23,7 @@ from normtools.reports.base import label
 from normtools.reports.diagnosis import ChannelDrift, DriftReport, LayerDrift
 from normtools.reports.statistics import Shift, rms
 from normtools.reports.surgery import Agreement
+from normtools.scoring.logits import gives_logits
 
 _SIGMAS = 3
 _NEGLIGIBLE = 0.1
@@ -66,12 +67,13 @@ def drift(
         if samples < 2:
             raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")
         agreement, variations = _batch_statistics(engine, hooks, stored, first)
+        scorable = gives_logits(engine.runner, engine.smallest(first[0]))
     skipped += hooks.skipped(depth for depth in range(len(norms)) if not gauges.measured(depth))
     results = _results(norms, gauges, samples, variations)
     if not results:
         raise nothing_to_do("measure", skipped)
     ranked = sorted((layer for layer, _ in results), key=lambda layer: (not layer.drifted, -layer.distance))
-    suggestion = _suggestion(norms) if ranked[0].drifted else {}
+    suggestion = _suggestion(norms, scorable) if ranked[0].drifted else {}
     return DriftReport(
         drifted=ranked[0].drifted,
         verdict=_verdict(ranked),
@@ -109,10 +111,11 @@ def _notes(engine: Engine, sweep: Sweep, gauges: "Observers[_DriftObserver]") ->
     return notes + [f"Only real positions counted, as given by {name}." for name in sorted(engine.source.masks)]
 
 
-def _suggestion(norms: Sequence[Norm]) -> dict[str, str | int]:
+def _suggestion(norms: Sequence[Norm], scorable: bool) -> dict[str, str | int]:
+    suggestion: dict[str, str | int] = {"keep": "auto" if scorable else 0}
     if any(norm.entry.kind == "frozen_batch" for norm in norms):
-        return {"keep": "auto", "frozen": True}
-    return {"keep": "auto"}
+        suggestion["frozen"] = True
+    return suggestion
 
 
 def _command(suggestion: dict[str, str | int]) -> str:
@@ -120,7 +123,7 @@ def _command(suggestion: dict[str, str | int]) -> str:
     if not suggestion:
         return "normtools inspect MODEL --deep"
     frozen = " --frozen" if "frozen" in suggestion else ""
-    return f"normtools recalibrate MODEL --data DATA --keep auto -o recalibrated.safetensors{frozen}"
+    return f"normtools recalibrate MODEL --data DATA --keep {suggestion['keep']} -o recalibrated.safetensors{frozen}"
 
 
 def _verdict(ranked: Sequence[LayerDrift]) -> str:

@@ -77,9 +77,8 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
 
     try:
         substitute(model, convert)
-        for slot in slots(model, (np.ndarray,)):
+        for slot in slots(model, (np.ndarray, *GENERATORS)):
             slot.convert(np.ndarray, lambda array: array.copy() if array.nbytes <= _LARGEST_ARRAY else array)
-        for slot in slots(model, GENERATORS):
             slot.convert(GENERATORS, lambda generator: generators.setdefault(id(generator), copy.deepcopy(generator)))
         yield
     finally:

@@ -86,7 +86,7 @@ class CalibrationReport(Report):
         if self.keep < 1:
             return "Left the model as it was, because every layer was skipped."
         if self.validation:
-            return f"Left the model as it was: no statistics from {data} scored better than the stored ones."
+            return f"Left the model as it was: no statistics from {data} scored clearly better than the stored ones."
         return "Left the model as it was, because keep is 1."
 
     def _trials(self) -> Table | None:

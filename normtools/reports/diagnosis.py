@@ -12,10 +12,9 @@ from normtools.reports.statistics import Shift, scatters
 from normtools.reports.surgery import Agreement
 from normtools.reports.view import Bars, Scatter, View, by_sort, first_rows, largest_rows, table
 
-_NO_PROOF = (
-    "Drift does not prove that recalibrating helps: it can cost a healthy model accuracy. "
-    "Keep auto tries blends of the old and new statistics, and takes the one that scores best."
-)
+_NO_PROOF = "Drift does not prove that recalibrating helps: it can cost a healthy model accuracy."
+_SEARCH = "Keep auto tries blends of the old and new statistics, and takes the one that scores best."
+_NO_SEARCH = "This model's outputs cannot be scored without labels, so check the result by your own measure."
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,8 @@ class DriftReport(Report):
             [x.distance for x in ordered],
             [x.threshold for x in ordered],
         )
-        notes = [_NO_PROOF] if self.drifted else []
+        advice = _SEARCH if self.suggestion.get("keep") == "auto" else _NO_SEARCH
+        notes = [f"{_NO_PROOF} {advice}"] if self.drifted else []
         notes += [*skipped_notes(self.skipped), *self.notes]
         if self.batch_agreement:
             samples = count(self.batch_agreement.samples, "sample")

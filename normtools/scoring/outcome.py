@@ -110,9 +110,15 @@ def _fall_shows_harm(before: Sequence[Prediction], after: Sequence[Prediction]) 
 def _concluded(
     outcome: Outcome, text: str, evidence: Evidence, before: Sequence[Prediction], after: Sequence[Prediction]
 ) -> Verdict:
-    if outcome == "same" and others_moved(before, after) > _OTHERS_MOVED:
-        outcome, text = "unknown", f"{text}. But the model's other outputs, which cannot be scored, have changed"
-    return Verdict(outcome, replace(evidence, reason=f"{text}."))
+    return unless_others_moved(Verdict(outcome, replace(evidence, reason=f"{text}.")), others_moved(before, after))
+
+
+def unless_others_moved(verdict: Verdict, moved: float) -> Verdict:
+    """Only one output is scored, so `same` holds only if the others have stayed. See `others_moved`."""
+    if verdict.outcome != "same" or moved <= _OTHERS_MOVED:
+        return verdict
+    reason = f"{verdict.evidence.reason} But the model's other outputs, which cannot be scored, have changed."
+    return Verdict("unknown", replace(verdict.evidence, reason=reason))
 
 
 def by_agreement(before: Sequence[Prediction], after: Sequence[Prediction]) -> Verdict:

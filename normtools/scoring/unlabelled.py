@@ -75,5 +75,6 @@ def _mirrored(tensor: Tensor) -> Tensor:
 def not_scorable() -> DataError:
     return DataError(
         "the model's output is not class scores shaped (N, classes), (N, queries, classes) or (N, classes, H, W), "
-        "nor a list of detections; select them with forward=, or give validate a function from the model to a score"
+        "nor a list of detections; give keep a number, or in Python select the scores with forward= "
+        "or give validate a function from the model to a score"
     )

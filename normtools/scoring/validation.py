@@ -1,7 +1,7 @@
 """Score the engine's model by the user's own measure: labelled data or a function. All ranks get the same score."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -11,13 +11,14 @@ from torch.nn import functional as F
 
 from normtools.data.batches import Batch
 from normtools.data.source import BatchSource
-from normtools.engine.engine import Engine
+from normtools.engine.engine import Engine, leading
 from normtools.errors import ArgumentError, DataError, count, warn
 from normtools.layers.devices import Device
 from normtools.layers.state import sandbox
+from normtools.layers.trees import tensors
 from normtools.reports.outcome import Verdict
-from normtools.scoring.outcome import by_score
-from normtools.scoring.predictions import class_scores
+from normtools.scoring.outcome import by_score, unless_others_moved
+from normtools.scoring.predictions import Prediction, class_scores, others_moved, read
 
 Validate = Iterable[Any] | Callable[[Any], Any] | torch.utils.data.Dataset[Any]
 MARGIN = 0.02  # Two points of accuracy, or that share of another score.
@@ -28,11 +29,15 @@ _REMEDY = "or give validate a function from the model to a score"
 
 
 class Score(NamedTuple):
-    """Higher is better. `each` has the score of each sample and `labels` its class, where there are any."""
+    """Higher is better. `each` has the score of each sample and `labels` its class, where there are any.
+
+    For a model with further outputs, `predictions` has those for a few fixed samples.
+    """
 
     value: float
     each: Tensor | None = None
     labels: Tensor | None = None
+    predictions: Sequence[Prediction] = ()
 
     @property
     def samples(self) -> int | None:
@@ -111,6 +116,8 @@ class _Accuracy(Validator):
         self._source.cache_limit = engine.source.cache_limit
         self._sample = engine.draw_sample(self._source, _SEARCH_SAMPLES)
         self._part: list[Batch] | None = None
+        self._several_outputs = False
+        self._compared: list[Batch] = []
         self._same_data = labelled is data
         if (own := self._source.own) is not None and own.label_problem:
             raise DataError(f"validation needs labels: {own.label_problem}")
@@ -125,13 +132,30 @@ class _Accuracy(Validator):
 
     def score(self) -> Score:
         with closing(self._source):
-            return self._accuracy(self._source)
+            score = self._accuracy(self._source)
+        return score._replace(predictions=self._predictions()) if self._several_outputs else score
+
+    def _predictions(self) -> list[Prediction]:
+        """On the same samples each time, which a loader that shuffles would not give."""
+        self._compared = self._compared or leading(self._sample.batches())
+        found: list[Prediction] = []
+
+        def note(batch: Batch, output: object) -> None:
+            found.extend(read(output, batch.samples, range(batch.samples)) or ())
+
+        self._engine.run(self._compared, note)
+        return found
 
     def quick_score(self) -> Score:
         return self._accuracy(self._source if self._part is None else self._part)
 
     def margin(self, value: float) -> float:
         return MARGIN
+
+    def judge(self, before: Score, after: Score) -> Verdict:
+        old, new = before.predictions, after.predictions
+        moved = others_moved(old, new) if len(old) == len(new) > 1 else 0.0
+        return unless_others_moved(super().judge(before, after), max(self._engine.communicator.exchange(moved)))
 
     def _describe_data(self) -> None:
         """Once both sets have been read, since lazy ones know their files only then."""
@@ -147,7 +171,12 @@ class _Accuracy(Validator):
 
     def _accuracy(self, batches: Iterable[Batch]) -> Score:
         rows: list[tuple[float, int]] = []
-        self._engine.run(batches, lambda batch, output: rows.extend(_scored(batch, output)))
+
+        def note(batch: Batch, output: object) -> None:
+            rows.extend(_scored(batch, output))
+            self._several_outputs |= len(tensors(output)) > 1
+
+        self._engine.run(batches, note)
         rows = [row for share in self._engine.communicator.exchange(rows) for row in share]
         if not rows:
             raise DataError("the data to score on is empty; check its path, and that a generator is not used up")
@@ -163,7 +192,7 @@ def _scored(batch: Batch, output: object) -> list[tuple[float, int]]:
     if scores is None:
         raise DataError(
             f"the model's output is not class scores shaped (N, classes), (N, queries, classes) or "
-            f"(N, classes, H, W); select them with forward=, {_REMEDY}"
+            f"(N, classes, H, W); in Python, select them with forward=, {_REMEDY}"
         )
     if batch.labels is None:
         raise DataError(f"validation batch {batch.index} has no labels; give (x, y) pairs or a labels key, {_REMEDY}")

@@ -21,7 +21,7 @@ from normtools.layers.walk import Norm, Patterns
 from normtools.reports.outcome import Verdict
 from normtools.reports.surgery import LayerEdit, SurgeryReport
 from normtools.scoring.outcome import AGREEMENT, unknown
-from normtools.scoring.unlabelled import SEARCH_SAMPLES, Predictor
+from normtools.scoring.unlabelled import NOT_LOGITS, SEARCH_SAMPLES, Predictor
 from normtools.scoring.validation import Validate, Validator, validator_for
 from normtools.surgery.checking import EditCheck, require_running
 from normtools.surgery.editing import edited
@@ -281,4 +281,5 @@ def _advice(job: _Swap, validate: object) -> tuple[dict[str, str | int], str]:
             return auto, 'On the original, try --groups auto (groups="auto").'
         if not best.chosen:
             return {"groups": best.groups, "rebalance": best.rebalance}, "Fine-tune it, or take fewer groups."
-    return {"validate": "LABELLED_DATA"} if validate is None else {}, "Fine-tune it, or keep the original."
+    labels_help = validate is None and job.verdict.evidence.reason != NOT_LOGITS
+    return {"validate": "LABELLED_DATA"} if labels_help else {}, "Fine-tune it, or keep the original."

@@ -57,7 +57,7 @@ def _faults(norm: Norm, trace: Trace, now: LayerCourse) -> Iterator[tuple[str, i
             else "Its statistics are now broken, and eval gives NaN. Recalibrate, and train with guard=True."
         )
         yield "non-finite-batch", first, f"{which} had NaN or infinite statistics. {remedy}"
-    elif not sound:
+    if not sound:
         yield "non-finite-statistics", trace.step, "Its statistics are NaN or infinite. Recalibrate."
 
 
