@@ -1,39 +1,48 @@
+"""torch is imported where it is used, so that the process that only starts the workers need not wait for it."""
+
+import copy
 import gc
 import os
+import shutil
 from contextlib import nullcontext
 
 import pytest
-import torch
 from click.testing import CliRunner
 from hypothesis import settings
 
 import normtools as nt
+from normtools_cli.allocator import keep_freed_memory
 from normtools_cli.main import cli
-from simulated_device import SimulatedDevice
-from support import tiny_timm, write_images
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["COLUMNS"] = "80"
 if "PYTEST_XDIST_WORKER" in os.environ:  # The models are tiny, so a core does more for a second worker.
-    torch.set_num_threads(1)
-    os.environ["OMP_NUM_THREADS"] = "1"  # Child processes then round alike.
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+keep_freed_memory()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.register_profile("fuzz", deadline=None, database=None, max_examples=5000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Otherwise every full collection walks all the libraries that the tests have imported.
+@pytest.fixture(autouse=True, scope="module")
+def libraries_out_of_the_collectors_way():
+    gc.freeze()  # Otherwise every full collection walks all that the tests have imported so far.
 
 
 @pytest.fixture(autouse=True)
 def seeded_in_a_scratch_folder(tmp_path, monkeypatch):
+    import torch
+
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(autouse=True)
 def simulated_where_absent(request):
+    import torch
+
+    from simulated_device import SimulatedDevice
+
     device = getattr(request.node, "callspec", None) and request.node.callspec.params.get("device")
     absent = {"cuda": not torch.cuda.is_available(), "mps": not torch.backends.mps.is_available()}.get(device)
     with SimulatedDevice() if absent else nullcontext():
@@ -52,10 +61,20 @@ def run():
     return invoke
 
 
+@pytest.fixture(scope="session")
+def saved_once(tmp_path_factory):
+    import torch
+
+    from support import tiny_timm, write_images
+
+    folder, model = tmp_path_factory.mktemp("saved"), torch.manual_seed(0) and tiny_timm(num_classes=3)
+    nt.save(model, folder / "model.safetensors")
+    write_images(folder / "photos", 24, ("a", "b", "c"))
+    return folder, model
+
+
 @pytest.fixture
-def saved(tmp_path):
+def saved(saved_once, tmp_path):
     """A small timm model in model.safetensors, and a folder of photos."""
-    model = tiny_timm(num_classes=3)
-    nt.save(model, "model.safetensors")
-    write_images(tmp_path / "photos", 24, ("a", "b", "c"))
-    return model
+    shutil.copytree(saved_once[0], tmp_path, dirs_exist_ok=True)
+    return copy.deepcopy(saved_once[1])

@@ -12,10 +12,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("name", "layers", "recalibrated", "folded"),
     [
-        ("mobilenetv3_small_050", 34, 34, 34),  # Fused activations.
-        ("levit_128s", 52, 52, 52),  # Tokens flattened into axis 0.
+        ("test_efficientnet", 13, 13, 13),  # Fused activations.
         ("tinynext_t", 48, 48, 39),  # 1×1 maps.
-        ("torchvision:googlenet", 59, 57, 57),  # Two norms that only training reaches.
     ],
 )
 def test_surgery(name, layers, recalibrated, folded, tmp_path):

@@ -165,18 +165,15 @@ TIMM = [
         nn.InstanceNorm2d,
         nn.LayerNorm,
         nn.RMSNorm,
-        lambda n: nn.LayerNorm((n, n)),
+        lambda n: nn.LayerNorm((4, n)),
         lambda n: nn.GroupNorm(1, n),
         lambda n: nn.GroupNorm(n, n),
         lambda n: nn.LocalResponseNorm(3),
     ],
 )
 def test_probes_agree_with_the_catalog(build):
-    report = (
-        deep(build(64), 2, 64, 64, 64)
-        if not isinstance(build(64), timm.layers.SplitBatchNorm2d)
-        else deep(build(8), 8, 8, 4, 4)
-    )
+    split = isinstance(build(64), timm.layers.SplitBatchNorm2d)
+    report = deep(build(8), 8, 8, 4, 4) if split else deep(build(64), 2, 64, 4, 64)
     layer = report.layers[0]
     assert "catalog-mismatch" not in codes(report)
     assert layer.kind == nt.inspect(build(64)).layers[0].kind

@@ -1,7 +1,10 @@
 """Two real gloo processes on loopback. They run this file as a script."""
 
 import copy
+import gc
+import importlib
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -172,7 +175,7 @@ def as_under_torchrun(rank):
     # The process group exists already, so the address is never used.
     place |= {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
     os.environ.update({name: str(value) for name, value in place.items()})
-    os.chdir(Path(sys.argv[2]).parent)
+    os.chdir(sys.argv[1])
 
 
 def lightning_trainer(rank):
@@ -210,22 +213,9 @@ SCENARIOS = [
 
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
-    store = tmp_path_factory.mktemp("ranks") / "store"
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, __file__, str(rank), store],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            env=os.environ | LOOPBACK,
-        )
-        for rank in range(2)
-    ]
-    try:
-        return [rank.communicate(timeout=150)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    folder = tmp_path_factory.mktemp("ranks")
+    subprocess.run([sys.executable, __file__, folder], env=os.environ | LOOPBACK, check=True)
+    return [(folder / f"{rank}.log").read_text() for rank in range(2)]
 
 
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
@@ -252,10 +242,25 @@ def test_the_cli_under_torchrun_shards_the_files_and_writes_once(saved, run):
     torch.testing.assert_close(load_file("two.safetensors"), load_file("one.safetensors"), rtol=1e-3, atol=1e-5)
 
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo", f"file://{sys.argv[2]}", timedelta(seconds=60), 2, int(sys.argv[1]))
+def run_rank(rank, folder):
+    sys.stdout = sys.stderr = (folder / f"{rank}.log").open("w", buffering=1)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=60), 2, rank)
     for scenario in SCENARIOS:
         torch.manual_seed(0)
-        scenario(dist.get_rank())
-        print("passed", scenario.__name__, flush=True)
+        scenario(rank)
+        print("passed", scenario.__name__)
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # The imports take longer than the scenarios, so the ranks are forked after them.
+    for name in ("test_lightning", "test_trainer", "torch.distributed.fsdp", "normtools.integrations.transformers"):
+        importlib.import_module(name)
+    gc.freeze()
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=run_rank, args=(rank, Path(sys.argv[1]))) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(150)
+        process.kill()

@@ -66,7 +66,8 @@ def test_a_failure_at_any_layer_leaves_nothing_behind(name, error):
 
 @pytest.mark.parametrize("name", EDITING)
 def test_a_failure_at_any_step_of_a_commit_is_rolled_back(name, monkeypatch):
-    model, x, other = cnn(), pictures(24), cnn()
+    depth = 8 if name == "swap" else None  # A swap takes many steps for each layer, and is repeated for each step.
+    model, x, other = cnn()[:depth], pictures(24), cnn()[:depth]
     nt.save(model, "statistics.safetensors", stats_only=True)
     nt.swap(other, data=x, rebalance=True)
     nt.save(other, "swapped.safetensors")

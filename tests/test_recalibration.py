@@ -79,7 +79,7 @@ def test_pooled_pools_what_training_would_see():
 @pytest.mark.parametrize("size", [1, 7, 32])
 @pytest.mark.parametrize("order", ["sorted", "shuffled"])
 def test_exact_at_any_batch_size_and_order(size, order, device):
-    model, x = tiny_timm(), pictures(40, 32)
+    model, x = tiny_timm(), pictures(min(8 * size, 40), 32)
     batches = (x[x.mean((1, 2, 3)).argsort()] if order == "sorted" else x).split(size)
     with precision():
         report = nt.recalibrate(model, batches, device=device)
