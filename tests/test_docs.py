@@ -72,8 +72,6 @@ def test_the_quickstart_and_then_every_command_and_snippet(run, monkeypatch, cap
     original, before, after = percentages(capsys.readouterr().out)
     assert before < 60 and min(original, after) > 90
     monkeypatch.chdir("quickstart")
-    for name in ("digits.npy", "faded.npy"):  # Some forty commands follow.
-        np.save(name, np.load(name)[:128])
     follow_the_readme_table(run)
     with_output = set()
     for page in PAGES:
