@@ -129,6 +129,9 @@ class Engine:
         if source.own is not None and source.own.survey is not None:
             source.own.conclude(survey for survey in surveys if survey is not None)
 
+    def close(self) -> None:
+        self._plan.heap.close()
+
     def require_data(self, found: bool) -> None:
         if not any(self.communicator.exchange(found)):
             raise DataError(
@@ -165,6 +168,6 @@ def engine_for(
     with sandbox(model, device):
         runner = ModelRunner(model, target, forward, mask)
         with closing(BatchSource(data, runner, max_samples)) as source:
-            engine = Engine(runner, source, communicator or Communicator(False), memory, progress)
-            yield engine
-            engine.conclude(source)
+            with closing(Engine(runner, source, communicator or Communicator(False), memory, progress)) as engine:
+                yield engine
+                engine.conclude(source)

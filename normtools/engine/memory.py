@@ -1,8 +1,6 @@
 """How much memory an operation may use."""
 
-import ctypes
 import os
-import sys
 from pathlib import Path
 
 import psutil
@@ -24,20 +22,6 @@ def budget(memory: float | None, device: torch.device) -> int:
     if isinstance(memory, bool) or not isinstance(memory, (int, float)) or not 0 < memory < 2**63:
         raise ArgumentError(f"memory is {memory!r}; give a positive number of bytes, such as 2 * 2**30")
     return int(memory)
-
-
-def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
-
-
-def give_back_above(limit: int) -> None:
-    """Passes of different sizes leave holes in glibc's heap, which stay resident. This changes no setting."""
-    if (
-        sys.platform == "linux"
-        and resident_bytes() > limit
-        and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None))
-    ):
-        trim(0)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -11,7 +11,8 @@ from normtools.engine import self_check
 from normtools.engine.communicator import Communicator
 from normtools.engine.executors import ObservedModel
 from normtools.engine.fallback import Fallback
-from normtools.engine.memory import budget, give_back_above, resident_bytes
+from normtools.engine.heap import Heap
+from normtools.engine.memory import budget
 from normtools.engine.observers import Observer, Observers
 from normtools.engine.profile import ModelProfile, profile
 from normtools.engine.sites import Site
@@ -89,7 +90,7 @@ class Plan:
         self.host_memory = room if on_cpu else min(room, budget(None, CPU))
         if source.own is not None and source.own.decodes_ahead:
             source.ahead = self.host_memory // _AHEAD_ONE_IN
-        self._most_resident = resident_bytes() + self.host_memory
+        self.heap = Heap(self.host_memory)
         self._may_spare_memory = memory is None and source.own is not None and source.in_random_order
         self.setup: Setup | None = None
 
@@ -121,7 +122,8 @@ class Plan:
 
     def _take(self, setup: Setup, queue: BatchQueue, limit: float) -> list[Batch]:
         taken = queue.take(lambda size, number: self._fits(setup, size, number, _paused_at(setup)) and size <= limit)
-        give_back_above(self._most_resident)
+        size = sum(batch.nbytes for batch in taken)
+        self.heap.reserve(setup.profile.cost(size, len(taken), _paused_at(setup)) if self._runner.device == CPU else 0)
         return taken
 
     def _try_wave(

@@ -16,7 +16,7 @@ from normtools.layers.locks import recording_locks
 from normtools.layers.state import isolated
 from normtools.layers.trees import tensors
 
-_PIECE_BYTES = 26 * 2**20  # The largest activation of a micro-batch: small enough for malloc to reuse.
+_PIECE_BYTES = 2**26  # The largest activation of a micro-batch. Smaller ones suit the caches, but take more calls.
 _HEAP_SLACK = 1.4  # Paused forwards fragment the heap.
 _FORWARD_BYTES = 48 * 2**10
 _CALL_BYTES = 8 * 2**10  # The moments that are kept for the self-check.
@@ -52,11 +52,6 @@ class ModelProfile:
         held = most if sites is None else max((self.held.get(site, most) for site in sites), default=0.0)
         running = max(self.peak - held * _HEAP_SLACK, 0) * size / max(batches, 1)
         return size * (1 + held * _HEAP_SLACK) + running + batches * (_FORWARD_BYTES + self.calls.total() * _CALL_BYTES)
-
-
-def warm_heap() -> None:
-    """glibc gives large blocks back to the system when they are freed, until it has seen one of that size freed."""
-    torch.empty(_PIECE_BYTES, dtype=torch.uint8, device="cpu")
 
 
 def profile(model: ObservedModel, batch: Batch) -> ModelProfile:

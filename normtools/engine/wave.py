@@ -15,7 +15,7 @@ from normtools.engine.communicator import Communicator, ShortcutFailed
 from normtools.engine.executors import ObservedModel, Run, run_in_lockstep, run_sequentially
 from normtools.engine.moments import Moments, merge
 from normtools.engine.observers import Input, MomentAccumulator, Observer, Observers
-from normtools.engine.profile import ModelProfile, dependencies, warm_heap
+from normtools.engine.profile import ModelProfile, dependencies
 from normtools.engine.sites import Site
 
 _QAT_ROUNDS = 3  # Further ones gain little, and need not settle.
@@ -193,8 +193,6 @@ class Wave:
 
         fastest = setup.mode == ExecutionMode.MICRO_BATCHES
         pieces = [piece for batch in batches for piece in setup.split(batch)]
-        if len(pieces) > len(batches):
-            warm_heap()
         run_in_lockstep(self._model, pieces, visit, done, release, setup.profile.locks, channels_last=fastest)
         self._final |= set(self._order) - postponed  # Also those that no batch reached.
         self._reads_ahead |= any(

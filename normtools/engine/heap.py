@@ -1,0 +1,56 @@
+"""Reuse the host's memory from one tensor and one wave to the next. No setting of the allocator changes."""
+
+import ctypes
+import sys
+
+import psutil
+
+_BLOCK = 2**24  # glibc never grows its heap for a block of 32 MiB or more.
+
+
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libc is None or not hasattr(libc, "malloc_trim"):
+        return None
+    libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
+    libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
+    return libc
+
+
+class Heap:
+    """Free heap that is set aside for one operation. Without glibc, this does nothing.
+
+    glibc maps each large tensor afresh, and faulting its pages in can take longer than computing it. But it
+    prefers free heap, and shrinks the heap only from the end. So we allocate some, and free all but the last block.
+
+    Args:
+        budget: How many more bytes may be resident than are now.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self._libc, self._budget, self._most_resident = _glibc(), budget, _resident_bytes() + budget
+        self._blocks, self._last = 0, 0
+
+    def reserve(self, size: float) -> None:
+        """Before a wave. The memory is not touched, so it costs nothing until a tensor needs it."""
+        if (libc := self._libc) is None:
+            return
+        if _resident_bytes() > self._most_resident:  # Passes of different sizes leave holes, which stay resident.
+            libc.malloc_trim(0)
+        blocks = int(min(size, self._budget) // _BLOCK)
+        if blocks > self._blocks:
+            libc.free(libc.malloc(_BLOCK))  # The first of a size is mapped too.
+            *spare, self._last = sorted([self._last, *(libc.malloc(_BLOCK) or 0 for _ in range(blocks))])
+            self._blocks = blocks
+            for block in spare:
+                libc.free(block)
+
+    def close(self) -> None:
+        if self._libc is not None and self._blocks:
+            last, self._last, self._blocks = self._last, 0, 0
+            self._libc.free(last)
+            self._libc.malloc_trim(0)
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
