@@ -10,11 +10,11 @@ from torch import nn
 from normtools.calibration.candidates import Calibrator, Candidate, Method
 from normtools.calibration.choosing import KEEP_GRID, Choice, with_fixed_keep, with_validation, without_labels
 from normtools.calibration.commit import commit, shifts
+from normtools.calibration.enough import stop_when_enough
 from normtools.data.batches import Forward, Mask
 from normtools.data.source import MaxSamples
 from normtools.engine.communicator import Communicator
 from normtools.engine.engine import Engine, engine_for
-from normtools.engine.enough import stop_when_enough
 from normtools.errors import ArgumentError, some, warn
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, graph_norms

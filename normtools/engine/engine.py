@@ -167,7 +167,9 @@ def engine_for(
     target = resolve_device(device, model)
     with sandbox(model, device):
         runner = ModelRunner(model, target, forward, mask)
-        with closing(BatchSource(data, runner, max_samples)) as source:
-            with closing(Engine(runner, source, communicator or Communicator(False), memory, progress)) as engine:
-                yield engine
-                engine.conclude(source)
+        with (
+            closing(BatchSource(data, runner, max_samples)) as source,
+            closing(Engine(runner, source, communicator or Communicator(False), memory, progress)) as engine,
+        ):
+            yield engine
+            engine.conclude(source)

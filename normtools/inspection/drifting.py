@@ -6,14 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from normtools.calibration.enough import stop_when_enough
 from normtools.data.batches import Batch, Forward, Mask
 from normtools.data.source import MaxSamples
 from normtools.engine.engine import Engine, engine_for
-from normtools.engine.enough import stop_when_enough
 from normtools.engine.executors import Run
 from normtools.engine.moments import Moments, as_statistics, merge
 from normtools.engine.observers import Observers, RunningStatsObserver, SamplingObserver, StoredStatistics
-from normtools.engine.outputs import Comparison
 from normtools.engine.plan import Sweep, Task
 from normtools.engine.sites import ObserverHooks, Site
 from normtools.errors import DataError, count
@@ -23,6 +22,7 @@ from normtools.reports.base import label
 from normtools.reports.diagnosis import ChannelDrift, DriftReport, LayerDrift
 from normtools.reports.statistics import Shift, rms
 from normtools.reports.surgery import Agreement
+from normtools.scoring.comparison import Comparison
 from normtools.scoring.logits import gives_logits
 
 _SIGMAS = 3

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normtools.engine.outputs import Comparison
 from normtools.errors import ModelError, brief
 from normtools.layers.devices import float64, float_bytes, resolve_device, uses_tf32
 from normtools.layers.modes import train_but_for_statistics
 from normtools.layers.state import sandbox
 from normtools.layers.trees import map_tensors, tensors
 from normtools.layers.walk import Norm
+from normtools.scoring.comparison import Comparison
 
 # The relative L2 distance that rounding can explain, by the bytes of the narrowest float in the model.
 _TOLERANCE = {2: 5e-2, 4: 1e-3, 8: 1e-6}

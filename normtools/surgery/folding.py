@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from normtools.data.batches import Forward, ModelRunner
-from normtools.engine.outputs import Comparison
 from normtools.errors import ModelError
 from normtools.formats.manifest import Edit
 from normtools.layers.config_edits import note_edits
@@ -16,6 +15,7 @@ from normtools.layers.state import Transaction, transaction
 from normtools.layers.walk import Norm, Patterns, paths
 from normtools.reports.base import Skipped
 from normtools.reports.surgery import LayerEdit, SurgeryReport
+from normtools.scoring.comparison import Comparison
 from normtools.surgery.absorbing import absorb_after, absorb_before, scale_and_shift
 from normtools.surgery.checking import CheckFailed, EditCheck, comparable
 from normtools.surgery.editing import edited

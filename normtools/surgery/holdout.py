@@ -9,11 +9,11 @@ from torch import Tensor
 from normtools.data.batches import Batch
 from normtools.engine.engine import Engine
 from normtools.engine.moments import Moments, as_statistics, measure, merge, widened
-from normtools.engine.outputs import Comparison
 from normtools.layers.state import isolated
 from normtools.layers.walk import Norm
 from normtools.reports.statistics import DEFAULT_EPS, Shift
 from normtools.reports.surgery import Agreement
+from normtools.scoring.comparison import Comparison
 from normtools.surgery.fitting import Fitted, StandIn
 from normtools.surgery.planning import Step
 

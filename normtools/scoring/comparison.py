@@ -1,28 +1,20 @@
-"""Read predictions from a model's outputs, and compare outputs."""
+"""Compare the outputs of two models."""
 
 import math
-from collections.abc import Mapping
 
 from torch import Tensor
 
 from normtools.layers.devices import float64
 from normtools.layers.trees import tensors
 from normtools.reports.surgery import Agreement
+from normtools.scoring.predictions import main_tensor
 
 _CHUNK = 2**18
 
 
-def scores(output: object) -> Tensor | None:
-    """The class scores in an output, as (N, classes)."""
-    if isinstance(output, Mapping) and "logits" in output:
-        output = output["logits"]
-    first = next((t for t in tensors(output) if t.is_floating_point() and t.ndim), None)
-    return None if first is None or first.ndim > 2 or not first.numel() else first.reshape(len(first), -1)
-
-
-def predictions(output: object) -> Tensor | None:
-    found = scores(output)
-    return None if found is None or found.shape[1] < 2 else found.argmax(1)
+def _top_classes(output: object) -> Tensor | None:
+    found = main_tensor(output)
+    return found.argmax(1) if found is not None and found.ndim == 2 and len(found) and found.shape[1] > 1 else None
 
 
 class Comparison:
@@ -35,7 +27,7 @@ class Comparison:
 
     def add(self, expected: object, actual: object, samples: int) -> "Comparison":
         self._samples += samples
-        a, b = predictions(expected), predictions(actual)
+        a, b = _top_classes(expected), _top_classes(actual)
         if a is not None and b is not None and len(a) == len(b):
             self._predicted, self._same = self._predicted + len(a), self._same + int((a == b).sum())
         old, new = ([t for t in tensors(side) if t.is_floating_point()] for side in (expected, actual))
