@@ -131,7 +131,7 @@ def test_batches_are_kept_within_the_hosts_memory(monkeypatch):
 
     on_device = memory.free_bytes
     monkeypatch.setattr(memory, "free_bytes", lambda device: on_device(device) if device.type == "cuda" else 2**16)
-    monkeypatch.setattr("normtools.engine.engine._ALWAYS_CACHED", 1)
+    monkeypatch.setattr("normtools.engine.engine.ALWAYS_KEPT", 1)
     data, x = Counted(), pictures()
     with SimulatedDevice(free=2**36):
         nt.recalibrate(cnn(), data, keep=0.5, validate=lambda model: 0, method="exact", device="cuda")

@@ -189,7 +189,7 @@ def test_data_too_large_to_keep(monkeypatch):
         def __iter__(self):
             return (torch.randn(8, 3, 12, 12, generator=self.generator) for _ in range(3))
 
-    monkeypatch.setattr("normtools.engine.engine._ALWAYS_CACHED", 1)
+    monkeypatch.setattr("normtools.engine.engine.ALWAYS_KEPT", 1)
     model, x = cnn(), pictures()
     with unchanged(model), pytest.raises(nt.DataError, match="only once"):
         nt.recalibrate(model, iter(x.split(8)), method="exact", memory=1)
@@ -265,3 +265,23 @@ def test_moments_of_every_layout_agree_with_float64(layout, side):
     found, (var, mean) = merge([measure(x)]), torch.var_mean(x.double(), (0, 2, 3), correction=0)
     torch.testing.assert_close(found.var, var, rtol=5e-5, atol=0)
     assert ((found.mean - mean).abs() <= 1e-5 * var.sqrt()).all()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("channels", "side"), [(1, 769), (4, 513), (4, 512), (64, 112)])
+def test_moments_of_large_flat_pictures_agree_with_float64(channels, side, layout):
+    """Equal values all round the same way, so a naive sum drifts."""
+    x = torch.rand(1, channels, 1, 1).mul(3.5).repeat(5, 1, side, side).contiguous(memory_format=layout)
+    x[..., : side // 4, :] += torch.randn(5, channels, side // 4, side)
+    found, (var, mean) = merge([measure(x)]), torch.var_mean(x.double(), (0, 2, 3), correction=0)
+    torch.testing.assert_close(found.var, var, rtol=2e-5, atol=0)
+    assert ((found.mean - mean).abs() <= 2e-5 * var.sqrt()).all()
+
+
+def test_batches_that_are_kept_leave_less_for_a_wave(monkeypatch):
+    def waves(**options):
+        return nt.recalibrate(cnn(), pictures(400).split(4), memory=2**22, **options).waves
+
+    monkeypatch.setattr("normtools.engine.plan.ALWAYS_KEPT", 0)
+    scores = iter(range(10))
+    assert waves(keep=0, validate=lambda model: next(scores)) > waves() > 1

@@ -142,14 +142,14 @@ def test_the_self_check_runs_whole_batches_from_across_the_data_on_the_plain_mod
     model, calls = cnn(), []
 
     def note(module, args):
-        calls.append((args[0][:1, 0, 0, 0].clone(), len(args[0]), module[3].weight.is_contiguous()))
+        with torch._C.DisableTorchFunction():  # Unseen, or it would count as a branch.
+            calls.append((int(args[0][0, 0, 0, 0]), len(args[0]), module[3].weight.is_contiguous()))
 
     model.register_forward_pre_hook(note)
     batches = [pictures(4, 10 if number == 21 else 12) for number in range(40)]
     for number, batch in enumerate(batches):
         batch[:, 0, 0, 0] = number
     assert nt.recalibrate(model, batches).exact
-    calls = [(int(number), size, plain) for number, size, plain in calls]  # In the hook, this would be a branch.
     fast = [(number, size) for number, size, plain in calls if not plain]
     assert {number for number, size in fast if size == 1} >= set(range(40)) - {21}  # Channels-last and split.
     assert (21, 4) in fast
@@ -207,3 +207,53 @@ def test_shortcuts_that_no_pass_has_tried_are_not_taken_for_the_outcome(siamese)
     batches = pictures().split(8)
     assert nt.recalibrate(model, batches, method="exact", memory=None if siamese else 1).exact
     assert error(model, batches) < 1e-4
+
+
+def marks_the_batch_on_self(self, x):
+    self.mark = x[:, :1, :1, :1]
+    return self.b(self.a(x) + self.mark)
+
+
+def limits_over_the_batch(self, x):
+    return self.b(self.a(x) * x[:, :, :1, :1].amax((0, 2, 3), keepdim=True).clamp_min(1))
+
+
+@pytest.mark.parametrize("function", [marks_the_batch_on_self, limits_over_the_batch])
+def test_a_rare_batch_that_a_shortcut_would_change_is_noticed(function):
+    model, batches = Net(function, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)).eval(), pictures(48).split(4)
+    for batch in batches:
+        batch[:, :, 0, 0] = 0
+    batches[5][0, :, 0, 0] = 9
+    assert nt.recalibrate(model, batches).exact
+    assert error(model, batches) < 1e-4
+
+
+def test_every_pass_starts_from_the_same_plain_tensor_attributes():
+    def forward(self, x):
+        self.step += 1
+        return self.b(self.a(x) * self.step)
+
+    model, batches = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3), step=torch.zeros(())), pictures().split(8)
+    assert nt.recalibrate(model.eval(), batches).exact
+    assert error(model, batches) < 1e-4
+
+
+def head_reads_from_self(self, x):
+    self.early = self.conv(x)
+    return self.a(self.early).mean((2, 3)) + 5 * self.early.mean((2, 3))
+
+
+def head_writes_through_a_view(self, x):
+    y = self.a(self.conv(x))
+    y.flatten(1)[:, : 4 * 144].zero_()  # A copy, once y is channels-last.
+    return y.mean((2, 3))
+
+
+@pytest.mark.parametrize("function", [head_reads_from_self, head_writes_through_a_view])
+def test_scores_are_those_of_the_plain_model_whatever_its_head_does(function):
+    model, x = Net(function, conv=nn.Conv2d(3, 8, 3, padding=1), a=nn.BatchNorm2d(8)).eval(), pictures(64)
+    nt.recalibrate(model, x.split(8))
+    assert nt.recalibrate(model, x.split(8)).predictions_changed == 0
+    labelled = [(batch, model(batch).argmax(1)) for batch in x.split(8)]
+    model.a.running_mean += 5 * torch.randn(8)
+    assert nt.recalibrate(model, x.split(8), keep=0, validate=labelled).evidence.after == 1

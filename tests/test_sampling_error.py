@@ -136,7 +136,8 @@ def test_auto_takes_only_data_in_random_order():
         loader = DataLoader(x, batch_sampler=BatchSampler(sampler, 32, False))
         assert nt.recalibrate(model, loader, max_samples="auto").samples == 256
     in_order = DataLoader(x, 32, sampler=DistributedSampler(x, 1, 0, shuffle=False))
-    for data in (x, x.split(32), TensorDataset(x), DataLoader(x, 32), in_order):
+    shuffled_batches = DataLoader(x.split(32), batch_size=None, shuffle=True)
+    for data in (x, x.split(32), TensorDataset(x), DataLoader(x, 32), in_order, shuffled_batches):
         with unchanged(model), pytest.raises(nt.DataError, match=r"random order.*shuffle=True"):
             nt.recalibrate(model, data, max_samples="auto")
 

@@ -1,12 +1,18 @@
 """Nothing else changes: not the user's batches, the rest of the model, or the process."""
 
 import copy
+import gc
+import io
+import queue
 import sys
 import threading
+import warnings
+import weakref
 from collections import UserDict, deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +24,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models.feature_extraction import create_feature_extractor
 
 import normtools as nt
+from normtools.data.batches import Batch
 from normtools.layers import state
 from support import Net, assert_exact, cnn, pictures, unchanged
 
@@ -115,7 +122,8 @@ def test_a_flag_that_train_sets_is_off_during_the_work():
 
 def settings():
     cuda = torch.backends.cuda
-    return torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, cuda.flash_sdp_enabled(), torch.empty(0).device
+    backends = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, cuda.flash_sdp_enabled()
+    return backends, torch.empty(0).device, torch.is_autocast_cache_enabled(), sys.stdout, id(warnings.filters)
 
 
 LOCK, SEMAPHORE = threading.Lock(), threading.Semaphore()
@@ -136,6 +144,9 @@ def locked(lock):
         lambda: torch.backends.cudnn.flags(enabled=False),
         lambda: sdpa_kernel(SDPBackend.MATH),
         lambda: torch.device("meta"),
+        lambda: torch.autocast("cpu", enabled=False, cache_enabled=False),
+        lambda: redirect_stdout(io.StringIO()),
+        warnings.catch_warnings,
         lambda: locked(LOCK),
         lambda: locked(SEMAPHORE),
     ],
@@ -234,6 +245,74 @@ def test_a_lock_that_only_later_batches_take():
             return self.body(x)
 
     assert nt.recalibrate(Net(forward, body=cnn()), [pictures(), pictures(8, 14), pictures(8, 14)]).exact
+
+
+def test_a_helpers_lock_that_only_later_batches_take():
+    def forward(self, x):
+        with locked(self.helper.lock) if x.shape[-1] > 12 else nullcontext():
+            return self.body(x)
+
+    model = Net(forward, body=cnn(), helper=SimpleNamespace(lock=threading.Lock()))
+    assert nt.recalibrate(model, [pictures(), pictures(8, 14), pictures(8, 14)]).exact
+
+
+def test_a_forward_that_borrows_from_a_pool_never_waits():
+    def forward(self, x):
+        starved.append(self.pool.empty())
+        item = self.pool.get_nowait()
+        try:
+            return self.body(x)
+        finally:
+            self.pool.put(item)
+
+    model, starved = Net(forward, body=cnn(), pool=queue.Queue()), []
+    model.pool.put(0)
+    model.pool.put(1)
+    assert nt.recalibrate(model, pictures().split(8)).exact
+    assert (any(starved), model.pool.qsize()) == (False, 2)
+
+
+def test_a_model_that_shares_a_weight_with_one_in_use_is_refused():
+    def batches():
+        with ThreadPoolExecutor(1) as pool:
+            errors.append(pool.submit(nt.recalibrate, b, pictures()).exception())
+        yield pictures()
+
+    a, b, errors = cnn(), cnn(), []
+    b[0].weight = a[0].weight
+    nt.recalibrate(a, batches())
+    assert "another thread" in str(errors[0])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize(
+    "operation",
+    [
+        nt.recalibrate,
+        nt.drift,
+        lambda model, data: nt.recalibrate(model, data, keep="auto"),
+        lambda model, data: nt.swap(model, groups=1, data=data),
+    ],
+)
+def test_no_batch_waits_for_the_garbage_collector(operation, fails, monkeypatch):
+    def noting(batch, *args, **kwargs):
+        make(batch, *args, **kwargs)
+        alive.add(batch)
+
+    def batches():
+        yield from pictures(64).split(8)
+        if fails:
+            raise OSError
+
+    alive, make, model = weakref.WeakSet(), Batch.__init__, cnn()
+    monkeypatch.setattr(Batch, "__init__", noting)
+    gc.disable()
+    try:
+        with suppress(OSError):
+            operation(model, batches())
+        assert len(alive) <= 2  # A swap keeps its examples.
+    finally:
+        gc.enable()
 
 
 @every_operation

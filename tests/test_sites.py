@@ -353,6 +353,15 @@ def test_statistics_that_eval_recomputes_are_left_alone():
     model = nn.Sequential(nn.Conv2d(3, 4, 1), Ghost(4), nn.BatchNorm2d(4))
     report = nt.recalibrate(model, pictures())
     assert ([m.name for m in report.layers], [s.name for s in report.skipped]) == (["2"], ["1"])
+    assert nt.drift(model, pictures()).skipped == report.skipped
+
+
+def test_layers_that_share_part_of_their_buffers_are_not_called_exact():
+    model = randomised(nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2)))
+    model[2].running_mean, model[2].running_var = model[0].running_mean[1:], model[0].running_var[1:]
+    report = nt.recalibrate(model, pictures())
+    assert not report.exact
+    assert "parts of the same buffers" in report.notes[0]
 
 
 def test_dropout_that_eval_leaves_on_is_not_called_exact():

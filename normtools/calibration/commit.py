@@ -1,5 +1,6 @@
 """Write new statistics into real layers, all or none."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -11,6 +12,7 @@ from normtools.formats.keys import COUNTER
 from normtools.layers.adapters import keep_statistics_in_adapters
 from normtools.layers.catalog import own_tensor
 from normtools.layers.history import mark_recalibrated, set_measured_values
+from normtools.layers.operators import storage_of
 from normtools.layers.state import transaction
 from normtools.layers.walk import Norm
 from normtools.reports.base import label
@@ -67,3 +69,12 @@ def commit(
             set_measured_values(norm.module, *counts.get(norm, (None, None)))
         if new:
             keep_statistics_in_adapters(model)
+
+
+def overlapping(norms: Sequence[Norm]) -> list[Norm]:
+    """Those whose running mean shares only some of its memory with another's."""
+    means = {norm: mean for norm in norms if (mean := norm.statistics[0]).is_contiguous() and storage_of(mean)}
+    spans = {norm: (mean.data_ptr(), mean.data_ptr() + mean.nbytes) for norm, mean in means.items()}
+    distinct = itertools.pairwise(sorted(set(spans.values())))
+    clashes = {span for first, second in distinct if second[0] < first[1] for span in (first, second)}
+    return [norm for norm, span in spans.items() if span in clashes]

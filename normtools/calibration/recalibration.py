@@ -9,7 +9,7 @@ from torch import nn
 
 from normtools.calibration.candidates import Calibrator, Candidate, Method
 from normtools.calibration.choosing import KEEP_GRID, Choice, with_fixed_keep, with_validation, without_labels
-from normtools.calibration.commit import commit, shifts
+from normtools.calibration.commit import commit, overlapping, shifts
 from normtools.calibration.enough import stop_when_enough
 from normtools.data.batches import Forward, Mask
 from normtools.data.source import MaxSamples
@@ -20,13 +20,13 @@ from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, graph_norms
 from normtools.layers.modes import watch_mode_switch
 from normtools.layers.walk import Patterns, nothing_to_do, require_module, with_statistics
-from normtools.reports.base import Skipped, label
+from normtools.reports.base import label
 from normtools.reports.calibration import LARGE_ERROR, CalibrationReport, LayerMove
 from normtools.scoring.validation import Validate, validator_for
 
 Keep = float | Literal["auto"] | None
 _STILL_TRAINING = "The model's eval() leaves these in training mode, but they ran in eval mode: {}."
-_READ_BY_EVAL = "the model's train() or eval() computes with its statistics, which would undo or miss new ones"
+_OVERLAPPING = "These hold parts of the same buffers, so one's statistics overwrite another's: {}."
 
 
 def recalibrate(
@@ -86,8 +86,7 @@ def recalibrate(
         options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
         with engine_for(model, data, memory=memory, progress=progress, communicator=communicator, **options) as engine:
             switch = watch_mode_switch(model, norms)
-            skipped += [Skipped(norm.name, _READ_BY_EVAL) for norm in switch.reads]
-            norms = [norm for norm in norms if norm not in switch.reads]
+            norms, skipped = switch.usable, [*skipped, *switch.skipped]
             if max_samples == "auto":
                 stop_when_enough(engine, norms)
             choice = _choose(engine, Calibrator(engine, norms, method), keep, validate, data, home)
@@ -96,6 +95,8 @@ def recalibrate(
                 choice.candidate.caveats.append(_STILL_TRAINING.format(pinned))
             report = _report(engine, choice, method)
         best = choice.candidate
+        if names := [label(norm.name) for norm in overlapping(list(best.values))]:  # Only the real buffers show it.
+            report = replace(report, exact=False, notes=(*report.notes, _OVERLAPPING.format(some(names))))
         if not best.values:
             warn(str(nothing_to_do("recalibrate", [*skipped, *best.skipped])))
         new = best.values if best.keep < 1 else {}

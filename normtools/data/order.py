@@ -14,9 +14,11 @@ def in_random_order(data: object) -> bool:
     """Other iterables can vouch for themselves, with an attribute of this name."""
     if isinstance(data, Samples) or getattr(data, "in_random_order", None) is True:
         return True
-    return isinstance(data, DataLoader) and _shuffles(
-        data.sampler if data.batch_sampler is None else data.batch_sampler
-    )
+    if not isinstance(data, DataLoader):
+        return False
+    # A loader that does no batching of its own shuffles whole batches, and those may be runs of sorted data.
+    batches = data.sampler if data.batch_sampler is None else data.batch_sampler
+    return not isinstance(batches, (*_RANDOM, DistributedSampler)) and _shuffles(batches)
 
 
 def require_random_order(data: object) -> None:
@@ -28,7 +30,7 @@ def require_random_order(data: object) -> None:
     if not (in_random_order(data) or (isinstance(data, (list, tuple)) and not data)):
         raise DataError(
             "max_samples auto reads only the first part of the data, which is not known to be in random order; "
-            "give DataLoader(dataset, shuffle=True), nt.images or nt.arrays, or a number for max_samples"
+            "give DataLoader(samples, batch_size, shuffle=True), nt.images or nt.arrays, or a number for max_samples"
         )
 
 

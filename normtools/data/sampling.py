@@ -22,19 +22,21 @@ class Sample:
 
     Attributes:
         complete: Nothing has been left out.
+        nbytes: What it holds.
     """
 
     def __init__(self, size: int, most_bytes: int, separable: Callable[[Batch], bool], last: bool = False) -> None:
         self._size, self._most_bytes, self._separable, self._last = size, most_bytes, separable, last
         self._random = np.random.default_rng(0)
         self._heap: list[tuple[float, int, Batch]] = []
-        self._samples = self._bytes = self._batch_size = 0
+        self._samples = self.nbytes = self._batch_size = 0
         self._least_key = 0.0
         self._positions: list[int] | None = None
+        self._batches: list[Batch] | None = None
         self.complete = True
 
     def add(self, batch: Batch) -> None:
-        self._batch_size, self._positions = max(self._batch_size, batch.samples), None
+        self._batch_size, self._positions, self._batches = max(self._batch_size, batch.samples), None, None
         separable = self._separable(batch) and batch.sliceable
         if self._last:
             for run in batch.split(_RUN if separable else None):
@@ -54,12 +56,12 @@ class Sample:
         if key < self._least_key:
             return
         heapq.heappush(self._heap, (key, unit.start, unit))
-        self._samples, self._bytes = self._samples + unit.samples, self._bytes + unit.nbytes
+        self._samples, self.nbytes = self._samples + unit.samples, self.nbytes + unit.nbytes
         while len(self._heap) > 1 and (
-            self._samples - self._heap[0][2].samples >= self._size or self._bytes > self._most_bytes
+            self._samples - self._heap[0][2].samples >= self._size or self.nbytes > self._most_bytes
         ):
             self._least_key, _, dropped = heapq.heappop(self._heap)
-            self._samples, self._bytes = self._samples - dropped.samples, self._bytes - dropped.nbytes
+            self._samples, self.nbytes = self._samples - dropped.samples, self.nbytes - dropped.nbytes
             self.complete = False
 
     def positions(self) -> list[int]:
@@ -71,10 +73,22 @@ class Sample:
 
     def batches(self) -> list[Batch]:
         """Samples of one shape, joined to batches no larger than the data's own."""
-        joined: list[Batch] = []
-        for index, group in enumerate(self._groups()):
-            start = joined[-1].start + joined[-1].samples if joined else 0
-            joined.append(replace(_joined(group), index=index, start=start))
+        if self._batches is None:
+            self._batches, start = [], 0
+            for index, group in enumerate(self._groups()):
+                self._batches.append(replace(self._join(group), index=index, start=start))
+                start += self._batches[-1].samples
+        return self._batches
+
+    def _join(self, units: list[Batch]) -> Batch:
+        """The units become views of the result, so that no sample is held twice."""
+        if len(units) == 1:
+            return units[0]
+        columns = iter(zip(*(tensors(unit.contents) for unit in units), strict=True))
+        joined = replace(units[0].map(lambda _: torch.cat(next(columns))), samples=len(units))
+        views = {unit.start: replace(joined.slice(row, row + 1), start=unit.start) for row, unit in enumerate(units)}
+        self._heap = [(key, start, views.get(start, unit)) for key, start, unit in self._heap]
+        units.clear()
         return joined
 
     def _groups(self) -> list[list[Batch]]:
@@ -85,10 +99,3 @@ class Sample:
             alike.setdefault(layout if single else start, []).append(unit)
         size = self._batch_size
         return [units[i : i + size] for units in alike.values() for i in range(0, len(units), size)]
-
-
-def _joined(units: list[Batch]) -> Batch:
-    if len(units) == 1:
-        return units[0]
-    columns = iter(zip(*(tensors(unit.contents) for unit in units), strict=True))
-    return replace(units[0].map(lambda _: torch.cat(next(columns))), samples=len(units))

@@ -31,6 +31,7 @@ class BatchSource:
     Attributes:
         ahead: Our own datasets may decode so many bytes ahead of the work.
         cache_limit: Keep the batches for later readings if they fit in this many bytes.
+        cached: The bytes kept so far.
         samples: How many samples the latest reading has given; `batches` likewise.
         expected: The number of samples, if it is known beforehand.
         masks: The names of the masks seen.
@@ -49,7 +50,7 @@ class BatchSource:
         self.expected: int | None = None
         self.own, self.in_random_order = own_dataset(data), in_random_order(data)
         self.sample: Sample | None = None
-        self.ahead = self.cache_limit = self.samples = self.batches = self._sampled = 0
+        self.ahead = self.cache_limit = self.cached = self.samples = self.batches = self._sampled = 0
         self.masks: set[str] = set()
         self.repeatable, self.note_if_cut = True, ""
         if max_samples == "auto":
@@ -61,11 +62,16 @@ class BatchSource:
     def stop_at(self, samples: int | None) -> None:
         """Cap the readings to come. They are not compared with earlier ones."""
         self.expected = min(filter(None, (_size(self._data), samples)), default=None)
-        self._max_samples, self._cache, self._checksum = samples, None, None
+        self._max_samples, self._cache, self.cached, self._checksum = samples, None, 0, None
 
     def close(self) -> None:
         """Stop the threads of any reading that was left unfinished."""
         self._readings.close()
+
+    def release(self) -> None:
+        """Let go of the batches too, once no reading is to come."""
+        self.close()
+        self._cache, self.cached, self.sample = None, 0, None
 
     @property
     def notes(self) -> list[str]:
@@ -87,7 +93,8 @@ class BatchSource:
         size, checksum = 0, 0.0
         for batch in self._read(self._random):
             size += batch.nbytes
-            if size <= self.cache_limit:
+            self.cached = size if size <= self.cache_limit else 0
+            if self.cached:
                 kept.append(batch)
             else:
                 kept.clear()

@@ -41,6 +41,7 @@ class Communicator:
         self.device = CPU  # Where this rank computes.
         self.failure = Failure("", "")
         self._announced: BaseException | None = None
+        self._depth = 0
 
     def exchange(self, message: Message) -> list[Message]:
         """Every rank's message, in rank order."""
@@ -64,6 +65,7 @@ class Communicator:
     @contextmanager
     def together(self) -> Iterator[None]:
         """Every rank leaves this block normally, or every rank by an exception, with the same `failure`."""
+        self._depth += 1
         try:
             yield
             self.exchange(None)
@@ -74,6 +76,10 @@ class Communicator:
                 own = Failure(_kind(error), f"rank {rank} failed with {type(error).__name__}: {brief(error)}")
                 self.failure = _worst(self._gather(own)) or own
             raise
+        finally:
+            self._depth -= 1
+            if not self._depth:  # Its frames lead back here, and that cycle would hold their batches.
+                self._announced = None
 
     def reraise(self, error: BaseException) -> BaseException:
         """For an error that all ranks are about to raise, and so need not be told of."""

@@ -1,7 +1,8 @@
 """What an operation works with: a sandboxed model, its data, and the ways to pass the one through the other."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -15,14 +16,13 @@ from normtools.engine.communicator import Communicator
 from normtools.engine.executors import Done, ObservedModel, Run, run_sequentially
 from normtools.engine.moments import Moments
 from normtools.engine.observers import Input, Observer, Observers
-from normtools.engine.plan import Plan, Sweep, Task
+from normtools.engine.plan import ALWAYS_KEPT, Plan, Sweep, Task
 from normtools.engine.profile import samples_are_independent
 from normtools.engine.sites import Site
 from normtools.errors import DataError
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.state import isolated, sandbox, use_channels_last
 
-_ALWAYS_CACHED = 16 * 2**20
 _PREVIEW_SAMPLES = 32
 
 
@@ -80,7 +80,7 @@ class Engine:
     def run(self, batches: Iterable[Batch], done: Callable[[Batch, Any], None]) -> None:
         """Unobserved forwards, with the shortcuts that the last sweep has shown to be safe. `done` gets each piece."""
         with isolated(self.runner.model):
-            if self._plan.setup and self._plan.setup.shortcuts_work:
+            if self._plan.setup and self._plan.setup.may_take_shortcuts:
                 use_channels_last(self.runner.model)
             for piece in (piece for batch in batches for piece in self.pieces(batch)):
                 done(piece, self.runner(piece))
@@ -93,7 +93,8 @@ class Engine:
 
     def draw_sample(self, source: BatchSource, size: int, last: bool = False) -> Sample:
         """It fills as the source is read. `size` is over all ranks."""
-        source.sample = Sample(-(-size // self.communicator.size), self._room(), self.independent, last)
+        self._plan.sources.add(source)
+        source.sample = Sample(-(-size // self.communicator.size), self.room, self.independent, last)
         return source.sample
 
     def read_through(self) -> int:
@@ -109,14 +110,16 @@ class Engine:
     def pieces(self, batch: Batch) -> list[Batch]:
         """Micro-batches, if the last sweep has shown them to be safe."""
         setup = self._plan.setup
-        return setup.split(batch) if setup and setup.shortcuts_work and self._independent else [batch]
+        return setup.split(batch) if setup and setup.may_take_shortcuts and self._independent else [batch]
 
     def allow_rereading(self) -> None:
         """Keep the batches for further passes, if they fit in a quarter of the memory."""
-        self.source.cache_limit = self._room()
+        self.source.cache_limit = self.room
 
-    def _room(self) -> int:
-        return max(self._plan.host_memory // 4, _ALWAYS_CACHED)
+    @property
+    def room(self) -> int:
+        """The bytes that each cache or sample may hold."""
+        return max(self._plan.host_memory // 4, ALWAYS_KEPT)
 
     def totals(self) -> tuple[int, int]:
         """The samples and batches read, over all ranks."""
@@ -130,7 +133,7 @@ class Engine:
             source.own.conclude(survey for survey in surveys if survey is not None)
 
     def close(self) -> None:
-        self._plan.heap.close()
+        self._plan.close()
 
     def require_data(self, found: bool) -> None:
         if not any(self.communicator.exchange(found)):
@@ -167,9 +170,19 @@ def engine_for(
     target = resolve_device(device, model)
     with sandbox(model, device):
         runner = ModelRunner(model, target, forward, mask)
-        with (
-            closing(BatchSource(data, runner, max_samples)) as source,
-            closing(Engine(runner, source, communicator or Communicator(False), memory, progress)) as engine,
-        ):
-            yield engine
-            engine.conclude(source)
+        source = BatchSource(data, runner, max_samples)
+        with closing(Engine(runner, source, communicator or Communicator(False), memory, progress)) as engine:
+            try:
+                yield engine
+                engine.conclude(source)
+            except BaseException as error:
+                _clear_own_frames(error)
+                raise
+
+
+def _clear_own_frames(error: BaseException) -> None:
+    """They hold batches for as long as the exception lives. The user's frames stay, for a debugger."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("normtools."):
+            with suppress(RuntimeError):  # It is still running.
+                frame.clear()

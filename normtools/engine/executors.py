@@ -59,9 +59,10 @@ class ObservedModel:
             mask = masks.match(x, label(self.hooks.norms[site.layer].name))
             visit(Run(batch, watch), site, Input(x, mask, batch.samples))
 
-        run = Run(batch, Watch(self.hooks, at_site))
+        run = Run(batch, Watch(self.hooks, at_site, batch.samples))
         with Masks(batch.masks, self.runner.device) as masks:
             output = self.runner(batch, run.watch)
+        run.watch.end()
         if done:
             done(run, output)
 

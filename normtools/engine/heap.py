@@ -6,6 +6,7 @@ import sys
 import psutil
 
 _BLOCK = 2**24  # glibc never grows its heap for a block of 32 MiB or more.
+_LITTLE = 2**25  # Less is not worth a walk through the heap.
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -28,14 +29,14 @@ class Heap:
     """
 
     def __init__(self, budget: int) -> None:
-        self._libc, self._budget, self._most_resident = _glibc(), budget, _resident_bytes() + budget
+        self._libc, self._budget, self._start = _glibc(), budget, _resident_bytes()
         self._blocks, self._last = 0, 0
 
     def reserve(self, size: float) -> None:
         """Before a wave. The memory is not touched, so it costs nothing until a tensor needs it."""
         if (libc := self._libc) is None:
             return
-        if _resident_bytes() > self._most_resident:  # Passes of different sizes leave holes, which stay resident.
+        if self._growth() > self._budget:  # Passes of different sizes leave holes, which stay resident.
             libc.malloc_trim(0)
         blocks = int(min(size, self._budget) // _BLOCK)
         if blocks > self._blocks:
@@ -46,10 +47,16 @@ class Heap:
                 libc.free(block)
 
     def close(self) -> None:
-        if self._libc is not None and self._blocks:
-            last, self._last, self._blocks = self._last, 0, 0
-            self._libc.free(last)
-            self._libc.malloc_trim(0)
+        """Give what is free back to the system."""
+        if (libc := self._libc) is None:
+            return
+        last, self._last, self._blocks = self._last, 0, 0
+        libc.free(last)
+        if self._growth() > _LITTLE:
+            libc.malloc_trim(0)
+
+    def _growth(self) -> int:
+        return _resident_bytes() - self._start
 
 
 def _resident_bytes() -> int:

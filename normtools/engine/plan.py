@@ -21,6 +21,7 @@ from normtools.layers.devices import CPU
 
 _AHEAD_ONE_IN = 16  # The share of the memory for decoded images. As bytes, that holds the next wave of most models.
 _MODEST_BYTES, _MODEST_SAMPLES = 2**31, 256
+ALWAYS_KEPT = 2**24  # So many bytes of data may be kept, whatever the budget.
 _PROFILED_BYTES = 2**20
 _FASTEST = ExecutionMode.MICRO_BATCHES
 
@@ -78,6 +79,7 @@ class Plan:
 
     Attributes:
         host_memory: The budget for batches. They wait on the host, which may have less room than the device.
+        sources: All that keep batches or samples, which leaves less for a wave.
         setup: Of the latest sweep.
     """
 
@@ -90,22 +92,31 @@ class Plan:
         self.host_memory = room if on_cpu else min(room, budget(None, CPU))
         if source.own is not None and source.own.decodes_ahead:
             source.ahead = self.host_memory // _AHEAD_ONE_IN
-        self.heap = Heap(self.host_memory)
+        self._heap = Heap(self.host_memory)
         self._may_spare_memory = memory is None and source.own is not None and source.in_random_order
+        self.sources, self._kept = {source}, 0
         self.setup: Setup | None = None
 
     def sweep(self, task: Task, queue: BatchQueue, result: Sweep, independent: bool, bar: Any) -> None:
         """Work the queue off, wave by wave. `independent` says whether the whole model treats each sample by itself."""
+        outputs_agree = self.setup is None or self.setup.outputs_agree
         self.setup, more = None, True
         modest = self._may_spare_memory and task.batches is None and not task.one_wave
         while more:
             while self.setup is None or self.setup.mode != self.fallback.mode:
-                self.fallback.attempt(lambda: self._prepare(task, result.preview, independent))
+                self.fallback.attempt(lambda: self._prepare(task, result.preview, independent, outputs_agree))
             limit = self._modest_wave(self.setup, result.preview[0]) if modest and result.preview else math.inf
             taken = self._take(self.setup, queue, limit)
             more = self._try_wave(task, self.setup, queue, taken, result, bar)
 
-    def _prepare(self, task: Task, preview: list[Batch], independent: bool) -> None:
+    def close(self) -> None:
+        """Free the data now, since cycles would hold it until the next collection of garbage."""
+        self.setup = None
+        for source in self.sources:
+            source.release()
+        self._heap.close()
+
+    def _prepare(self, task: Task, preview: list[Batch], independent: bool, outputs_agree: bool) -> None:
         model, found, fallback = ObservedModel(self._runner, task.observers.hooks), ModelProfile(), self.fallback
         if preview:
             first = preview[0]
@@ -116,15 +127,29 @@ class Plan:
             fallback.mode = min(fallback.mode, ExecutionMode.LOCKSTEP)
         if task.outputs:
             task.outputs.clear()
-        # The self-check covers the layers up to the last site, and those behind it may mix samples.
+        # The layers behind the last site may mix samples.
         outputs = task.outputs if fallback.mode < ExecutionMode.MICRO_BATCHES or independent else None
-        self.setup = Setup(model, task.observers, self._communicator, fallback.mode, found, outputs, task.trusted)
+        self.setup = Setup(
+            model, task.observers, self._communicator, fallback.mode, found, outputs, task.trusted, outputs_agree
+        )
 
     def _take(self, setup: Setup, queue: BatchQueue, limit: float) -> list[Batch]:
-        taken = queue.take(lambda size, number: self._fits(setup, size, number, _paused_at(setup)) and size <= limit)
+        def fits(size: int, number: int) -> bool:
+            kept = self._kept_besides(size)
+            if size > limit or not self._fits(setup, size, number, _paused_at(setup), kept):
+                return False
+            self._kept = kept  # Reading on may keep more, but what has been taken must go on fitting.
+            return True
+
+        taken = queue.take(fits)
         size = sum(batch.nbytes for batch in taken)
-        self.heap.reserve(setup.profile.cost(size, len(taken), _paused_at(setup)) if self._runner.device == CPU else 0)
+        self._heap.reserve(setup.profile.cost(size, len(taken), _paused_at(setup)) if self._runner.device == CPU else 0)
         return taken
+
+    def _kept_besides(self, size: int) -> int:
+        """The bytes in caches and samples, apart from a wave of this size. A quarter of the memory stays for it."""
+        kept = sum(source.cached + (source.sample.nbytes if source.sample else 0) for source in self.sources)
+        return min(max(kept - min(size, self._source.cached) - ALWAYS_KEPT, 0), self.host_memory * 3 // 4)
 
     def _try_wave(
         self, task: Task, setup: Setup, queue: BatchQueue, taken: list[Batch], result: Sweep, bar: Any
@@ -135,11 +160,12 @@ class Plan:
         streamed = task.one_wave and (more or queue.drained is not None)  # Each pass then reads the data again.
         if streamed:
             (size, number), more, taken = queue.drain(taken), False, []
+            self._kept = self._kept_besides(size)
         setup.sampler.shapes = queue.shapes
         shown, samples = bar.n, sum(batch.samples for batch in taken) or self._source.samples
 
         def fits(sites: list[Site]) -> bool:
-            return (not streamed and number <= 1) or self._fits(setup, size, number, sites or None)
+            return (not streamed and number <= 1) or self._fits(setup, size, number, sites or None, self._kept)
 
         def advance(step: float) -> None:
             bar.update(min(step, shown + samples - bar.n))
@@ -170,15 +196,15 @@ class Plan:
             return math.inf
         batches = math.ceil(samples / first.samples)
         size = batches * first.nbytes
-        if self._fits(setup, size, batches, None):
+        if self._fits(setup, size, batches, None, self._kept_besides(size)):
             return math.inf
         waves = min(samples / _MODEST_SAMPLES, setup.profile.cost(size, batches) / _MODEST_BYTES)
         return math.ceil(batches / max(int(waves), 1)) * first.nbytes
 
-    def _fits(self, setup: Setup, size: int, number: int, sites: list[Site] | None) -> bool:
-        ahead = self._source.ahead
-        on_device = setup.profile.cost(size, number, sites) + (ahead if self._runner.device == CPU else 0)
-        return on_device <= self.fallback.memory and size + ahead <= self.host_memory
+    def _fits(self, setup: Setup, size: int, number: int, sites: list[Site] | None, kept: int) -> bool:
+        besides = self._source.ahead + kept
+        on_device = setup.profile.cost(size, number, sites) + (besides if self._runner.device == CPU else 0)
+        return on_device <= self.fallback.memory and size + besides <= self.host_memory
 
 
 def _paused_at(setup: Setup) -> list[Site] | None:

@@ -31,6 +31,7 @@ class ModelProfile:
         held: What a forward holds while it is paused at each site.
         largest: Its largest tensor. `peak` is the most that it holds at once, its output included.
         divisible: Nothing suggests that a part of a batch would be treated differently from the whole.
+        stateful: The forward leaves something of its batch behind, where another forward could read it.
     """
 
     calls: Counter[Site] = field(default_factory=Counter)
@@ -39,6 +40,7 @@ class ModelProfile:
     peak: float = 0.0
     divisible: bool = True
     reads_ahead: bool = False
+    stateful: bool = False
     locks: set[Any] = field(default_factory=set)
 
     def piece_size(self, batch: Batch) -> int | None:
@@ -64,6 +66,7 @@ def profile(model: ObservedModel, batch: Batch) -> ModelProfile:
 
     with model.one_pass(), recording_locks(model.runner.model, found.locks), flow:
         model.run(batch, visit, None)
+        found.stateful = flow.keeps_any_of(tensors(batch.payload))
     found.largest, found.peak = flow.largest / batch.nbytes, flow.peak / batch.nbytes
     return found
 

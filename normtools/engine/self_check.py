@@ -3,20 +3,23 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from normtools.data.batches import Batch
 from normtools.engine.executors import ObservedModel, Run, run_sequentially
-from normtools.engine.moments import Moments, merge
+from normtools.engine.moments import Moments, measure, merge
 from normtools.engine.observers import Input, Observer, Observers
 from normtools.engine.sites import Site
 from normtools.layers.devices import float_bytes
+from normtools.layers.trees import tensors
 from normtools.reports.statistics import DEFAULT_EPS
 
 _ONE_IN = 16  # Batches replayed from across the data.
 _SHAPES_ONE_IN = 4  # At most this share goes to further input shapes.
+_OUTPUT_SLACK = 10  # Outputs are only scored, so they need not be as close.
 
 
 def tolerance(model: ObservedModel) -> float:
@@ -34,6 +37,26 @@ def gap(actual: Moments, expected: Moments, spread: Tensor | None = None) -> flo
     return float(gaps.nan_to_num(math.inf, math.inf).max()) if actual.size == expected.size else math.inf
 
 
+@dataclass
+class Trace:
+    """What the forwards of one batch did: there is one for each micro-batch."""
+
+    runs: list[Run] = field(default_factory=list)
+    moments: dict[Site, list[Moments]] = field(default_factory=lambda: defaultdict(list))
+    outputs: list[Moments] = field(default_factory=list)
+
+    def end(self, run: Run, output: object) -> None:
+        self.runs.append(run)
+        for t in tensors(output):
+            if t.is_floating_point() and t.layout == torch.strided and not t.is_nested and t.ndim and t.numel():
+                self.outputs.append(measure(_thinned(t).reshape(-1, 1).nan_to_num(0, 0, 0)))
+
+
+def _thinned(output: Tensor) -> Tensor:
+    """Dense outputs are large, so every third position along each axis stands for all."""
+    return output[tuple(slice(None, None, 3 if axis > 1 else 1) for axis in range(output.ndim))]
+
+
 class Sampler:
     """Chooses the batches to replay, over all the waves of a sweep."""
 
@@ -46,14 +69,15 @@ class Sampler:
         """Each shape that is split must be replayed, which only pays for a common one."""
         return self.shapes[batch.shapes] >= _SHAPES_ONE_IN
 
-    def choose(self, batches: Sequence[Batch], runs: Mapping[int, list[Run]]) -> list[Batch]:
-        """`runs` has the forwards of each batch, by its number."""
-        branches = any(run.watch.branches for own in runs.values() for run in own)
-        if branches or len({batch.other_values for batch in batches}) > 1:
+    def choose(self, batches: Sequence[Batch], traces: Mapping[int, Trace], stateful: bool) -> list[Batch]:
+        """`traces` are by the number of the batch."""
+        branches = any(run.watch.branches for trace in traces.values() for run in trace.runs)
+        if branches or stateful or len({batch.other_values for batch in batches}) > 1:
             return list(batches)  # Any batch may be the one that the model treats differently.
         chosen: list[Batch] = []
         for batch in reversed(batches):
-            paths, split = [run.watch.path for run in runs[batch.index]], len(runs[batch.index]) > 1
+            paths = [run.watch.path for run in traces[batch.index].runs]
+            split = len(paths) > 1
             shape = (batch.shapes, split)
             affordable = len(self._replayed_shapes) < 2 + self.shapes.total() // _SHAPES_ONE_IN
             # Two forwards of each path, since the last to overwrite some shared state still reads its own.
@@ -66,28 +90,34 @@ class Sampler:
         return chosen[::-1]
 
 
-def agrees(
+def replay(
     model: ObservedModel,
     observers: Observers[Observer],
     batches: Sequence[Batch],
-    runs: Mapping[int, list[Run]],
-    measured: Mapping[int, Mapping[Site, list[Moments]]],
+    traces: Mapping[int, Trace],
     totals: Mapping[Site, Moments],
-) -> bool:
-    """Replay the batches. Each must call every site as often as its `runs` did, and give it what was `measured`."""
-    replayed: dict[Site, list[Moments]] = defaultdict(list)
-    gaps = [0.0]
+) -> tuple[bool, bool]:
+    """Whether each batch calls every site as in its trace and gives it the same, and whether its outputs agree too."""
+    plain: dict[int, Trace] = defaultdict(Trace)
+    gaps, output_gaps = [0.0], [0.0]
 
     def visit(run: Run, site: Site, given: Input) -> None:
-        if site in measured[run.batch.index]:
-            replayed[site].append(observers[site].measure(given))
+        if site in traces[run.batch.index].moments:
+            plain[run.batch.index].moments[site].append(observers[site].measure(given))
 
     def compare(run: Run, output: object) -> None:
-        if any(Counter(fast.watch.calls) != Counter(run.watch.calls) for fast in runs[run.batch.index]):
+        fast, own = traces[run.batch.index], plain.pop(run.batch.index, Trace())
+        own.end(run, output)
+        if any(Counter(each.watch.calls) != Counter(run.watch.calls) for each in fast.runs):
             gaps.append(math.inf)
-        for site, parts in replayed.items():
-            gaps.append(gap(merge(measured[run.batch.index][site]), merge(parts), totals[site].var))
-        replayed.clear()
+        gaps.extend(
+            gap(merge(fast.moments[site]), merge(parts), totals[site].var) for site, parts in own.moments.items()
+        )
+        count = len(own.outputs)
+        if len(fast.outputs) != count * len(fast.runs):
+            output_gaps.append(math.inf)
+        else:
+            output_gaps.extend(gap(merge(fast.outputs[i::count]), own.outputs[i]) for i in range(count))
 
     run_sequentially(model, batches, visit, compare)
-    return max(gaps) <= tolerance(model)
+    return max(gaps) <= tolerance(model), max(output_gaps) <= _OUTPUT_SLACK * tolerance(model)

@@ -118,17 +118,20 @@ class ObserverHooks:
 class Watch(TorchFunctionMode):
     """Follows one forward pass, and calls `visit` with each site's input, whose channels are on axis 1.
 
+    Args:
+        samples: In the batch, if known.
+
     Attributes:
         calls: The sites met, in order.
         path: A hash of the operations up to the latest site.
-        branches: Up to there, a tensor was reduced to one number, on which the whole batch may then depend.
+        branches: Up to there, a tensor was reduced to one number or over its samples, so the whole batch may count.
         reads_ahead: Statistics were read before their site, as by a convolution fused for QAT.
         in_aten: The site in hand is a call of torch.ops.aten.
     """
 
-    def __init__(self, hooks: ObserverHooks, visit: Callable[["Watch", Site, Tensor], None]) -> None:
+    def __init__(self, hooks: ObserverHooks, visit: Callable[["Watch", Site, Tensor], None], samples: int = 0) -> None:
         super().__init__()
-        self._hooks, self._visit = hooks, visit
+        self._hooks, self._visit, self._samples = hooks, visit, samples
         self.calls: list[Site] = []
         self.path = self._path = 0
         self.branches = self._branches = self.reads_ahead = self.in_aten = False
@@ -148,8 +151,14 @@ class Watch(TorchFunctionMode):
         if call and self._at_operator(call, operators.is_aten(func)):
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
+        if self._samples and operators.reduces_first_axis(name, args, kwargs) and args[0].ndim:
+            self._branches |= args[0].size(0) % self._samples == 0
         self._note(name, operators.operands(args, kwargs), result)
         return result
+
+    def end(self) -> None:
+        """The visitor may keep this watch, and that cycle would hold its batches until the next collection."""
+        del self._visit
 
     def _at_module(self, layer: int, arguments: Arguments) -> None:
         if (x := self._hooks.module_input(layer, arguments)) is not None:

@@ -48,8 +48,14 @@ class Setup:
     profile: ModelProfile
     outputs: Outputs | None
     trusted: bool  # The self-check has passed on these very batches.
+    outputs_agree: bool  # No replay has shown the layers behind the last site to be misled by lockstep or a shortcut.
     sampler: self_check.Sampler = field(default_factory=self_check.Sampler)
     shortcuts_work: bool = False  # A pass has taken micro-batches and channels-last weights, and was not faulted.
+
+    @property
+    def may_take_shortcuts(self) -> bool:
+        """In a pass whose outputs count."""
+        return self.shortcuts_work and self.outputs_agree
 
     def split(self, batch: Batch) -> list[Batch]:
         allowed = self.mode == ExecutionMode.MICRO_BATCHES and self.sampler.may_split(batch)
@@ -163,8 +169,7 @@ class Wave:
     def _lockstep_pass(self, postponed: set[Site]) -> None:
         batches, ignored, setup = list(self._batches), self._final | postponed, self._setup
         gathered: dict[Site, MomentAccumulator] = defaultdict(MomentAccumulator)
-        measured: dict[int, dict[Site, list[Moments]]] = defaultdict(lambda: defaultdict(list))
-        runs: dict[int, list[Run]] = defaultdict(list)
+        traces: dict[int, self_check.Trace] = defaultdict(self_check.Trace)
         late, sequences = set[Site](), set[tuple[Site, ...]]()
 
         def visit(run: Run, site: Site, given: Input) -> bool:
@@ -172,7 +177,7 @@ class Wave:
                 return False
             moments = self._observe(site, given)
             gathered[site].add(run.batch.index, moments)
-            measured[run.batch.index][site].append(moments)
+            traces[run.batch.index].moments[site].append(moments)
             if site in self._final:
                 late.add(site)
             elif site not in self._order:
@@ -187,27 +192,33 @@ class Wave:
             return site
 
         def done(run: Run, output: object) -> None:
-            runs[run.batch.index].append(run)
-            if setup.outputs:
+            traces[run.batch.index].end(run, output)
+            if setup.outputs and setup.outputs_agree:
                 setup.outputs.add(run.batch, output)
 
         fastest = setup.mode == ExecutionMode.MICRO_BATCHES
         pieces = [piece for batch in batches for piece in setup.split(batch)]
         run_in_lockstep(self._model, pieces, visit, done, release, setup.profile.locks, channels_last=fastest)
         self._final |= set(self._order) - postponed  # Also those that no batch reached.
-        self._reads_ahead |= any(
-            self._communicator.exchange(any(r.watch.reads_ahead for own in runs.values() for r in own))
-        )
+        reads_ahead = any(run.watch.reads_ahead for trace in traces.values() for run in trace.runs)
+        self._reads_ahead |= any(self._communicator.exchange(reads_ahead))
         # If statistics are read ahead, a replay must differ, and `_check_all` says by how much.
         if not setup.trusted and (fastest or not self._reads_ahead):
-            totals = {site: self._total(site) for site in self._moments}
-            chosen = setup.sampler.choose(batches, runs)
-            if not self_check.agrees(self._model, self._observers, chosen, runs, measured, totals):
-                raise ShortcutFailed("a plain replay gave other activations")
+            self._self_check(batches, traces)
         setup.shortcuts_work |= fastest
         for site in self._communicator.union(late):
             self.late.add(site)
             self._finalize(site, gathered[site])
+
+    def _self_check(self, batches: list[Batch], traces: dict[int, self_check.Trace]) -> None:
+        setup, totals = self._setup, {site: self._total(site) for site in self._moments}
+        chosen = setup.sampler.choose(batches, traces, setup.profile.stateful)
+        sites_agree, outputs_agree = self_check.replay(self._model, self._observers, chosen, traces, totals)
+        if not sites_agree:
+            raise ShortcutFailed("a plain replay gave other activations")
+        setup.outputs_agree &= outputs_agree
+        if setup.outputs and not outputs_agree:
+            setup.outputs.clear()
 
     def _check_all(self) -> dict[Site, float]:
         """Run the finished model plainly, and compare what each site receives with what it was finalized on."""

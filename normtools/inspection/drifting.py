@@ -17,6 +17,7 @@ from normtools.engine.plan import Sweep, Task
 from normtools.engine.sites import ObserverHooks, Site
 from normtools.errors import DataError, count
 from normtools.layers.devices import Device
+from normtools.layers.modes import watch_mode_switch
 from normtools.layers.walk import FROZEN_HINT, Norm, Patterns, nothing_to_do, with_statistics
 from normtools.reports.base import label
 from normtools.reports.diagnosis import ChannelDrift, DriftReport, LayerDrift
@@ -57,6 +58,8 @@ def drift(
         raise nothing_to_do("measure", skipped)
     options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
     with engine_for(model, data, memory=memory, progress=progress, **options) as engine:
+        switch = watch_mode_switch(model, norms)
+        norms, skipped = switch.usable, [*skipped, *switch.skipped]
         if max_samples == "auto":
             stop_when_enough(engine, norms)
         hooks, stored = ObserverHooks(norms), [StoredStatistics(norm) for norm in norms]

@@ -124,6 +124,12 @@ class Flow(TorchFunctionMode):
         self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()}
         return sum(self._sizes.values())
 
+    def keeps_any_of(self, sources: list[Tensor]) -> bool:
+        """After the pass, whether something still holds a value that was computed from these tensors."""
+        origins = [value for tensor in sources if (value := self.known(tensor))]
+        alive = (value for storage, value in self._values.items() if value.op and not storage.expired())
+        return any(value.depends_on(origin) for value in alive for origin in origins)
+
     def _value(self, tensor: Tensor) -> Value:
         storage = _storage(tensor)
         if storage not in self._values:

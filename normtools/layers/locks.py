@@ -2,6 +2,7 @@
 
 import inspect
 import multiprocessing.synchronize
+import queue
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -11,21 +12,29 @@ from typing import Any
 
 from torch import nn
 
+from normtools.layers.snapshot import stores
+
 _LOCKS = (type(threading.Lock()), threading.Semaphore, multiprocessing.synchronize.SemLock)
+_QUEUES = (queue.Queue, queue.SimpleQueue)
 _RELEASES = ("release", "__exit__")
 
 
 def _visible_locks(model: nn.Module) -> list[Any]:
-    """In the attributes of modules and their classes, and in their functions' globals and closures."""
+    """In what modules and their classes hold, and in their functions' globals and closures.
+
+    A queue with something in it may be a pool to borrow from, which blocks as a lock does.
+    """
     classes = {cls for module in model.modules() for cls in type(module).__mro__}
     scopes: list[Mapping[str, Any]] = [vars(holder) for holder in (*model.modules(), *classes)]
     functions = [value for scope in scopes for value in scope.values() if inspect.isfunction(value)]
     scopes += {id(function.__globals__): function.__globals__ for function in functions}.values()
+    scopes += [store for store in stores(model) if store and isinstance(store, dict)]
     values = [value for scope in scopes for value in list(scope.values())]
     for cell in (cell for function in functions for cell in function.__closure__ or ()):
         with suppress(ValueError):  # It has no value yet.
             values.append(cell.cell_contents)
-    return [value for value in values if issubclass(type(value), _LOCKS)]
+    pools = [value for value in values if issubclass(type(value), _QUEUES) and not value.empty()]
+    return [*pools, *(value for value in values if issubclass(type(value), _LOCKS))]
 
 
 @contextmanager
@@ -53,6 +62,8 @@ def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
 
 
 def is_held(lock: Any) -> bool:
+    if isinstance(lock, _QUEUES):
+        return lock.empty()
     if lock.acquire(False):
         lock.release()
         return False

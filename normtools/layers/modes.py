@@ -10,19 +10,23 @@ from normtools.layers.catalog import running_statistics
 from normtools.layers.operators import METADATA, operands, operator_name, storage_of
 from normtools.layers.state import isolated, set_mode
 from normtools.layers.walk import Norm, walk
+from normtools.reports.base import Skipped
+
+_READ_BY_EVAL = "the model's train() or eval() computes with its statistics, which would undo or miss new ones"
 
 
 class ModeSwitch(NamedTuple):
-    """The norms whose statistics a switch to eval reads, and the modules that it leaves in training mode."""
+    """Norms are `skipped` if a switch to eval reads their statistics. It may also leave modules in training mode."""
 
-    reads: list[Norm]
+    usable: list[Norm]
+    skipped: list[Skipped]
     still_training: list[str]
 
 
 def watch_mode_switch(model: nn.Module, norms: Sequence[Norm]) -> ModeSwitch:
     """Inside a sandbox. Ghost BatchNorm, for one, averages its statistics on every switch to eval."""
     if all(getattr(module.train, "__func__", None) is nn.Module.train for module in model.modules()):
-        return ModeSwitch([], [])
+        return ModeSwitch(list(norms), [], [])
     read: set[object] = set()
 
     class Recorder(TorchFunctionMode):
@@ -37,7 +41,9 @@ def watch_mode_switch(model: nn.Module, norms: Sequence[Norm]) -> ModeSwitch:
             model.train(True)
             model.train(False)
         return ModeSwitch(
-            [norm for norm in norms if storages[norm] & read], [path for path, module in walk(model) if module.training]
+            [norm for norm in norms if not storages[norm] & read],
+            [Skipped(norm.name, _READ_BY_EVAL) for norm in norms if storages[norm] & read],
+            [path for path, module in walk(model) if module.training],
         )
 
 

@@ -3,6 +3,7 @@
 import random
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
@@ -76,10 +77,11 @@ def running_eagerly() -> Iterator[None]:
 
 
 def backend_settings() -> tuple[object, ...]:
-    """What torch's context managers can change, apart from grad mode and autocast."""
+    """What common context managers can change, apart from grad mode and autocast."""
     cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
     return (
-        torch.is_inference_mode_enabled(),
+        (id(sys.stdout), id(sys.stderr), id(warnings.filters)),
+        (torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()),
         (torch.get_default_dtype(), torch.empty(0).device, torch.get_num_threads()),
         (torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled),
         (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
@@ -92,21 +94,22 @@ def backend_settings() -> tuple[object, ...]:
 
 
 _claims_lock = threading.Lock()
-_claims: dict[int, int] = {}  # The id of each module in use, and its thread.
+_claims: dict[int, int] = {}  # The id of each module and parameter in use, and its thread.
 
 
 @contextmanager
 def exclusive(model: nn.Module) -> Iterator[None]:
     """Keep other threads' operations off these modules, since each would restore the other's scratch state."""
-    thread, modules = threading.get_ident(), [id(module) for module in model.modules()]
+    held = (*model.modules(), *model.parameters())  # Alive until the end, so that no other object gets their ids.
+    thread, parts = threading.get_ident(), list(map(id, held))
     with _claims_lock:
-        if any(_claims.get(module, thread) != thread for module in modules):
+        if any(_claims.get(part, thread) != thread for part in parts):
             raise ModelError("another thread is running an operation on this model; wait for it, or work on a copy")
-        claimed = [module for module in modules if module not in _claims]
+        claimed = [part for part in parts if part not in _claims]
         _claims.update(dict.fromkeys(claimed, thread))
     try:
         yield
     finally:
         with _claims_lock:
-            for module in claimed:
-                del _claims[module]
+            for part in claimed:
+                del _claims[part]

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, run_as_in_eval
+from normtools.layers.operators import storage_of
 from normtools.layers.process import GENERATORS, exclusive, running_eagerly
 from normtools.layers.snapshot import Slot, Snapshot, slots, stores
 from normtools.layers.walk import require_network, unwrap, wrapped_child
 
 _HUGE_MODEL = 2**30  # Bytes of weights.
-_LARGEST_ARRAY = 2**24  # A larger numpy array is data rather than state.
+_LARGEST_ARRAY = 2**24  # A larger array is data rather than state.
 
 
 @contextmanager
@@ -145,9 +146,14 @@ def _like(original: Tensor, new: Tensor) -> Tensor:
 @contextmanager
 def isolated(model: nn.Module, shared: Collection[Tensor] = ()) -> Iterator[None]:
     """Inside a sandbox, undo what the block does to attributes and buffers, apart from the `shared` tensors."""
-    buffers = set(model.buffers()) - set(shared)
+    buffers, memory = set(model.buffers()) - set(shared), {storage_of(tensor) for tensor in shared}
+
+    def is_state(tensor: Tensor) -> bool:
+        own = type(tensor) is Tensor and storage_of(tensor) not in memory
+        return tensor in buffers or (own and tensor.numel() * tensor.element_size() <= _LARGEST_ARRAY)
+
     with _restored(model):
-        substitute(model, lambda tensor: tensor.clone() if tensor in buffers else tensor)
+        substitute(model, lambda tensor: tensor.clone() if is_state(tensor) else tensor)
         yield
 
 

@@ -34,35 +34,32 @@ def tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any, other: Callable[[Any], Any] | None = None) -> Any:
+def map_tensors(
+    function: Callable[[Tensor], Any], tree: Any, other: Callable[[Any], Any] | None = None, depth: int = _OBJECT_DEPTH
+) -> Any:
     """A copy of the structure with each tensor replaced, and any other leaf passed through `other`."""
-
-    def visit(node: Any, depth: int) -> Any:
-        if isinstance(node, Tensor):
-            return function(node)
-        if isinstance(node, Mapping):
-            items = {key: visit(value, depth) for key, value in node.items()}
-            if not hasattr(node, "__setitem__"):
-                return items
-            twin: Any = copy.copy(node)  # Keeps the class, so that attribute access still works.
-            for name, inner in getattr(twin, "__dict__", {}).items():
-                if isinstance(inner, dict) and inner is not node:  # Where a wrapper keeps its items.
-                    vars(twin)[name] = copy.copy(inner)
-            for key, value in items.items():
-                twin[key] = value
-            return twin
-        if isinstance(node, (list, tuple)):
-            values = [visit(item, depth) for item in node]
-            return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
-        if names := _fields(node, depth):
-            twin = copy.copy(node)
-            for name in names:
-                value = visit(getattr(twin, name), depth - (not dataclasses.is_dataclass(node)))
-                object.__setattr__(twin, name, value)
-            return twin
-        return other(node) if other else node
-
-    return visit(tree, _OBJECT_DEPTH)
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        items = {key: map_tensors(function, value, other, depth) for key, value in tree.items()}
+        if not hasattr(tree, "__setitem__"):
+            return items
+        twin: Any = copy.copy(tree)  # Keeps the class, so that attribute access still works.
+        for name, inner in getattr(twin, "__dict__", {}).items():
+            if isinstance(inner, dict) and inner is not tree:  # Where a wrapper keeps its items.
+                vars(twin)[name] = copy.copy(inner)
+        for key, value in items.items():
+            twin[key] = value
+        return twin
+    if isinstance(tree, (list, tuple)):
+        values = [map_tensors(function, item, other, depth) for item in tree]
+        return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
+    if names := _fields(tree, depth):
+        twin, depth = copy.copy(tree), depth - (not dataclasses.is_dataclass(tree))
+        for name in names:
+            object.__setattr__(twin, name, map_tensors(function, getattr(twin, name), other, depth))
+        return twin
+    return other(tree) if other else tree
 
 
 def _fields(node: object, depth: int) -> list[str]:

@@ -26,22 +26,23 @@ class Holdout:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._reading: Iterator[Batch] | None = iter(engine.source)
-        self._head = list(itertools.islice(self._reading, _ONE_IN))
-        engine.require_data(bool(self._head))
-        self.first = self._head[0]
+        reading = iter(engine.source)
+        head = list(itertools.islice(reading, _ONE_IN))
+        engine.require_data(bool(head))
+        self._reading: Iterator[Batch] | None = itertools.chain(head, reading)
+        self.first, self._period = head[0], len(head) if len(head) > 1 else _ONE_IN
         # With only a few batches, a whole one would be too large a share.
-        self._by_sample = len(self._head) < _ONE_IN and self.first.samples >= _ONE_IN and engine.independent(self.first)
+        self._by_sample = len(head) < _ONE_IN and self.first.samples >= _ONE_IN and engine.independent(self.first)
         self.held: list[Batch] = []
         self.samples = 0
 
     def __iter__(self) -> Iterator[Batch]:
         self.held, self.samples = [], 0
-        batches = self._engine.source if self._reading is None else itertools.chain(self._head, self._reading)
+        batches = self._engine.source if self._reading is None else self._reading
         self._reading = None
-        period = len(self._head) if len(self._head) > 1 else _ONE_IN
         for position, batch in enumerate(batches, 1):
             room = sum(held.samples for held in self.held) < _MOST_SAMPLES
+            room &= sum(held.nbytes for held in self.held) < self._engine.room
             if (
                 self._by_sample
                 and batch.sliceable
@@ -49,7 +50,7 @@ class Holdout:
             ):
                 self.held.append(batch.slice(cut, batch.samples))
                 batch = batch.slice(0, cut)
-            elif not self._by_sample and room and position % period == 0:
+            elif not self._by_sample and room and position % self._period == 0:
                 self.held.append(batch)
                 continue
             self.samples += batch.samples
