@@ -16,15 +16,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import timm
 import torch
 from fvcore.nn import update_bn_stats
+from greenlet import getcurrent, greenlet
 from torch.optim.swa_utils import update_bn
 
 from common import load_images, print_header, print_row
 from normtools import recalibrate
+from normtools.engine.heap import Heap
 
 # glibc keeps freed memory instead of returning it, which spares most page faults.
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -36,6 +39,7 @@ CONTENDERS = {
     "update_bn, channels-last": ("channels_last", {}),
     "update_bn, tuned allocator": ("update_bn", TUNED),
     "floor": ("floor", {}),
+    "pausing alone": ("pausing", {}),
 }
 
 
@@ -47,13 +51,32 @@ def timed(work, device):
     return time.perf_counter() - start
 
 
+@torch.no_grad()
+def pause_at_every_norm(model, images):
+    """What any exact single pass must do. It measures nothing, checks nothing and judges no outcome."""
+
+    def pause(module, args):
+        getcurrent().parent.switch()
+
+    for module in model.eval().modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.register_forward_pre_hook(pause)
+    with closing(Heap(2**33)) as heap:
+        heap.reserve(2**33)
+        forwards = [greenlet(lambda part=part: model(part.clone())) for part in images.split(16)]
+        while not forwards[0].dead:
+            for forward in forwards:
+                forward.switch()
+
+
 def contend(method, name, file, device, backed=0):
     """Images per second."""
     torch.manual_seed(0)
     model = timm.create_model(name, pretrained="." in name).to(device)
     images = torch.load(file).to(device)
-    if method in ("channels_last", "floor"):
+    if method in ("channels_last", "floor", "pausing"):
         model.to(memory_format=torch.channels_last)
+    if method in ("channels_last", "floor"):
         images = images.contiguous(memory_format=torch.channels_last)
     batches = list(images.split(32))
 
@@ -72,6 +95,7 @@ def contend(method, name, file, device, backed=0):
         "normtools": lambda: recalibrate(model, batches),
         "fvcore": lambda: update_bn_stats(model.train(), batches, len(batches)),
         "floor": lambda: forward(size, len(images)),
+        "pausing": lambda: pause_at_every_norm(model, images),
     }.get(method, lambda: update_bn(batches, model))
     if device != "cpu":
         timed(work, device)
