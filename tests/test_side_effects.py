@@ -249,11 +249,13 @@ def test_a_lock_that_only_later_batches_take():
 
 def test_a_helpers_lock_that_only_later_batches_take():
     def forward(self, x):
+        blocked.append(self.helper.lock.locked())
         with locked(self.helper.lock) if x.shape[-1] > 12 else nullcontext():
             return self.body(x)
 
-    model = Net(forward, body=cnn(), helper=SimpleNamespace(lock=threading.Lock()))
+    model, blocked = Net(forward, body=cnn(), helper=SimpleNamespace(lock=threading.Lock())), []
     assert nt.recalibrate(model, [pictures(), pictures(8, 14), pictures(8, 14)]).exact
+    assert not any(blocked)
 
 
 def test_a_forward_that_borrows_from_a_pool_never_waits():
