@@ -151,7 +151,7 @@ class Watch(TorchFunctionMode):
         if call and self._at_operator(call, operators.is_aten(func)):
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        if self._samples and operators.reduces_first_axis(name, args, kwargs) and args[0].ndim:
+        if self._samples and operators.reduces_first_axis(name, args, kwargs):
             self._branches |= args[0].size(0) % self._samples == 0
         self._note(name, operators.operands(args, kwargs), result)
         return result

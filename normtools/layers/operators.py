@@ -67,7 +67,7 @@ def operands(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 def reduces_first_axis(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name not in _REDUCTIONS or not args or not isinstance(args[0], Tensor):
+    if name not in _REDUCTIONS or not args or not isinstance(args[0], Tensor) or not args[0].ndim:
         return False
     given = (*args[1:], kwargs.get("dim"), kwargs.get("axis"))
     axes = [axis for value in given for axis in (value if isinstance(value, (list, tuple)) else [value])]
