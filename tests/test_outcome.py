@@ -381,6 +381,47 @@ def test_a_search_replaces_invalid_statistics_that_the_scored_output_does_not_sh
     assert_exact(model, [x])
 
 
+def rejecting_nan():
+    model = Net(lambda self, x: torch.distributions.Categorical(logits=self.body(x)).logits, body=cnn())
+    model.body[1].running_var[0] = torch.nan
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "exact"}, {"max_samples": "auto"}])
+def test_a_model_whose_forward_rejects_nan_is_repaired(options):
+    model, x = rejecting_nan(), pictures(600 if "max_samples" in options else 40, 6)
+    report = nt.recalibrate(model, torch.utils.data.DataLoader(x, 100, shuffle=True), **options)
+    assert (report.exact, report.outcome) == (True, "better")
+    assert_exact(model, [x])
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda model, x: nt.recalibrate(model, x, keep="auto"),
+        lambda model, x: nt.recalibrate(model, x, validate=lambda model: model(x).mean()),
+        nt.drift,
+    ],
+)
+def test_what_needs_such_a_model_as_it_is_names_the_layer_and_the_remedy(operation):
+    model, x = rejecting_nan(), pictures()
+    with unchanged(model), pytest.raises(nt.ModelError, match=r"of body\.1 are NaN.*number for keep"):
+        operation(model, x)
+
+
+def test_nan_in_a_cycle_is_repaired():
+    model = Net(lambda self, x: self.norm(self.norm(x)), norm=nn.BatchNorm2d(3))
+    model.norm.running_mean[1] = torch.nan
+    assert nt.recalibrate(model, pictures()).changed and model.norm.running_mean.isfinite().all()
+
+
+def test_nan_that_cannot_be_measured_stays_and_nothing_behind_it_is_exact():
+    model = Net(lambda self, x: self.b(x - self.a.running_mean[0]), a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3))
+    model.a.running_mean[0] = torch.nan
+    report = nt.recalibrate(model, pictures())
+    assert not report.exact and "keep their invalid statistics" in str(report) and model.a.running_mean[0].isnan()
+
+
 def test_a_repair_of_nan_suggests_no_search():
     model = fitted()
     model[0].running_mean.fill_(torch.nan)

@@ -373,6 +373,20 @@ def test_a_batch_with_slots_is_copied():
     assert torch.equal(batch.x, x)
 
 
+def test_sets_and_namespaces_in_a_batch_are_copied_and_keys_keep_their_identity():
+    def forward(model, batch):
+        batch["tags"].add("seen")
+        batch["meta"].log.append(batch["meta"].scale)
+        batch["meta"].scale *= 2
+        return heads[batch["task"]](batch["x"] * batch["meta"].scale)
+
+    model, task, x = cnn(), type("Task", (), {})(), pictures()
+    heads, batch = {task: model}, {"x": x, "tags": {"new"}, "meta": SimpleNamespace(scale=1, log=[]), "task": task}
+    assert nt.recalibrate(model, [batch], forward=forward).exact
+    assert (batch["tags"], batch["meta"]) == ({"new"}, SimpleNamespace(scale=1, log=[]))
+    assert_exact(model, [2 * x])
+
+
 def test_a_feature_extractor_keeps_its_training_graph():
     network = Net(lambda self, x: F.dropout(self.body(x), 0.5, self.training), body=cnn())
     model, x = create_feature_extractor(network, ["dropout"]).train(), pictures()

@@ -1,6 +1,7 @@
 """Every way in which a model uses BatchNorm statistics."""
 
 import copy
+import secrets
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -162,6 +163,33 @@ def test_buffers_that_are_read_in_another_way_are_reported_as_such():
         read, idle = report.skipped
         assert "read by other code" in read.reason and "not reached" in idle.reason
     assert [f.layer for f in nt.inspect(model, example=x).findings if f.code == "not-reached"] == ["idle"]
+
+
+def shifted(x: torch.Tensor, mean: torch.Tensor, var: torch.Tensor) -> torch.Tensor:
+    return F.batch_norm(x, mean, var)
+
+
+@pytest.mark.parametrize("method", ["auto", "pooled"])
+def test_buffers_that_a_scripted_function_reads_are_not_called_unreached(method):
+    scripted = torch.jit.script(shifted)
+
+    def forward(self, x):
+        return self.b(F.dropout(scripted(x, self.a.running_mean, self.a.running_var), 1e-9))
+
+    model, x = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3), idle=nn.BatchNorm2d(3)), pictures()
+    before = copy.deepcopy(model)
+    for report in (nt.recalibrate(model, x, method=method), nt.drift(model, x)):
+        read, idle = report.skipped
+        assert "read by other code" in read.reason and "not reached" in idle.reason
+    assert [f.layer for f in nt.inspect(model, example=x).findings if f.code == "not-reached"] == ["idle"]
+    assert all(
+        map(torch.equal, [*model.a.buffers(), *model.idle.buffers()], [*before.a.buffers(), *before.idle.buffers()])
+    )
+
+
+def test_an_output_that_is_random_blames_no_idle_layer():
+    model = Net(lambda self, x: self.b(x) + secrets.randbelow(2**20), b=nn.BatchNorm2d(3), idle=nn.BatchNorm2d(3))
+    assert "not reached" in nt.recalibrate(model, pictures()).skipped[0].reason
 
 
 def test_statistics_under_other_names_are_reported():
@@ -392,3 +420,11 @@ def test_other_norms_in_an_exported_graph_are_listed():
 def test_vmap_in_a_forward():
     model = Net(lambda self, x: self.body(torch.vmap(torch.sin)(x)), body=cnn())
     assert nt.recalibrate(model, pictures().split(8)).passes == 1
+
+
+@pytest.mark.parametrize("inner", [nn.BatchNorm1d(3), Whitener(12)], ids=["torch", "hand-written"])
+def test_a_layer_under_vmap_is_skipped_and_the_rest_is_exact(inner):
+    model, x = Net(lambda self, x: self.body(torch.vmap(self.inner, 2, 2)(x)), inner=inner, body=cnn()), pictures()
+    report = nt.recalibrate(model, x.split(8))
+    assert report.exact and [(each.name, "vmap" in each.reason) for each in report.skipped] == [("inner", True)]
+    assert_exact(model.body, [torch.vmap(model.inner.eval(), 2, 2)(x).detach()])

@@ -1,6 +1,7 @@
 """Measure the statistics that one value of `keep` would give, without changing the real model."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from normtools.calibration.commit import require_representable
 from normtools.calibration.estimators import estimate
+from normtools.calibration.invalid import running_as_stored
 from normtools.data.batches import Batch
 from normtools.engine.engine import Engine
 from normtools.engine.observers import Observers, SamplingObserver, StoredStatistics
@@ -58,7 +60,8 @@ class Calibrator:
     ) -> Candidate:
         """On all the data, unless `batches` are given. The model holds the result until `restore`."""
         engine = self._engine
-        self.restore()
+        for layer in self._layers:
+            layer.restore_valid()
         observers = Observers(self._hooks, lambda site: SamplingObserver(self._layers[site.layer], site.channels, keep))
         shares: dict[Site, float] = {}
         if self.method in ("auto", "exact"):
@@ -86,6 +89,11 @@ class Calibrator:
     def restore(self) -> None:
         for layer in self._layers:
             layer.restore()
+
+    def as_stored(self) -> AbstractContextManager[None]:
+        """For a block that runs the model with its stored statistics."""
+        self.restore()
+        return running_as_stored(self._engine.communicator, self._layers)
 
     def _sampling_errors(self, observers: Observers[SamplingObserver], shares: dict[Site, float]) -> dict[Norm, float]:
         """Each layer's worst. `shares` has the part of the data that counts at a site, if not all does."""
@@ -118,7 +126,8 @@ class Calibrator:
 
     def _accept(self, found: Candidate, observers: Observers[SamplingObserver], results: _Results) -> None:
         """Turn the results of sites into values for whole layers."""
-        unmeasured = dict(self._engine.communicator.union(self._hooks.unmeasured.items()))
+        communicator = self._engine.communicator
+        unmeasured = dict(communicator.union(self._hooks.unmeasured.items()))
         mixed = []
         for index, layer in enumerate(self._layers):
             if sites := observers.measured(index):
@@ -126,7 +135,15 @@ class Calibrator:
                 mixed += [label(layer.norm.name)] if overlap or index in unmeasured else []
             elif self._hooks.owner(index) == index:
                 layer.restore()
-        found.skipped = self._hooks.skipped(i for i, layer in enumerate(self._layers) if layer.norm not in found.values)
+        left = {i: layer for i, layer in enumerate(self._layers) if layer.norm not in found.values}
+        found.skipped = self._engine.skipped(self._hooks, list(left))
+        found.caveats += self._hooks.mask_notes(communicator.union(self._hooks.guessed_masks))
+        broken = (layer for i, layer in left.items() if self._hooks.is_used(i) and not layer.all_valid)
+        if names := communicator.union(label(layer.norm.name) for layer in broken):
+            found.caveats.append(
+                f"These keep their invalid statistics, since they cannot be measured: {some(names)}. "
+                "The others were measured as if those were 0 and 1."
+            )
         if mixed:
             found.caveats.append(
                 f"These are used at several widths, or also in a way that cannot be measured: {some(mixed)}. "

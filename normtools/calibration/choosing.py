@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from normtools.calibration.candidates import Calibrator, Candidate
+from normtools.calibration.invalid import CannotRunAsStored
 from normtools.engine.engine import Engine
 from normtools.engine.observers import NonFinite
 from normtools.reports.calibration import Trial, Validation
@@ -23,6 +24,7 @@ _NEARLY_BEST = 0.02
 _MIRROR_SUITS = 0.85  # Digits and text lose more of their score than this when averaged with their mirror image.
 _FEWEST_JUDGED, _JUDGED_ONE_IN = 64, 8
 _UNCHANGED = Verdict("same", Evidence("The model is as it was."))
+_RUNS_AGAIN = Verdict("better", Evidence("The model failed with its invalid statistics, and now runs."))
 _Result = TypeVar("_Result")
 
 
@@ -54,8 +56,11 @@ def with_fixed_keep(engine: Engine, calibrator: Calibrator, keep: float) -> Choi
     if not candidate.values:
         return Choice(candidate, _UNCHANGED)
     after = predictor.predict(collected)
-    calibrator.restore()
-    choice = _judged(candidate, predictor, after and predictor.predict(), after)
+    try:
+        with calibrator.as_stored():
+            choice = _judged(candidate, predictor, after and predictor.predict(), after)
+    except CannotRunAsStored:
+        choice = Choice(candidate, _RUNS_AGAIN, predicts=False)
     return choice if keep < 1 else replace(choice, verdict=_UNCHANGED)
 
 
@@ -63,7 +68,8 @@ def without_labels(engine: Engine, calibrator: Calibrator) -> Choice:
     """Take the largest keep that scores nearly as well as the best."""
     search = _Search(engine, calibrator)
     predictor = search.predictor
-    before = predictor.predict()
+    with calibrator.as_stored():
+        before = predictor.predict()
     if before is None or not (before[0].single or predictor.gives_logits):
         raise not_scorable()
 
@@ -114,7 +120,8 @@ def _scores_by_view(views: Sequence[list[Prediction]], size: int) -> tuple[list[
 def with_validation(engine: Engine, calibrator: Calibrator, validator: Validator, keeps: Sequence[float]) -> Choice:
     """The model changes only if that improves its score on all the validation data, or mends invalid statistics."""
     search = _Search(engine, calibrator, sample=len(keeps) > 1)
-    before, stored = validator.baseline()
+    with calibrator.as_stored():
+        before, stored = validator.baseline()
     scores = search.run(keeps, lambda _: validator.quick_score())
     trials = tuple(map(Trial, (1.0, *keeps), (score.value for score in (stored, *scores))))
     validation = Validation(validator.metric, stored.samples, trials)

@@ -39,6 +39,8 @@ def stop_when_enough(engine: Engine, norms: Sequence[Norm]) -> None:
 def _samples_needed(engine: Engine, norms: Sequence[Norm]) -> int:
     communicator, layers = engine.communicator, [StoredStatistics(norm) for norm in norms]
     observers = Observers(ObserverHooks(norms), lambda site: SamplingObserver(layers[site.layer], site.channels))
+    for layer in layers:
+        layer.restore_valid()
     engine.sweep(Task(observers), "Estimating the noise")
     for layer in layers:
         layer.restore()

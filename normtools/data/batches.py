@@ -1,7 +1,8 @@
 """Turn whatever a loader yields into calls of the model."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import copy
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -95,18 +96,22 @@ class ModelRunner:
         labels = labels if isinstance(labels, Tensor) and labels.shape[:1] == (samples,) else None
         return Batch(index, payload, samples, masks, labels, sliceable)
 
-    def __call__(self, batch: Batch, context: AbstractContextManager[object] | None = None) -> Any:
-        """Inputs are copied, because models may change them in place and batches are run again."""
+    def __call__(self, batch: Batch) -> Any:
+        return self.call(self.place(batch))
+
+    def place(self, batch: Batch) -> Any:
+        """A copy of the payload on the device, because models may change their input and batches are run again."""
         main = None if self._forward else next(iter(tensors(batch.payload)), None)
 
-        def place(tensor: Tensor) -> Tensor:
+        def placed(tensor: Tensor) -> Tensor:
             unsupported = tensor.dtype == torch.float64 and self.device.type == "mps"
             cast = (tensor is main and tensor.is_floating_point()) or unsupported
             return copy_to(tensor.detach(), self.device, self._dtype if cast else None)
 
-        payload = map_tensors(place, batch.payload)
-        with context or nullcontext():
-            return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
+        return map_tensors(placed, batch.payload, _own_copy)
+
+    def call(self, payload: Any) -> Any:
+        return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
 
     def _count(self, payload: Any, head: Any) -> int | None:
         inputs = tensors(payload)
@@ -151,6 +156,18 @@ def _one_row_each(contents: Any, samples: int) -> bool:
     """Whether it holds nothing but dense tensors with an entry for each sample."""
     found = [leaf for leaf in leaves(contents) if leaf is not None]
     return all(isinstance(t, Tensor) and t.shape[:1] == (samples,) and t.layout == torch.strided for t in found)
+
+
+def _own_copy(leaf: object) -> object:
+    """Of a set or a namespace, say. What is hashable stays itself, since the model may look it up by identity."""
+    if not isinstance(leaf, Hashable):
+        with suppress(TypeError, RecursionError):  # It cannot be copied.
+            twin = copy.copy(leaf)
+            for name, value in getattr(twin, "__dict__", {}).items():
+                if isinstance(value, (list, dict, set)):
+                    vars(twin)[name] = copy.copy(value)
+            return twin
+    return leaf
 
 
 def _from_numpy(leaf: object) -> object:

@@ -37,6 +37,7 @@ class BatchSource:
         masks: The names of the masks seen.
         note_if_cut: For the report, if a reading ends at the cap.
         repeatable: No reading has differed from the first.
+        first: The first batch, once it has been read.
         sample: Is offered each batch once.
     """
 
@@ -50,6 +51,7 @@ class BatchSource:
         self.expected: int | None = None
         self.own, self.in_random_order = own_dataset(data), in_random_order(data)
         self.sample: Sample | None = None
+        self.first: Batch | None = None
         self.ahead = self.cache_limit = self.cached = self.samples = self.batches = self._sampled = 0
         self.masks: set[str] = set()
         self.repeatable, self.note_if_cut = True, ""
@@ -71,7 +73,7 @@ class BatchSource:
     def release(self) -> None:
         """Let go of the batches too, once no reading is to come."""
         self.close()
-        self._cache, self.cached, self.sample = None, 0, None
+        self._cache, self.cached, self.sample, self.first = None, 0, None, None
 
     @property
     def notes(self) -> list[str]:
@@ -123,6 +125,7 @@ class BatchSource:
                 self._sampled = self.samples + batch.samples
             self.samples, self.batches = self.samples + batch.samples, self.batches + 1
             self.masks.update(batch.masks)
+            self.first = self.first or batch
             yield batch
             if self._max_samples and self.samples >= self._max_samples:
                 return

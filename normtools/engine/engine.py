@@ -1,7 +1,7 @@
 """What an operation works with: a sandboxed model, its data, and the ways to pass the one through the other."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -18,10 +18,13 @@ from normtools.engine.moments import Moments
 from normtools.engine.observers import Input, Observer, Observers
 from normtools.engine.plan import ALWAYS_KEPT, Plan, Sweep, Task
 from normtools.engine.profile import samples_are_independent
-from normtools.engine.sites import Site
+from normtools.engine.sites import ObserverHooks, Site
 from normtools.errors import DataError
 from normtools.layers.devices import Device, resolve_device
+from normtools.layers.influence import influential
 from normtools.layers.state import isolated, sandbox, use_channels_last
+from normtools.layers.walk import Norm
+from normtools.reports.base import Skipped
 
 _PREVIEW_SAMPLES = 32
 
@@ -35,6 +38,7 @@ class Engine:
         self.runner, self.source, self.communicator, self._progress = runner, source, communicator, progress
         self._plan = Plan(runner, source, communicator, memory)
         self._independent: bool | None = None
+        self._idle: set[Norm] = set()  # Those that `skipped` has tried.
 
     @property
     def notes(self) -> list[str]:
@@ -90,6 +94,17 @@ class Engine:
         if self._independent is None:
             self._independent = samples_are_independent(self.runner, batch)
         return self._independent
+
+    def skipped(self, hooks: ObserverHooks, layers: Sequence[int]) -> list[Skipped]:
+        """Why these were not measured. One is called unreached only if its statistics do not change an output."""
+        idle = {
+            hooks.norms[layer]: layer for layer in layers if hooks.owner(layer) == layer and not hooks.is_used(layer)
+        }
+        if (first := self.source.first) and not idle.keys() <= self._idle:
+            found = influential(self.runner.model, lambda: self.runner(self.smallest(first)), list(idle))
+            hooks.read_directly.update(idle[norm] for norm in found)
+            self._idle.update(idle)
+        return hooks.skipped(layers)
 
     def draw_sample(self, source: BatchSource, size: int, last: bool = False) -> Sample:
         """It fills as the source is read. `size` is over all ranks."""

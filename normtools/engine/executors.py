@@ -56,12 +56,16 @@ class ObservedModel:
 
     def run(self, batch: Batch, visit: Visit, done: Done | None) -> None:
         def at_site(watch: Watch, site: Site, x: Tensor) -> None:
-            mask = masks.match(x, label(self.hooks.norms[site.layer].name))
+            mask, guessed = masks.match(x, label(self.hooks.norms[site.layer].name))
+            if guessed:
+                self.hooks.guessed_masks.add(site.layer)
             visit(Run(batch, watch), site, Input(x, mask, batch.samples))
 
         run = Run(batch, Watch(self.hooks, at_site, batch.samples))
-        with Masks(batch.masks, self.runner.device) as masks:
-            output = self.runner(batch, run.watch)
+        payload = self.runner.place(batch)
+        masks = Masks(batch.masks, payload, self.runner.device)
+        with run.watch, masks.following():
+            output = self.runner.call(payload)
         run.watch.end()
         if done:
             done(run, output)

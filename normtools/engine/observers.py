@@ -99,12 +99,20 @@ class StoredStatistics:
         mean, var = self.values
         self.valid = [mean.isfinite(), var.isfinite() & (var >= 0)]
 
+    @property
+    def all_valid(self) -> bool:
+        return bool((self.valid[0] & self.valid[1]).all())
+
     def write(self, values: Sequence[Tensor], channels: slice = slice(None)) -> None:
         for buffer, value in zip(self.norm.statistics, values, strict=True):
             buffer.view(-1)[channels].copy_(value.to(buffer.dtype))
 
     def restore(self) -> None:
         self.write(self.values)
+
+    def restore_valid(self) -> None:
+        """With a fresh layer's values in place of the others, so that the model can run until they are measured."""
+        self.write([self.values[0].where(self.valid[0], 0), self.values[1].where(self.valid[1], 1)])
 
 
 class RunningStatsObserver(Observer):

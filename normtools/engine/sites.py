@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
+from normtools.errors import some
 from normtools.layers import operators
 from normtools.layers.channel_axis import Arguments, channel_axis, reaches_operator
 from normtools.layers.operators import BatchNormCall, storage_of, used_channels
@@ -41,6 +42,7 @@ class ObserverHooks:
         owners: The layer that each storage of statistics belongs to. Of layers that share one, the first.
         unmeasured: For each layer that was used in a way that cannot be measured, how.
         read_directly: Layers whose statistics took part in other arithmetic.
+        guessed_masks: Layers that were given a mask by its size, though their input may be another one's.
         unknown: Buffers that batch_norm used as a running mean, though they belong to no layer that we know.
     """
 
@@ -50,6 +52,7 @@ class ObserverHooks:
         self.owners = {storage_of(t): layer for layer, pair in list(enumerate(self.statistics))[::-1] for t in pair}
         self.unmeasured: dict[int, str] = {}
         self.read_directly: set[int] = set()
+        self.guessed_masks: set[int] = set()
         self.unknown: set[str] = set()
         self.other_buffers: dict[object, str] = {}
         self._reach_operator: dict[int, bool] = {}
@@ -84,11 +87,24 @@ class ObserverHooks:
     def owner(self, layer: int) -> int:
         return layer if self._by_module else self.owners[storage_of(self.statistics[layer][0])]
 
+    def is_used(self, layer: int) -> bool:
+        """Other than at a site."""
+        return layer in self.unmeasured or layer in self.read_directly
+
     def skipped(self, layers: Iterable[int]) -> list[Skipped]:
         """For the layers that were not measured."""
         unknown = "batch_norm uses it, but only buffers named running_mean and running_var can be changed"
         known = [Skipped(self.norms[layer].name, self._why_unmeasured(layer)) for layer in layers]
         return [*known, *(Skipped(name, unknown) for name in sorted(self.unknown))]
+
+    def mask_notes(self, layers: Iterable[int]) -> list[str]:
+        """For those of `guessed_masks`."""
+        if not (names := [label(self.norms[layer].name) for layer in sorted(layers)]):
+            return []
+        return [
+            f"The mask was matched by size alone at these layers, which also get an input that it does not describe: "
+            f"{some(names)}. If it is not theirs, take them separately with layers= and their own mask."
+        ]
 
     def _why_unmeasured(self, layer: int) -> str:
         if self.owner(layer) != layer:
@@ -97,10 +113,16 @@ class ObserverHooks:
             return "its buffers are read by other code than the layer or batch_norm, so their input is unknown"
         return self.unmeasured.get(layer, "not reached by the data in eval mode")
 
+    def is_hidden(self, layer: int, x: Tensor) -> bool:
+        """Whether the values of this input are out of reach, which is then noted."""
+        if hidden := storage_of(x) is None:
+            self.unmeasured[layer] = "it is called under vmap or another transform that hides its input"
+        return hidden
+
     def module_input(self, layer: int, arguments: Arguments) -> Tensor | None:
         """What a hand-written layer is about to normalise. None if the operator will show that instead."""
         norm, x = self.norms[layer], next((t for t in tensors(arguments) if t.is_floating_point()), None)
-        if x is None or not x.numel():
+        if x is None or not x.numel() or self.is_hidden(layer, x):
             return None
         if layer not in self._reach_operator:
             self._reach_operator[layer] = not self._by_module and reaches_operator(norm, arguments)
@@ -179,7 +201,11 @@ class Watch(TorchFunctionMode):
         if call.training:
             self._hooks.unmeasured[layer] = "it normalises with each batch's own statistics in eval mode too"
         # An expert may be given nothing. For a wrong shape, the operator raises its usual error.
-        elif call.input.numel() and call.input.shape[1:2] == (len(channels),):
+        elif (
+            call.input.numel()
+            and call.input.shape[1:2] == (len(channels),)
+            and not self._hooks.is_hidden(layer, call.input)
+        ):
             self._at_site(Site(layer, channels), call.input, in_aten)
         return True
 

@@ -16,6 +16,7 @@ from normtools.layers import catalog
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.flow import Call, Value, trace
 from normtools.layers.graphs import exported_graph
+from normtools.layers.influence import influential
 from normtools.layers.operators import BATCH_NORMS
 from normtools.layers.probe import probe
 from normtools.layers.state import sandbox
@@ -36,6 +37,7 @@ class Observation:
     calls: dict[nn.Module, list[Call]]
     behaviour: dict[nn.Module, Behaviour]
     readers: dict[nn.Module, list[Value]]  # The operations that read each layer's running variance.
+    read_unseen: list[Norm]  # No operation shows it, but the output depends on their statistics.
 
     def __post_init__(self) -> None:
         self._modules = {norm.module for norm in self.norms}
@@ -43,8 +45,8 @@ class Observation:
 
     def complete(self, norm: Norm, info: LayerInfo) -> tuple[LayerInfo, list[Finding]]:
         """Add what was seen to what the catalog says."""
-        if norm.module not in self.calls and self.readers.get(norm.module):
-            return self._used_without_a_call(info, self.readers[norm.module]), []
+        if norm.module not in self.calls and (self.readers.get(norm.module) or norm in self.read_unseen):
+            return self._used_without_a_call(info, self.readers.get(norm.module, [])), []
         if norm.module not in self.calls:
             message = "The example never reached it in eval mode, so it is unused or for training only."
             return replace(info, calls=0), [finding("not-reached", norm.name, message)]
@@ -109,13 +111,15 @@ def observe(
         flow = trace(model, run, [m for m in (*by_module, *strangers) if not exported_graph(m)])
         calls, held = flow.calls, {module: catalog.own_tensor(module, "running_var") for module in by_module}
         readers = {m: value.users for m, var in held.items() if var is not None and (value := flow.known(var))}
+        idle = [norm for norm in known if norm.module not in calls and not readers.get(norm.module)]
+        read_unseen = influential(model, run, [norm for norm in idle if catalog.running_statistics(norm.module)])
 
     behaviour, discovered = _probe_all(calls, by_module)
     by_module |= {m: Norm(tuple(names[m]), m, classes.Entry("unknown", trusted=False)) for m in discovered}
     # A wrapper around a norm behaves like one, but it is the inner module that normalises.
     wrappers = {m for m in discovered if any(inner in by_module for inner in m.modules() if inner is not m)}
     found = [by_module[m] for m in names if m in by_module and m not in wrappers]
-    return Observation(found, names, calls, behaviour, readers)
+    return Observation(found, names, calls, behaviour, readers, read_unseen)
 
 
 def _probe_all(

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from normtools.calibration.enough import stop_when_enough
+from normtools.calibration.invalid import running_as_stored
 from normtools.data.batches import Batch, Forward, Mask
 from normtools.data.source import MaxSamples
 from normtools.engine.engine import Engine, engine_for
@@ -65,13 +66,14 @@ def drift(
         hooks, stored = ObserverHooks(norms), [StoredStatistics(norm) for norm in norms]
         gauges = Observers(hooks, lambda site: _DriftObserver(stored[site.layer], site.channels))
         first: list[Batch] = []
-        sweep = engine.sweep(Task(gauges, _noting_first(engine.source, first), exact=True))
-        samples, batches = engine.totals()
-        if samples < 2:
-            raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")
-        agreement, variations = _batch_statistics(engine, hooks, stored, first)
-        scorable = gives_logits(engine.runner, engine.smallest(first[0]))
-    skipped += hooks.skipped(depth for depth in range(len(norms)) if not gauges.measured(depth))
+        with running_as_stored(engine.communicator, stored):
+            sweep = engine.sweep(Task(gauges, _noting_first(engine.source, first), exact=True))
+            samples, batches = engine.totals()
+            if samples < 2:
+                raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")
+            agreement, variations = _batch_statistics(engine, hooks, stored, first)
+            scorable = gives_logits(engine.runner, engine.smallest(first[0]))
+        skipped += engine.skipped(hooks, [depth for depth in range(len(norms)) if not gauges.measured(depth)])
     results = _results(norms, gauges, samples, variations)
     if not results:
         raise nothing_to_do("measure", skipped)
@@ -106,7 +108,7 @@ def _results(
 
 
 def _notes(engine: Engine, sweep: Sweep, gauges: "Observers[_DriftObserver]") -> list[str]:
-    notes = [*engine.source.notes, *engine.notes]
+    notes = [*engine.source.notes, *engine.notes, *gauges.hooks.mask_notes(gauges.hooks.guessed_masks)]
     if sweep.waves > 1:
         notes.append(f"The data went in {sweep.waves} waves, so the figures are approximate.")
     if sweep.pooled:

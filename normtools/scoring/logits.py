@@ -21,9 +21,9 @@ _PRODUCTS = {*LINEAR_OPERATORS, "addmm", "matmul", "convolution"}
 
 def gives_logits(runner: ModelRunner, batch: Batch) -> bool:
     """By the output's name, the class count that the model declares, or else its coming straight from a layer."""
-    flow = Flow()
-    with isolated(runner.model):
-        output = runner(batch, flow)
+    flow, payload = Flow(), runner.place(batch)
+    with isolated(runner.model), flow:
+        output = runner.call(payload)
     if is_detections(output):
         return True
     if (scores := class_scores(output, batch.samples)) is None:

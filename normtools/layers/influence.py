@@ -1,0 +1,40 @@
+"""Find statistics that are read where no hook or mode can see it, as in a torch.jit.script function."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from normtools.layers.operators import storage_of
+from normtools.layers.process import same_random_state
+from normtools.layers.state import isolated
+from normtools.layers.trees import tensors
+from normtools.layers.walk import Norm
+
+
+def influential(model: nn.Module, run: Callable[[], object], norms: Sequence[Norm]) -> list[Norm]:
+    """Inside a sandbox, those whose statistics change what `run` returns. If none do, that takes two runs."""
+
+    def outputs(changed: Sequence[Norm]) -> list[Tensor] | None:
+        with isolated(model), same_random_state():
+            for norm in norms:
+                for tensor in norm.statistics:
+                    tensor.fill_(3 if norm in changed else 1)
+            try:
+                return [t for t in tensors(run()) if storage_of(t) is not None and not t.is_nested]
+            except Exception:  # Made-up statistics may well be rejected.
+                return None
+
+    if not norms:
+        return []
+    plain = outputs(())
+    if _same(plain, outputs(norms)) or not _same(plain, outputs(())):  # A random output shows nothing.
+        return []
+    return [norm for norm in norms if not _same(plain, outputs([norm]))]
+
+
+def _same(a: list[Tensor] | None, b: list[Tensor] | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    alike = [(t.shape, t.dtype) for t in a] == [(t.shape, t.dtype) for t in b]
+    return alike and all(torch.allclose(x, y, 1e-3, 1e-5, equal_nan=True) for x, y in zip(a, b, strict=True))
