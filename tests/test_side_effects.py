@@ -25,6 +25,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 import normtools as nt
 from normtools.data.batches import Batch
+from normtools.engine.plan import Plan
 from normtools.layers import state
 from support import Net, assert_exact, cnn, pictures, unchanged
 
@@ -235,6 +236,33 @@ def test_dense_outputs_count_against_the_budget():
         return nt.recalibrate(model, pictures(64).split(8), memory=2**21).waves
 
     assert waves(1) == 1 < waves(12)
+
+
+@pytest.mark.filterwarnings("ignore::normtools.NormToolsWarning")
+def test_a_search_keeps_a_share_of_the_budget_in_dense_predictions(monkeypatch):
+    def noting(views):
+        sizes.append(sum(each.logits.nbytes + each.classes.nbytes for view in views for each in view))
+        return views
+
+    sizes, model = [], nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 21, 1))
+    monkeypatch.setattr("normtools.calibration.choosing.at_one_scale", noting)
+    for memory in (2**26, 2**32):
+        nt.recalibrate(model, pictures(200, 16).split(50), keep="auto", memory=memory)
+    assert sizes[0] <= 2**26 / 8 < sizes[1]
+
+
+def test_what_a_swap_holds_out_fits_the_budget_and_leaves_less_for_a_wave(monkeypatch):
+    def noting(plan, size):
+        kept.append(besides(plan, size))
+        return kept[-1]
+
+    kept, besides, x = [], Plan._kept_besides, pictures(400)
+    for module in ("engine", "plan"):
+        monkeypatch.setattr(f"normtools.engine.{module}.ALWAYS_KEPT", 1)
+    monkeypatch.setattr(Plan, "_kept_besides", noting)
+    report = nt.swap(cnn(), groups=1, data=x.split(8), memory=4 * x[:36].nbytes)
+    assert report.agreement.samples == 32
+    assert max(kept) > x[:36].nbytes  # The sample alone is no larger than that.
 
 
 def test_a_lock_that_only_later_batches_take():

@@ -32,6 +32,7 @@ class BatchSource:
         ahead: Our own datasets may decode so many bytes ahead of the work.
         cache_limit: Keep the batches for later readings if they fit in this many bytes.
         cached: The bytes kept so far.
+        aside: The bytes that a reader holds on to, such as those held out of a fit.
         samples: How many samples the latest reading has given; `batches` likewise.
         expected: The number of samples, if it is known beforehand.
         masks: The names of the masks seen.
@@ -52,7 +53,7 @@ class BatchSource:
         self.own, self.in_random_order = own_dataset(data), in_random_order(data)
         self.sample: Sample | None = None
         self.first: Batch | None = None
-        self.ahead = self.cache_limit = self.cached = self.samples = self.batches = self._sampled = 0
+        self.ahead = self.cache_limit = self.cached = self.aside = self.samples = self.batches = self._sampled = 0
         self.masks: set[str] = set()
         self.repeatable, self.note_if_cut = True, ""
         if max_samples == "auto":
@@ -74,6 +75,11 @@ class BatchSource:
         """Let go of the batches too, once no reading is to come."""
         self.close()
         self._cache, self.cached, self.sample, self.first = None, 0, None, None
+
+    @property
+    def kept(self) -> int:
+        """The bytes that stay between readings. What is set aside is part of the cache, if there is one."""
+        return (self.cached or self.aside) + (self.sample.nbytes if self.sample else 0)
 
     @property
     def notes(self) -> list[str]:

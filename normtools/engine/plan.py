@@ -148,7 +148,7 @@ class Plan:
 
     def _kept_besides(self, size: int) -> int:
         """The bytes in caches and samples, apart from a wave of this size. A quarter of the memory stays for it."""
-        kept = sum(source.cached + (source.sample.nbytes if source.sample else 0) for source in self.sources)
+        kept = sum(source.kept for source in self.sources)
         return min(max(kept - min(size, self._source.cached) - ALWAYS_KEPT, 0), self.host_memory * 3 // 4)
 
     def _try_wave(

@@ -14,7 +14,8 @@ from normtools.layers.devices import float64
 from normtools.layers.trees import tensors
 
 _LOGITS_KEYS = ("logits", "pred_logits", "out")
-_MOST_LOGITS, _FEWEST_POSITIONS = 2**15, 16  # Of one sample.
+_MOST_BYTES, _FEWEST_POSITIONS = 2**18, 16  # Of one sample.
+_LOGIT_BYTES = 8  # With its share of the predicted class, at worst.
 _MOST_OTHER_VALUES = 256
 _INFLATED = 1.5
 LEAST_INFORMATION = 0.05  # Below it, outputs hardly depend on the sample.
@@ -77,8 +78,8 @@ def is_detections(output: object) -> bool:
     return isinstance(output, (list, tuple)) and all(map(fits, output))
 
 
-def read(output: Any, samples: int, rows: Sequence[int]) -> list[Prediction] | None:
-    """Some samples of one output. None if it has no shape that predictions come in."""
+def read(output: Any, samples: int, rows: Sequence[int], room: int = _MOST_BYTES) -> list[Prediction] | None:
+    """Some samples of one output, each thinned to `room` bytes. None if it has no shape that predictions come in."""
     if is_detections(output):
         return [_from_detections(output[row]) for row in rows] if len(output) == samples else None
     scores = class_scores(output, samples)
@@ -90,13 +91,13 @@ def read(output: Any, samples: int, rows: Sequence[int]) -> list[Prediction] | N
     thinned = [float64(t[:, :: t.shape[1] // _MOST_OTHER_VALUES | 1]).cpu()[list(rows)] for t in flat]
     return [
         prediction._replace(others=tuple(t[i] for t in thinned))
-        for i, prediction in enumerate(_from_scores(scores, rows))
+        for i, prediction in enumerate(_from_scores(scores, rows, min(room, _MOST_BYTES)))
     ]
 
 
-def _from_scores(scores: Tensor, rows: Sequence[int]) -> list[Prediction]:
+def _from_scores(scores: Tensor, rows: Sequence[int], room: int) -> list[Prediction]:
     scores = scores.reshape(len(scores), -1, scores.shape[-1])  # (samples, positions, classes)
-    most = max(_MOST_LOGITS // scores.shape[2], _FEWEST_POSITIONS)
+    most = max(room // _LOGIT_BYTES // scores.shape[2], _FEWEST_POSITIONS)
     if scores.shape[1] > most:  # At random, since a stride could keep meeting one column of an image.
         chosen = torch.randint(scores.shape[1], (most,), generator=torch.Generator().manual_seed(0), device="cpu")
         scores = scores[:, chosen.to(scores.device)]
@@ -122,13 +123,13 @@ def _from_detections(found: Mapping[str, Tensor]) -> Prediction:
 class Collector:
     """Gathers the predictions for some positions in the data, from whichever passes run over them."""
 
-    def __init__(self, positions: Callable[[], Sequence[int]]) -> None:
-        self._positions = positions
+    def __init__(self, positions: Callable[[], Sequence[int]], room: int) -> None:
+        self._positions, self._room = positions, room
         self._found: dict[int, Prediction | None] = {}
 
     def add(self, batch: Batch, output: object) -> None:
         rows = [p - batch.start for p in self._positions() if 0 <= p - batch.start < batch.samples]
-        found = read(output, batch.samples, rows) if rows else None
+        found = read(output, batch.samples, rows, self._room) if rows else None
         self._found.update({batch.start + row: found[i] if found else None for i, row in enumerate(rows)})
 
     def clear(self) -> None:

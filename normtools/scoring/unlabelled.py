@@ -19,10 +19,10 @@ NOT_LOGITS = "The outputs do not look like logits or detections, and only those 
 
 
 class Predictor:
-    """Use its results once the engine's data has been read to the end."""
+    """Use its results once the engine's data has been read to the end. So many `results` will be held at once."""
 
-    def __init__(self, engine: Engine, size: int, last: bool = False) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, size: int, last: bool = False, results: int = 2) -> None:
+        self._engine, self._room = engine, engine.room // 2 // (size * results)
         self.sample = engine.draw_sample(engine.source, size, last)
 
     @cached_property
@@ -37,9 +37,9 @@ class Predictor:
     def collector(self, *, all_data: bool) -> Collector:
         """For a sweep over all the data, or over `batches`."""
         if all_data:
-            return Collector(self.sample.positions)
+            return Collector(self.sample.positions, self._room)
         positions = range(sum(batch.samples for batch in self.batches))
-        return Collector(lambda: positions)
+        return Collector(lambda: positions, self._room)
 
     def predict(self, collected: Collector | None = None) -> list[Prediction] | None:
         """None if the outputs have no shape that predictions come in. What was `collected` needs no forward."""

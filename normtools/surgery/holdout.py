@@ -29,7 +29,7 @@ class Holdout:
         reading = iter(engine.source)
         head = list(itertools.islice(reading, _ONE_IN))
         engine.require_data(bool(head))
-        self._reading: Iterator[Batch] | None = itertools.chain(head, reading)
+        self._reading: Iterator[Batch] | None = itertools.chain(iter(head), reading)  # An iterator frees its list.
         self.first, self._period = head[0], len(head) if len(head) > 1 else _ONE_IN
         # With only a few batches, a whole one would be too large a share.
         self._by_sample = len(head) < _ONE_IN and self.first.samples >= _ONE_IN and engine.independent(self.first)
@@ -42,19 +42,24 @@ class Holdout:
         self._reading = None
         for position, batch in enumerate(batches, 1):
             room = sum(held.samples for held in self.held) < _MOST_SAMPLES
-            room &= sum(held.nbytes for held in self.held) < self._engine.room
+            room &= not self.held or sum(held.nbytes for held in (*self.held, batch)) <= self._engine.room
             if (
                 self._by_sample
                 and batch.sliceable
                 and (cut := batch.samples - batch.samples // _ONE_IN) < batch.samples
             ):
-                self.held.append(batch.slice(cut, batch.samples))
+                self._hold(batch.slice(cut, batch.samples))
                 batch = batch.slice(0, cut)
             elif not self._by_sample and room and position % self._period == 0:
-                self.held.append(batch)
+                self._hold(batch)
                 continue
             self.samples += batch.samples
             yield batch
+
+    def _hold(self, batch: Batch) -> None:
+        self.held.append(batch)
+        source = self._engine.source
+        source.aside = max(source.aside, sum(held.nbytes for held in self.held))
 
 
 class LayerError(NamedTuple):
