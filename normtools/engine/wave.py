@@ -192,7 +192,7 @@ class Wave:
             return site
 
         def done(run: Run, output: object) -> None:
-            traces[run.batch.index].end(run, output)
+            traces[run.batch.index].end(run, None if setup.trusted else output)
             if setup.outputs and setup.outputs_agree:
                 setup.outputs.add(run.batch, output)
 

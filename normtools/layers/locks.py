@@ -25,10 +25,10 @@ def _visible_locks(model: nn.Module) -> list[Any]:
     A queue with something in it may be a pool to borrow from, which blocks as a lock does.
     """
     classes = {cls for module in model.modules() for cls in type(module).__mro__}
-    scopes: list[Mapping[str, Any]] = [vars(holder) for holder in (*model.modules(), *classes)]
-    functions = [value for scope in scopes for value in scope.values() if inspect.isfunction(value)]
-    scopes += {id(function.__globals__): function.__globals__ for function in functions}.values()
+    scopes: list[Mapping[str, Any]] = [vars(cls) for cls in classes]
     scopes += [store for store in stores(model) if store and isinstance(store, dict)]
+    functions = [value for scope in scopes for value in list(scope.values()) if inspect.isfunction(value)]
+    scopes += {id(function.__globals__): function.__globals__ for function in functions}.values()
     values = [value for scope in scopes for value in list(scope.values())]
     for cell in (cell for function in functions for cell in function.__closure__ or ()):
         with suppress(ValueError):  # It has no value yet.
