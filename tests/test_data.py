@@ -1,5 +1,6 @@
 """Images, labels and arrays as people have them."""
 
+import dataclasses
 import io
 import os
 import shutil
@@ -234,3 +235,25 @@ def test_two_splits_in_one_file_are_refused(model):
     np.savez("x.npz", x_train=np.zeros((5, 3, 8, 8)), x_test=np.zeros((2, 3, 8, 8)))
     with pytest.raises(nt.DataError, match="x_train: 5"):
         nt.arrays("x.npz", model)
+
+
+def test_samples_are_counted_in_the_first_parameter_whatever_the_order_of_the_keys():
+    class Boxed(torch.nn.BatchNorm2d):
+        def forward(self, x, boxes):
+            return super().forward(x)
+
+    assert nt.recalibrate(Boxed(3), [{"boxes": torch.rand(20, 5), "x": torch.randn(6, 3, 4, 4)}]).samples == 6
+
+
+def test_odd_things_beside_the_input_do_no_harm():
+    @dataclasses.dataclass
+    class Lazy:
+        later: int = dataclasses.field(init=False, repr=False)
+
+    class Pair(tuple):
+        def __new__(cls, a, b):
+            return super().__new__(cls, (a, b))
+
+    x, layer = np.arange(24, dtype=">f4").reshape(8, 3), torch.nn.BatchNorm1d(3)
+    nt.recalibrate(layer, [(x, Lazy(), Pair(1, 2))], forward=lambda model, batch: model(batch[0]))
+    assert layer.running_mean.tolist() == x.mean(0).tolist()

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import normtools as nt
-from support import DEVICES, Net, assert_statistics, pictures, precision, randomised, received, unchanged
+from support import DEVICES, Net, assert_exact, assert_statistics, pictures, precision, randomised, received, unchanged
 
 LENGTHS = torch.tensor([24, 9, 13, 16, 7, 20])
 
@@ -132,7 +133,7 @@ def test_a_mask_on_what_two_inputs_give_is_not_called_exact(fuse):
     recalibrated = nt.recalibrate(model, batches)
     assert not recalibrated.exact
     for report in (recalibrated, nt.drift(model, batches)):
-        assert "does not describe: fused." in " ".join(report.notes)
+        assert "may not fit their positions: fused." in " ".join(report.notes)
 
 
 def test_the_users_own_mask_is_never_dropped_but_may_be_doubted():
@@ -148,3 +149,113 @@ def test_a_vector_for_each_sample_casts_no_doubt_on_a_mask():
     batch = {"x": x, "speaker": speaker, "attention_mask": mask}
     assert nt.recalibrate(layer, [batch], forward=lambda model, b: model(b["x"] + b["speaker"][..., None])).exact
     assert_statistics(layer, (x + speaker[..., None]).transpose(1, 2)[mask])
+
+
+def by_length(self, x):
+    order = x[:, 0].ne(50).sum(1).argsort(descending=True)
+    return self.norm(x[order])
+
+
+def branches(self, x):
+    return [norm(self.pool(conv(x))) for conv, norm in zip(self.convs, self.norms, strict=True)]
+
+
+FOLLOWED = {
+    "subsampled beside frequency": lambda: Net(
+        lambda self, x: self.norm(self.convs(x.transpose(1, 2)[:, None]).transpose(2, 3).flatten(1, 2)),
+        convs=nn.Sequential(nn.Conv2d(1, 2, (3, 2), (2, 1)), nn.BatchNorm2d(2), nn.Conv2d(2, 2, (3, 1), (2, 1))),
+        norm=nn.BatchNorm1d(4),
+    ),
+    "branches that reach one size": lambda: Net(
+        branches,
+        convs=nn.ModuleList(nn.Conv1d(3, 3, k) for k in (4, 5)),
+        pool=nn.MaxPool1d(2),
+        norms=nn.ModuleList(nn.BatchNorm1d(3) for _ in range(2)),
+    ),
+    "causal": lambda: Net(
+        lambda self, x: self.norm(self.conv(x)[..., :-2]), conv=nn.Conv1d(3, 3, 3, padding=2), norm=nn.BatchNorm1d(3)
+    ),
+    "sorted by length": lambda: Net(by_length, norm=nn.BatchNorm1d(3)),
+    "time first": lambda: Net(lambda self, x: self.norm(x.permute(2, 0, 1).reshape(-1, 3)), norm=nn.BatchNorm1d(3)),
+    "reversed": lambda: Net(lambda self, x: self.norm(x.flip(-1)), norm=nn.BatchNorm1d(3)),
+    "strided by a function": lambda: Net(lambda self, x: self.norm(F.max_pool1d(x, 1, 2)), norm=nn.BatchNorm1d(3)),
+    "written into a buffer": lambda: Net(
+        lambda self, x: self.norm(torch.zeros(x.shape, device=x.device).copy_(x.flip(-1))), norm=nn.BatchNorm1d(3)
+    ),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_each_sample_counts_as_it_would_alone(name, device):
+    model, (x, mask) = FOLLOWED[name](), padded(50)
+    with precision():
+        report = nt.recalibrate(model, [{"x": x, "attention_mask": mask}], device=device)
+    assert report.exact and not report.notes
+    for layer, values in received(model, [x[i : i + 1, :, :n] for i, n in enumerate(LENGTHS)]).items():
+        assert_statistics(model.get_submodule(layer), values)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: F.adaptive_max_pool1d(x, 4),
+        lambda x: x.topk(2).values,
+        lambda x: x @ torch.ones(24, 4).tril(),
+        lambda x: x[..., 0, None] * torch.arange(12),
+        lambda x: x.mean(2, True) * torch.arange(48),
+    ],
+)
+def test_once_the_positions_are_pooled_all_values_count(pool):
+    model, (x, mask) = Net(lambda self, x: self.norm(pool(x)), norm=nn.BatchNorm1d(3)), padded(1)
+    report = nt.recalibrate(model, [{"x": x, "attention_mask": mask}])
+    assert report.exact and "all of them count: norm." in report.notes[0]
+    assert_exact(model, [x])
+
+
+@pytest.mark.parametrize(
+    "stretch", [lambda x: x.repeat(1, 1, 2), lambda x: x.unflatten(2, (2, 12)).mT.flatten(2)[..., :12]]
+)
+def test_a_size_that_nothing_explains_is_not_called_exact(stretch):
+    model, (x, mask) = Net(lambda self, x: self.norm(stretch(x)), norm=nn.BatchNorm1d(3)), padded(1)
+    report = nt.recalibrate(model, [{"x": x, "attention_mask": mask}])
+    assert not report.exact and "by size alone" in report.notes[0]
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_decoder_of_the_same_length_has_its_own_mask(fused):
+    def forward(model, batch):
+        source, target = model["encoder"](batch["x"]).mT, batch["decoder_x"].mT
+        attended = F.scaled_dot_product_attention(target, source, source) if fused else target @ source.mT @ source
+        seen.append(attended)
+        return model["decoder"](attended.mT)
+
+    model, (x, mask), seen = nn.ModuleDict({name: nn.BatchNorm1d(3) for name in ("encoder", "decoder")}), padded(1), []
+    batch = {"x": x, "attention_mask": mask, "decoder_x": x.roll(1, 0), "decoder_attention_mask": mask.roll(1, 0)}
+    assert nt.recalibrate(model, [batch], forward=forward).exact == fused
+    assert_statistics(model["encoder"], x.mT[mask])
+    if fused:
+        with torch.no_grad():
+            forward(model.eval(), batch)
+        assert_statistics(model["decoder"], seen[-1][mask.roll(1, 0)])
+
+
+def test_a_default_mask_without_padding_fits_any_layer():
+    model, x = Net(lambda self, x: self.norm(x[..., :17]), norm=nn.BatchNorm1d(3)), torch.randn(6, 3, 24)
+    assert nt.recalibrate(model, [{"x": x, "attention_mask": torch.ones(6, 24)}]).exact
+    assert_exact(model, [x])
+
+
+@pytest.mark.parametrize("length", [24, 3])  # The second could be the channels'.
+def test_a_picture_that_a_text_scales_is_not_masked(length):
+    def forward(model, batch):
+        return model(batch["picture"] * batch["x"].mean(2)[..., None, None])
+
+    layer, (x, mask) = nn.BatchNorm2d(3), padded(1)
+    batch = {
+        "x": x[..., -length:],
+        "attention_mask": mask[:, -length:] | (torch.arange(length) < 1),
+        "picture": pictures(6, 8),
+    }
+    assert nt.recalibrate(layer, [batch], forward=forward).exact
+    assert_exact(layer, [batch], call=forward)

@@ -409,6 +409,13 @@ def test_what_needs_such_a_model_as_it_is_names_the_layer_and_the_remedy(operati
         operation(model, x)
 
 
+def test_nan_in_a_layer_that_is_left_out_is_named():
+    model = cnn()
+    model[1].running_var[0] = torch.nan
+    with pytest.raises(nt.DataError, match=r"at layer 4; the model holds such values in 1\.running_var"):
+        nt.recalibrate(model, pictures(), layers="4")
+
+
 def test_nan_in_a_cycle_is_repaired():
     model = Net(lambda self, x: self.norm(self.norm(x)), norm=nn.BatchNorm2d(3))
     model.norm.running_mean[1] = torch.nan

@@ -13,6 +13,7 @@ from normtools.calibration.estimators import estimate
 from normtools.calibration.invalid import running_as_stored
 from normtools.data.batches import Batch
 from normtools.engine.engine import Engine
+from normtools.engine.masks import remark_on
 from normtools.engine.observers import Observers, SamplingObserver, StoredStatistics
 from normtools.engine.plan import Sweep, Task
 from normtools.engine.sites import ObserverHooks, Site
@@ -38,6 +39,7 @@ class Candidate:
     errors: dict[Norm, float] = field(default_factory=dict)  # Of sampling, where there were samples enough to tell.
     skipped: list[Skipped] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     repaired: list[str] = field(default_factory=list)  # Layers whose stored values were invalid, and are replaced.
     partial: bool = False  # Measured on a sample only.
 
@@ -137,7 +139,9 @@ class Calibrator:
                 layer.restore()
         left = {i: layer for i, layer in enumerate(self._layers) if layer.norm not in found.values}
         found.skipped = self._engine.skipped(self._hooks, list(left))
-        found.caveats += self._hooks.mask_notes(communicator.union(self._hooks.guessed_masks))
+        remarks = communicator.union(self._hooks.mask_remarks)
+        found.caveats += remark_on("guessed", remarks, self._hooks.norms)
+        found.notes += remark_on("unmasked", remarks, self._hooks.norms)
         broken = (layer for i, layer in left.items() if self._hooks.is_used(i) and not layer.all_valid)
         if names := communicator.union(label(layer.norm.name) for layer in broken):
             found.caveats.append(

@@ -62,7 +62,7 @@ def recalibrate(
             changes only if that improves the score.
         forward: `forward(model, batch)` replaces the usual call.
         mask: `mask(batch)` gives a boolean (N, L) or (N, H, W) tensor, true for real positions. By default a
-            mapping's `attention_mask` or `pixel_mask` is used; False turns that off.
+            mapping's `attention_mask`, `decoder_attention_mask` and `pixel_mask` are used; False turns that off.
         layers: Glob patterns over dotted paths.
         frozen: Include frozen BatchNorm layers. Selecting them with `layers` does so too.
         max_samples: Read at most this many samples (on each rank). `auto` stops once the sampling error of every
@@ -159,7 +159,7 @@ def _report(engine: Engine, choice: Choice, method: str) -> CalibrationReport:
         validation=choice.validation,
         predictions_changed=choice.changed and choice.changed[0],
         predictions_compared=choice.changed and choice.changed[1],
-        notes=(*engine.notes, *choice.notes, *_repairs(best), *caveats, *choice.warnings),
+        notes=(*engine.notes, *choice.notes, *best.notes, *_repairs(best), *caveats, *choice.warnings),
         remaining_error=max(best.sweep.gaps.values(), default=None),
         sampling_error=max(best.errors.values(), default=None),
         too_few_samples=_too_few_samples(best),

@@ -171,8 +171,9 @@ def _own_copy(leaf: object) -> object:
 
 
 def _from_numpy(leaf: object) -> object:
-    numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub"
-    return torch.from_numpy(np.array(leaf, order="C")) if numeric else leaf
+    if not (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub"):
+        return leaf
+    return torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
 
 
 def example_call(model: nn.Module, example: Any, device: torch.device, forward: Forward | None) -> Callable[[], Any]:

@@ -13,7 +13,7 @@ from normtools.layers.walk import unwrap
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
-MASK_KEYS = ("pixel_mask", "attention_mask")
+MASK_KEYS = ("pixel_mask", "attention_mask", "decoder_attention_mask")
 
 
 class Signature:
@@ -69,7 +69,7 @@ class Signature:
 
     def _from_mapping(self, batch: Mapping[str, Any]) -> Arguments:
         unlabelled = {key: value for key, value in batch.items() if key in self.required or key not in LABEL_KEYS}
-        named = {key: value for key, value in unlabelled.items() if key in self._names}
+        named = {name: unlabelled[name] for name in self._names if name in unlabelled}  # The first counts the samples.
         if named.keys() >= set(self.required) and named.keys() - MASK_KEYS:
             return (), named
         rest = {key: value for key, value in batch.items() if tensors(value) and key not in LABEL_KEYS}

@@ -56,9 +56,9 @@ class ObservedModel:
 
     def run(self, batch: Batch, visit: Visit, done: Done | None) -> None:
         def at_site(watch: Watch, site: Site, x: Tensor) -> None:
-            mask, guessed = masks.match(x, label(self.hooks.norms[site.layer].name))
-            if guessed:
-                self.hooks.guessed_masks.add(site.layer)
+            mask, remark = masks.match(x, label(self.hooks.norms[site.layer].name))
+            if remark:
+                self.hooks.mask_remarks.add((remark, site.layer))
             visit(Run(batch, watch), site, Input(x, mask, batch.samples))
 
         run = Run(batch, Watch(self.hooks, at_site, batch.samples))

@@ -1,21 +1,42 @@
-"""Carry a padding mask to layers whose input has been strided, pooled or flattened."""
+"""Follow a batch's padding masks through a forward pass, to the layers whose input they describe."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-from normtools.data.signature import MASK_KEYS
-from normtools.errors import DataError
-from normtools.layers.flow import Flow
-from normtools.layers.operators import storage_of
+from normtools.data.signature import LABEL_KEYS, MASK_KEYS
+from normtools.engine.padding import Padding, joined
+from normtools.errors import DataError, some
+from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, REDUCTIONS, operands, operator_name, storage_of
 from normtools.layers.trees import tensors
+from normtools.layers.walk import Norm
+from normtools.reports.base import label
+
+Remark = Literal["guessed", "unmasked"] | None
 
 _pooling = nn.modules.pooling
 _WINDOWED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _pooling._MaxPoolNd, _pooling._AvgPoolNd)
+_RESAMPLING = ("conv", "max_pool", "avg_pool", "lp_pool", "interpolate", "upsample", "pixel_")
+_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+_POOLING = {  # If a result of these has no axis of a known length, the positions are gone.
+    *REDUCTIONS,
+    *(f"adaptive_{kind}_pool{n}d" for kind in ("avg", "max") for n in (1, 2, 3)),
+    *("topk", "select", "matmul", "bmm", "einsum", *_ATTENTION),
+}
+_KEEP_AXES = (slice, type(None), type(...))  # Other indices pick positions out.
+_REMARKS = {
+    "guessed": "The mask was matched by size alone at these layers, and may not fit their positions: {}. "
+    "To be sure, take them separately with layers= and a mask of their size, or mask=False.",
+    "unmasked": "The mask does not describe the positions at these layers, so all of them count: {}.",
+}
 _current: ContextVar["Masks | None"] = ContextVar("masks", default=None)  # Each greenlet has its own.
 
 
@@ -23,8 +44,7 @@ _current: ContextVar["Masks | None"] = ContextVar("masks", default=None)  # Each
 def carrying_masks(model: nn.Module) -> Iterator[None]:
     def carry(module: nn.Module, args: tuple[Any, ...], output: object) -> None:
         if (masks := _current.get()) and args and isinstance(output, Tensor):
-            for mask in masks.reaching(args[0]):
-                mask.carry(module, args[0].shape[2:], output.shape[2:])
+            masks.carry(module, args[0], output)
 
     with ExitStack() as stack:
         for module in model.modules():
@@ -33,120 +53,147 @@ def carrying_masks(model: nn.Module) -> Iterator[None]:
         yield
 
 
-class Masks:
-    """One forward's masks. If some input has none, as a picture beside a text, the data flow tells the two apart."""
+def remark_on(kind: str, remarks: Iterable[tuple[str, int]], norms: Sequence[Norm]) -> list[str]:
+    """A note on the layers that have this kind of remark, if any do."""
+    names = [label(norms[layer].name) for other, layer in sorted(remarks) if other == kind]
+    return [_REMARKS[kind].format(some(names))] if names else []
+
+
+class Masks(TorchFunctionMode):
+    """One forward's masks. Each activation inherits its `Padding` from those that it is computed from."""
 
     def __init__(self, given: dict[str, Tensor], payload: object, device: torch.device) -> None:
-        given = {name: mask.to(device) for name, mask in given.items()}
-        found = [t for t in tensors(payload) if t.ndim > 1 and storage_of(t) is not None] if given else []
-        inputs = [t for t in found if not (t.is_nested or any(t.equal(mask.to(t)) for mask in given.values()))]
-        self._masks = [_Mask(name, mask, inputs) for name, mask in given.items()]
-        self._flow = Flow() if any(len(mask.inputs) < len(inputs) for mask in self._masks) else None
-        self._origins = [self._flow.value(t) for t in inputs] if self._flow else []
-        # The rest are vectors, such as a speaker's embedding.
-        self._with_positions = {i for i, t in enumerate(inputs) if t.ndim > 2 or not t.is_floating_point()}
+        super().__init__()
+        self._given = {name: mask.to(device) for name, mask in given.items() if not (name in MASK_KEYS and mask.all())}
+        # For an activation that has left torch on its way, as through a scripted function.
+        self._anywhere = Padding({tuple(mask.shape[1:]): mask for mask in self._given.values()})
+        self._by_tensor = WeakIdKeyDictionary()
+        self._by_storage: WeakKeyDictionary[Any, Padding] = WeakKeyDictionary()  # For what is written through a view.
+        inputs = [(key, t) for key, t in _keyed(payload) if t.ndim > 1 and not t.is_nested] if self._given else []
+        inputs = [(key, t) for key, t in inputs if storage_of(t) is not None and not _is_mask(t, given)]
+        described = {name: _described(name, mask, inputs) for name, mask in self._given.items()}
+        for index, (_, t) in enumerate(inputs):
+            names = frozenset(name for name in self._given if index in described[name])
+            masks = {tuple(self._given[name].shape[1:]): self._given[name] for name in sorted(names)}
+            vector = t.ndim == 2 and t.is_floating_point()  # Such as a speaker's embedding.
+            self._set(t, Padding(masks, names, mixed=not (masks or vector)))
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        token = _current.set(self if self._masks else None)
+        token = _current.set(self if self._given else None)
         try:
-            with self._flow or nullcontext():
+            with self if self._given else nullcontext():
                 yield
         finally:
             _current.reset(token)
 
-    def reaching(self, x: Tensor) -> list["_Mask"]:
-        sources = self._sources(x)
-        return [mask for mask in self._masks if not (mask.confined and sources and sources.isdisjoint(mask.inputs))]
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, operator_name(func)
+        result = func(*args, **kwargs)
+        made = operands([args[0] if name == "__setitem__" else result], {})
+        if made and (name not in METADATA or name == "__get__"):
+            given = operands(args[:1], {}) if name in FIRST_ARGUMENT_ONLY else operands(args, kwargs)
+            if name in _ATTENTION and self._get(given[0]):  # The result has the query's positions.
+                given = given[:1]
+            if parts := [padding for t in given if (padding := self._get(t))]:
+                padding = joined(parts)
+                for t in made:
+                    live = padding.masks and not (padding.pooled or t.is_nested or given[0].is_nested)
+                    self._set(t, _after(padding, name, (*args, *kwargs.values()), given, t) if live else padding)
+        return result
 
-    def match(self, x: Tensor, layer: str) -> tuple[Tensor | None, bool]:
-        """A mask for x, whose channels are on axis 1, or None if all of x is real. And whether that is a guess."""
-        if not (masks := self.reaching(x)):
-            return None, False
-        for mask in masks:
-            if (found := mask.match(x)) is not None:
-                others = self._sources(x) - mask.inputs
-                mixed = bool(others & self._with_positions) or (bool(others) and others == self._sources(x))
-                return found, mixed and found.numel() > len(mask.given)
+    def carry(self, window: nn.Module, x: Tensor, output: Tensor) -> None:
+        padding = self._get(x) or self._anywhere
+        if (carried := padding.through(window, tuple(x.shape[2:]), tuple(output.shape[2:]))) is not padding:
+            self._set(output, carried)
+
+    def match(self, x: Tensor, layer: str) -> tuple[Tensor | None, Remark]:
+        """A mask for x, whose channels are on axis 1, or None if all of x counts."""
+        if not self._given:
+            return None, None
+        padding, size = self._get(x) or self._anywhere, tuple(x.shape[2:])
+        # The user's own mask may be meant for any layer, and is taken at its word where it has that layer's size.
+        own = not self._given.keys() & MASK_KEYS
+        if own and not padding.masks and (found := self._anywhere.match(x)) and found.axes:
+            return found.mask, "guessed"
+        if padding.pooled and own and size in self._anywhere.masks and (found := self._anywhere.match(x)):
+            return found.mask, None
+        if not padding.masks or padding.pooled:
+            found = padding.match(x) if padding.masks and not padding.mixed else None
+            return found and found.mask, "unmasked" if x[0, 0].numel() > 1 else None
+        if found := padding.match(x):
+            mixed = padding.mixed and bool(found.axes) and not (own and size in self._anywhere.masks)
+            return found.mask, "guessed" if found.guessed or mixed else None
+        if padding.mixed and size and all(len(known) != len(size) for known in padding.masks):  # As a picture's.
+            return None, "unmasked"
+        name, mask = next(iter(self._given.items()))
         raise DataError(
-            f"{masks[0].name} of shape {tuple(masks[0].given.shape)} cannot be matched to the input {tuple(x.shape)} "
-            f"of layer {layer}; correct the mask, leave the layer out with layers=, or pass mask=False"
+            f"{name} of shape {tuple(mask.shape)} cannot be matched to the input {tuple(x.shape)} of layer {layer}; "
+            "give mask= a mask of that size, leave the layer out with layers=, or pass mask=False"
         )
 
-    def _sources(self, x: Tensor) -> set[int]:
-        """The inputs that x was computed from, as far as is known."""
-        value = self._flow.known(x) if self._flow else None
-        return {i for i, origin in enumerate(self._origins) if value and value.depends_on(origin)}
+    def _get(self, tensor: Tensor) -> Padding | None:
+        storage = storage_of(tensor)
+        padding: Padding | None = self._by_tensor.get(tensor)
+        return padding or (None if storage is None else self._by_storage.get(storage))
+
+    def _set(self, tensor: Tensor, padding: Padding) -> None:
+        self._by_tensor[tensor] = padding
+        if (storage := storage_of(tensor)) is not None:
+            self._by_storage[storage] = padding
 
 
-class _Mask:
-    """One mask, at each spatial size that it has been carried to.
-
-    Attributes:
-        inputs: The positions of those that have its shape, give or take a channel axis. Failing that, the first.
-        confined: It says nothing about other inputs. A user's own mask may be meant for any.
-    """
-
-    def __init__(self, name: str, given: Tensor, inputs: list[Tensor]) -> None:
-        self.name, self.given = name, given
-        self._by_size = {tuple(given.shape[1:]): given}
-        shapes = [(t.shape, t.shape[:-1], t.shape[:1] + t.shape[2:]) for t in inputs]
-        fitting = {i for i, forms in enumerate(shapes) if given.shape in forms}
-        self.inputs, self.confined = fitting or {0}, bool(fitting) and name in MASK_KEYS
-
-    def carry(self, module: Any, before: Sequence[int], after: Sequence[int]) -> None:
-        """Follow a convolution or pooling, so that each sample keeps the length it would have had alone."""
-        mask = self._by_size.get(tuple(before))
-        if mask is None or tuple(after) in self._by_size or len(before) != len(after):
-            return
-        for axis, size in enumerate(after):
-            stride, kernel, padding, dilation = (
-                value if isinstance(value, (int, str)) else value[axis % len(value)]
-                for value in (module.stride, module.kernel_size, module.padding, getattr(module, "dilation", 1))
-            )
-            overhang = int(dilation) * (int(kernel) - 1) - 2 * (padding if isinstance(padding, int) else 0)
-            if (before[axis] - overhang - 1) // int(stride) + 1 != size:  # It pads by itself, or rounds up.
-                overhang = 0
-            mask = _sample(mask, axis + 1, size, int(stride), overhang)
-        self._by_size[tuple(after)] = mask
-
-    def match(self, x: Tensor) -> Tensor | None:
-        size, known, samples = tuple(x.shape[2:]), list(self._by_size.values()), len(self.given)
-        if len(x) == samples and x[0, 0].numel() == 1:  # Pooled: one value for each sample.
-            return self.given.flatten(1).any(1).view(samples, *size)
-        if len(x) == samples and size in self._by_size:
-            return self._by_size[size]
-        if x.ndim == 2 and len(x) % samples == 0:
-            if flat := [mask for mask in known if mask.numel() == len(x)]:
-                return flat[0].flatten()
-            size = (len(x) // samples,)
-        for mask in reversed(known) if len(x) == samples or x.ndim == 2 else ():
-            if (resized := _resize(mask, size)) is not None:
-                self._by_size[size] = resized
-                return resized.flatten() if x.ndim == 2 else resized
-        return None
+def _after(padding: Padding, name: str, arguments: tuple[Any, ...], given: list[Tensor], result: Tensor) -> Padding:
+    """What one operation does to the positions. Most do nothing."""
+    old, new, samples, lengths = tuple(given[0].shape), tuple(result.shape), padding.samples, padding.lengths
+    index = () if name != "__getitem__" else arguments[1] if isinstance(arguments[1], tuple) else arguments[1:]
+    if name in _POOLING or (index and any(not isinstance(part, _KEEP_AXES) for part in index) and old != new):
+        had = any(not lengths.isdisjoint(_besides_samples(tuple(t.shape), samples)) for t in given)
+        return replace(padding, pooled=True) if had and lengths.isdisjoint(_besides_samples(new, samples)) else padding
+    strided = any(isinstance(part, slice) and part.step not in (None, 1) for part in index)
+    if (strided or name.startswith(_RESAMPLING)) and len(old) == len(new):
+        pairs = list(zip(old, new, strict=True))[1 if strided else 2 :]
+        return replace(padding, resampled=padding.resampled | {after for before, after in pairs if before in lengths})
+    if name in ("view", "reshape", "flatten") and len(old) > max(len(new), 1) and new[:1] == (old[0] * old[1],):
+        guessed = padding.guessed or old[0] == old[1] == samples > 1
+        return replace(padding, time_first=old[0] != samples == old[1], guessed=guessed)
+    if old == new and (index or name == "index_select") and len(given) == 2 and given[1].shape == (samples,):
+        axes = [at for at, part in enumerate(index) if part is given[1]] or [a for a in arguments if type(a) is int]
+        if axes == [old.index(samples) if samples in old[:2] else None]:  # Sorted by length, for one.
+            return padding.rearranged(lambda mask: mask[given[1].to(mask.device)], samples in lengths)
+    if name == "flip" and old:
+        axes = [a for value in arguments[1:] for a in (value if isinstance(value, (list, tuple)) else [value])]
+        flipped = {old[axis] for axis in axes}
+        unclear = any(old.count(length) > 1 for length in flipped)
+        return padding.rearranged(lambda m: m.flip([a for a, n in enumerate(m.shape) if n in flipped]), unclear)
+    return padding
 
 
-def _resize(mask: Tensor, size: tuple[int, ...]) -> Tensor | None:
-    """For strides that no module shows, such as slicing or F.max_pool1d, and for whole-number upsampling."""
-    if mask.ndim - 1 != len(size):
-        return None
-    for axis, new in enumerate(size, 1):
-        old = mask.shape[axis]
-        strides = [
-            s for s in (round(old / new), old // new, -(-old // new)) if s > 1 and new in (old // s, -(-old // s))
-        ]
-        if new % old == 0:
-            mask = mask.repeat_interleave(new // old, axis)
-        elif strides:
-            mask = _sample(mask, axis, new, strides[0], 0)
-        else:
-            return None
-    return mask
+def _besides_samples(shape: tuple[int, ...], samples: int) -> tuple[int, ...]:
+    return shape[1:] if shape[:1] == (samples,) else shape
 
 
-def _sample(mask: Tensor, axis: int, size: int, stride: int, overhang: int) -> Tensor:
-    """An output is real if both ends of its window are, not counting the layer's own padding."""
-    starts = torch.arange(size, device=mask.device) * stride
-    first, last = (mask.index_select(axis, (starts + o).clamp(0, mask.shape[axis] - 1)) for o in (0, overhang))
-    return first & last if overhang > 0 else last
+def _keyed(tree: object, key: object = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(tree, (Mapping, list, tuple)):
+        for inner, value in tree.items() if isinstance(tree, Mapping) else ((key, item) for item in tree):
+            yield from _keyed(value, inner)
+    else:
+        yield from ((str(key), t) for t in tensors(tree))
+
+
+def _is_mask(tensor: Tensor, masks: dict[str, Tensor]) -> bool:
+    return any(tensor.shape == mask.shape and tensor.equal(mask.to(tensor)) for mask in masks.values())
+
+
+def _described(name: str, mask: Tensor, inputs: list[tuple[str, Tensor]]) -> set[int]:
+    """The inputs that have the mask's shape, give or take a channel axis, or else its length on one axis."""
+    default = name in MASK_KEYS
+    shapes = {i: t.shape for i, (key, t) in enumerate(inputs) if not default or _of_decoder(key) == _of_decoder(name)}
+    fitting = {i for i, shape in shapes.items() if mask.shape in (shape, shape[:-1], shape[:1] + shape[2:])}
+    loosely = {i for i, shape in shapes.items() if mask.ndim == 2 and shape[1:].count(mask.shape[1]) == 1}
+    return (fitting if default and fitting else fitting | loosely) or set(list(shapes)[:1])
+
+
+def _of_decoder(key: str) -> bool:
+    """By the names of transformers, which makes a decoder's input from the labels."""
+    return key.startswith("decoder_") or key in LABEL_KEYS

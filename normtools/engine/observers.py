@@ -80,10 +80,13 @@ class Observers(Generic[AnyObserver]):
         return some([label(self.hooks.norms[layer].name) for layer in sorted({site.layer for site in sites})])
 
     def non_finite(self, site: Site, batch: int) -> DataError:
-        return NonFinite(
-            f"batch {batch} (counting from 0) gives NaN or infinite values at layer {self.names([site])}; "
-            "check that batch and the layers before, and use float32 if half precision overflows"
-        )
+        remedy = "check that batch and the layers before, and use float32 if half precision overflows"
+        if names := self.hooks.invalid_elsewhere():
+            remedy = (
+                f"the model holds such values in {some(names)}, so recalibrate those too, with frozen=True if need be"
+            )
+        layer = self.names([site])
+        return NonFinite(f"batch {batch} (counting from 0) gives NaN or infinite values at layer {layer}; {remedy}")
 
 
 class NonFinite(DataError):

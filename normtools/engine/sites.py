@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
-from normtools.errors import some
+from normtools.formats.keys import STATISTICS
 from normtools.layers import operators
 from normtools.layers.channel_axis import Arguments, channel_axis, reaches_operator
 from normtools.layers.operators import BatchNormCall, storage_of, used_channels
@@ -42,7 +42,7 @@ class ObserverHooks:
         owners: The layer that each storage of statistics belongs to. Of layers that share one, the first.
         unmeasured: For each layer that was used in a way that cannot be measured, how.
         read_directly: Layers whose statistics took part in other arithmetic.
-        guessed_masks: Layers that were given a mask by its size, though their input may be another one's.
+        mask_remarks: What the user should know about the mask at a layer. See `Masks.match`.
         unknown: Buffers that batch_norm used as a running mean, though they belong to no layer that we know.
     """
 
@@ -52,9 +52,10 @@ class ObserverHooks:
         self.owners = {storage_of(t): layer for layer, pair in list(enumerate(self.statistics))[::-1] for t in pair}
         self.unmeasured: dict[int, str] = {}
         self.read_directly: set[int] = set()
-        self.guessed_masks: set[int] = set()
+        self.mask_remarks: set[tuple[str, int]] = set()
         self.unknown: set[str] = set()
         self.other_buffers: dict[object, str] = {}
+        self._unwatched: list[tuple[str, Tensor]] = []
         self._reach_operator: dict[int, bool] = {}
         self._axes: dict[tuple[int, int], int | None] = {}
 
@@ -63,6 +64,7 @@ class ObserverHooks:
         self.other_buffers = {
             storage_of(t): name for name, t in model.named_buffers() if name.rpartition(".")[2] != "running_mean"
         }
+        self._unwatched = [(name, t) for name, t in model.named_buffers() if storage_of(t) not in self.owners]
         with ExitStack() as stack:
             for layer, norm in enumerate(self.norms):
                 notice = partial(self._notice_thread, layer, threading.get_ident())
@@ -87,6 +89,10 @@ class ObserverHooks:
     def owner(self, layer: int) -> int:
         return layer if self._by_module else self.owners[storage_of(self.statistics[layer][0])]
 
+    def invalid_elsewhere(self) -> list[str]:
+        """The running statistics of other layers that are not finite."""
+        return [name for name, t in self._unwatched if name.endswith(STATISTICS) and not t.isfinite().all()]
+
     def is_used(self, layer: int) -> bool:
         """Other than at a site."""
         return layer in self.unmeasured or layer in self.read_directly
@@ -96,15 +102,6 @@ class ObserverHooks:
         unknown = "batch_norm uses it, but only buffers named running_mean and running_var can be changed"
         known = [Skipped(self.norms[layer].name, self._why_unmeasured(layer)) for layer in layers]
         return [*known, *(Skipped(name, unknown) for name in sorted(self.unknown))]
-
-    def mask_notes(self, layers: Iterable[int]) -> list[str]:
-        """For those of `guessed_masks`."""
-        if not (names := [label(self.norms[layer].name) for layer in sorted(layers)]):
-            return []
-        return [
-            f"The mask was matched by size alone at these layers, which also get an input that it does not describe: "
-            f"{some(names)}. If it is not theirs, take them separately with layers= and their own mask."
-        ]
 
     def _why_unmeasured(self, layer: int) -> str:
         if self.owner(layer) != layer:

@@ -12,6 +12,7 @@ from normtools.data.batches import Batch, Forward, Mask
 from normtools.data.source import MaxSamples
 from normtools.engine.engine import Engine, engine_for
 from normtools.engine.executors import Run
+from normtools.engine.masks import remark_on
 from normtools.engine.moments import Moments, as_statistics, merge
 from normtools.engine.observers import Observers, RunningStatsObserver, SamplingObserver, StoredStatistics
 from normtools.engine.plan import Sweep, Task
@@ -108,7 +109,9 @@ def _results(
 
 
 def _notes(engine: Engine, sweep: Sweep, gauges: "Observers[_DriftObserver]") -> list[str]:
-    notes = [*engine.source.notes, *engine.notes, *gauges.hooks.mask_notes(gauges.hooks.guessed_masks)]
+    notes = [*engine.source.notes, *engine.notes]
+    for kind in ("guessed", "unmasked"):
+        notes += remark_on(kind, gauges.hooks.mask_remarks, gauges.hooks.norms)
     if sweep.waves > 1:
         notes.append(f"The data went in {sweep.waves} waves, so the figures are approximate.")
     if sweep.pooled:

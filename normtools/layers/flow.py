@@ -13,10 +13,8 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from normtools.layers.operators import METADATA, operator_name, storage_of
+from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, operator_name, storage_of
 from normtools.layers.trees import map_tensors, tensors
-
-_FIRST_ARGUMENT_ONLY = {"reshape_as", "view_as", "expand_as", "type_as", "to"}
 
 
 class Layout(NamedTuple):
@@ -90,8 +88,8 @@ class Flow(TorchFunctionMode):
         op = operator_name(func)
         if op in METADATA:
             return func(*args, **kwargs)
-        given = _dense(args[:1] if op in _FIRST_ARGUMENT_ONLY else (args, kwargs))
-        inputs, versions = [self.value(t) for t in given], [_version(t) for t in given]
+        given = _dense(args[:1] if op in FIRST_ARGUMENT_ONLY else (args, kwargs))
+        inputs, versions = [self._value(t) for t in given], [_version(t) for t in given]
         result = func(*args, **kwargs)
         if "dropout" in op and kwargs.get("p", args[1] if len(args) > 1 else 0) and isinstance(result, Tensor):
             result = result.clone()  # In eval mode it returns its input, which would hide it.
@@ -130,8 +128,7 @@ class Flow(TorchFunctionMode):
         alive = (value for storage, value in self._values.items() if value.op and not storage.expired())
         return any(value.depends_on(origin) for value in alive for origin in origins)
 
-    def value(self, tensor: Tensor) -> Value:
-        """A tensor that is not yet known counts as coming from outside."""
+    def _value(self, tensor: Tensor) -> Value:
         storage = _storage(tensor)
         if storage not in self._values:
             self._values[storage] = self._new(None, [], Layout.of(tensor))
@@ -156,14 +153,14 @@ def trace(model: nn.Module, run: Callable[[], object], watched: Collection[nn.Mo
         call = None
         if module in watched and (given := _dense((args, kwargs))):
             arguments = map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs))
-            call = Call(flow.value(given[0]), Layout.of(given[0]), arguments)
+            call = Call(flow._value(given[0]), Layout.of(given[0]), arguments)
             flow.calls.setdefault(module, []).append(call)
         open_calls.append(call)
 
     def leave(module: nn.Module, args: object, output: object) -> None:
         flow.stack.pop()
         if (call := open_calls.pop()) and (results := _dense(output)):
-            call.output, call.output_shape = flow.value(results[0]), tuple(results[0].shape)
+            call.output, call.output_shape = flow._value(results[0]), tuple(results[0].shape)
 
     with ExitStack() as stack:
         for module in _hookable(model):

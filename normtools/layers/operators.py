@@ -10,12 +10,13 @@ from torch.nn import functional as F
 METADATA = {
     *("__get__", "__len__", "size", "dim", "ndimension", "numel", "stride", "is_contiguous", "is_complex"),
     *("is_floating_point", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty"),
-    *("untyped_storage", "sym_size", "_assert_tensor_metadata", "is_inference"),
+    *("untyped_storage", "sym_size", "_assert_tensor_metadata"),
 }
 INFERENCE_ONLY = "_native_batch_norm_legit_no_training"
 BATCH_NORMS = {"batch_norm", "native_batch_norm", "_native_batch_norm_legit_functional", INFERENCE_ONLY}
 LINEAR_OPERATORS = {"linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
-_REDUCTIONS = {
+FIRST_ARGUMENT_ONLY = {"reshape_as", "view_as", "expand_as", "type_as", "to"}  # Of the others, only the metadata.
+REDUCTIONS = {
     *("sum", "nansum", "mean", "nanmean", "prod", "max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "any"),
     *("all", "std", "var", "std_mean", "var_mean", "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "median"),
     *("nanmedian", "mode", "quantile", "nanquantile", "count_nonzero"),
@@ -67,7 +68,7 @@ def operands(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 def reduces_first_axis(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name not in _REDUCTIONS or not args or not isinstance(args[0], Tensor) or not args[0].ndim:
+    if name not in REDUCTIONS or not args or not isinstance(args[0], Tensor) or not args[0].ndim:
         return False
     given = (*args[1:], kwargs.get("dim"), kwargs.get("axis"))
     axes = [axis for value in given for axis in (value if isinstance(value, (list, tuple)) else [value])]

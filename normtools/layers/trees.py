@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -53,6 +54,8 @@ def map_tensors(
         return twin
     if isinstance(tree, (list, tuple)):
         values = [map_tensors(function, item, other, depth) for item in tree]
+        if isinstance(tree, tuple) and all(map(operator.is_, values, tree)):  # A subclass may be hard to build.
+            return tree
         return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
     if names := _fields(tree, depth):
         twin, depth = copy.copy(tree), depth - (not dataclasses.is_dataclass(tree))
@@ -67,7 +70,7 @@ def _fields(node: object, depth: int) -> list[str]:
     if isinstance(node, _NOT_DATA):
         return []
     if dataclasses.is_dataclass(node):
-        return [field.name for field in dataclasses.fields(node)]
+        return [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
     held = _attributes(node) if depth else None
     return list(held) if held and any(isinstance(leaf, Tensor) for leaf in leaves(held, depth - 1)) else []
 

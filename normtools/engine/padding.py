@@ -1,0 +1,153 @@
+"""What is known about the padding in one activation, and how that follows a change of size."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Size = tuple[int, ...]
+
+
+class Match(NamedTuple):
+    """`axes` are those of the spatial axes that the mask covers."""
+
+    mask: Tensor
+    axes: Size
+    guessed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Padding:
+    """With no masks, the activation comes from other inputs alone.
+
+    Attributes:
+        masks: At each spatial size that they have been carried to, the latest last.
+        names: Of the batch's masks that they come from.
+        steps: How many changes lie behind it. Where two meet, the later one counts.
+        resampled: Lengths that came from a known one by a stride or by upsampling.
+        pooled: The positions are gone, as after a mean over them. Only a wholly padded sample does not count.
+        mixed: An input that no mask describes has gone into it.
+        guessed: Two axes, or two masks, had the same length, and one was taken.
+        time_first: It was last flattened from (T, N).
+    """
+
+    masks: dict[Size, Tensor] = field(default_factory=dict)
+    names: frozenset[str] = frozenset()
+    steps: int = 0
+    resampled: frozenset[int] = frozenset()
+    pooled: bool = False
+    mixed: bool = False
+    guessed: bool = False
+    time_first: bool = False
+
+    @property
+    def samples(self) -> int:
+        return len(next(iter(self.masks.values())))
+
+    @property
+    def lengths(self) -> frozenset[int]:
+        return self.resampled.union(*self.masks)
+
+    def with_mask(self, mask: Tensor, guessed: bool) -> "Padding":
+        size = tuple(mask.shape[1:])
+        masks = {other: known for other, known in self.masks.items() if other != size} | {size: mask}
+        return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed)
+
+    def rearranged(self, function: Callable[[Tensor], Tensor], guessed: bool = False) -> "Padding":
+        masks = {size: function(mask) for size, mask in self.masks.items()}
+        return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed)
+
+    def through(self, window: Any, before: Size, after: Size) -> "Padding":
+        """A convolution or pooling module. Each sample keeps the length that it would have had alone."""
+        found = self._at(before) if self.masks and not self.pooled and len(before) == len(after) else None
+        if found is None or before == after:
+            return self
+        mask = found.mask
+        for position, axis in enumerate(found.axes, 1):
+            stride, kernel, padding, dilation = (
+                value if isinstance(value, (int, str)) else value[axis % len(value)]
+                for value in (window.stride, window.kernel_size, window.padding, getattr(window, "dilation", 1))
+            )
+            overhang = int(dilation) * (int(kernel) - 1) - 2 * (padding if isinstance(padding, int) else 0)
+            if (before[axis] - overhang - 1) // int(stride) + 1 != after[axis]:  # It pads by itself, or rounds up.
+                overhang = 0
+            mask = _sample(mask, position, after[axis], int(stride), overhang)
+        # A guess is made afresh at each layer, since a later size may be a known one again.
+        return self if found.guessed and len(found.axes) == len(before) else self.with_mask(mask, found.guessed)
+
+    def match(self, x: Tensor) -> Match | None:
+        """With x's shape but for its channels, which are on axis 1."""
+        size, samples = tuple(x.shape[2:]), self.samples
+        if len(x) == samples and (self.pooled or x[0, 0].numel() == 1):
+            real = next(iter(self.masks.values())).flatten(1).any(1)
+            return Match(real.view(-1, *[1] * len(size)).expand(-1, *size), (), False)
+        if self.pooled or not (len(x) == samples or (x.ndim == 2 and len(x) % samples == 0)):
+            return None
+        if size:
+            if (found := self._at(size)) is None:
+                return None
+            shape = [length if axis in found.axes else 1 for axis, length in enumerate(size)]
+            return Match(found.mask.view(-1, *shape).expand(-1, *size), found.axes, found.guessed or self.guessed)
+        flat = (Match(mask, (0,), False) for mask in reversed(self.masks.values()) if mask.numel() == len(x))
+        if (found := next(flat, None) or self._at((len(x) // samples,))) is None:
+            return None
+        mask = found.mask.transpose(0, 1) if self.time_first else found.mask
+        return Match(mask.flatten(), found.axes, found.guessed or self.guessed)
+
+    def _at(self, size: Size) -> Match | None:
+        every = tuple(range(len(size)))
+        if size in self.masks:
+            return Match(self.masks[size], every, False)
+        for known, mask in reversed(self.masks.items()):
+            if len(known) == 1 and known[0] in size:  # Time beside frequency, say.
+                return Match(mask, (size.index(known[0]),), size.count(known[0]) > 1)
+        for known, mask in reversed(self.masks.items()):
+            if (resized := _resize(mask, size)) is not None:
+                explained = all(new == old or new in self.resampled for old, new in zip(known, size, strict=True))
+                return Match(resized, every, not explained)
+        return None
+
+
+def joined(parts: Sequence[Padding]) -> Padding:
+    """Of an operation's result, from those of its operands."""
+    if all(part is parts[0] for part in parts):
+        return parts[0]
+    *earlier, last = sorted(parts, key=lambda part: (bool(part.masks), not part.pooled, part.steps))
+    earlier = [part for part in earlier if part.pooled == last.pooled]
+    masks = {size: mask for part in earlier for size, mask in part.masks.items() if size not in last.masks}
+    clash = any(part.names.isdisjoint(last.names) and part.masks.keys() & last.masks.keys() for part in earlier)
+    return replace(
+        last,
+        masks=masks | last.masks,
+        names=last.names.union(*(part.names for part in earlier)),
+        resampled=last.resampled.union(*(part.resampled for part in earlier)),
+        mixed=any(part.mixed for part in parts),
+        guessed=clash or last.guessed or any(part.guessed for part in earlier),
+    )
+
+
+def _resize(mask: Tensor, size: tuple[int, ...]) -> Tensor | None:
+    """For strides that no module shows, such as slicing or F.max_pool1d, and for whole-number upsampling."""
+    if mask.ndim - 1 != len(size):
+        return None
+    for axis, new in enumerate(size, 1):
+        old = mask.shape[axis]
+        strides = [
+            s for s in (round(old / new), old // new, -(-old // new)) if s > 1 and new in (old // s, -(-old // s))
+        ]
+        if new % old == 0:
+            mask = mask.repeat_interleave(new // old, axis)
+        elif strides:
+            mask = _sample(mask, axis, new, strides[0], 0)
+        else:
+            return None
+    return mask
+
+
+def _sample(mask: Tensor, axis: int, size: int, stride: int, overhang: int) -> Tensor:
+    """An output is real if both ends of its window are, not counting the layer's own padding."""
+    starts = torch.arange(size, device=mask.device) * stride
+    first, last = (mask.index_select(axis, (starts + o).clamp(0, mask.shape[axis] - 1)) for o in (0, overhang))
+    return first & last if overhang > 0 else last
