@@ -175,3 +175,19 @@ def test_auto_from_the_command_line(run, saved):
     assert 256 <= report["samples"] <= 1500 and report["sampling_error"] > 0
     assert "--max-samples auto" in run("drift model.safetensors --data x.npy --max-samples auto --json").stdout
     assert "auto" in run("swap model.safetensors --data x.npy --max-samples auto -o s.safetensors", 2).output
+
+
+@pytest.mark.parametrize(("shuffle", "cap", "noted"), [(False, 40, True), (False, 80, False), (True, 40, False)])
+def test_the_first_part_of_unshuffled_data_gets_a_note(shuffle, cap, noted):
+    loader = DataLoader(torch.randn(80, 3), 8, shuffle=shuffle)
+    for operation in (nt.recalibrate, nt.drift):
+        notes = operation(nn.BatchNorm1d(3), loader, max_samples=cap).notes
+        assert any("not known to be shuffled" in note for note in notes) == noted
+
+
+def test_drawing_with_replacement_adds_no_samples():
+    x = torch.randn(50, 16)
+    once = nt.recalibrate(nn.BatchNorm1d(16), x)
+    loader = DataLoader(x, 100, sampler=torch.utils.data.WeightedRandomSampler(torch.ones(50), 5000))
+    often = nt.recalibrate(nn.BatchNorm1d(16), loader)
+    assert often.too_few_samples and often.sampling_error == pytest.approx(once.sampling_error, rel=0.1)

@@ -239,16 +239,24 @@ def test_dense_outputs_count_against_the_budget():
 
 
 @pytest.mark.filterwarnings("ignore::normtools.NormToolsWarning")
-def test_a_search_keeps_a_share_of_the_budget_in_dense_predictions(monkeypatch):
-    def noting(views):
-        sizes.append(sum(each.logits.nbytes + each.classes.nbytes for view in views for each in view))
-        return views
+def test_dense_scores_leave_less_for_a_wave_and_do_not_depend_on_the_budget(monkeypatch):
+    def noting(plan, size):
+        kept.append(besides(plan, size))
+        return kept[-1]
 
-    sizes, model = [], nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 21, 1))
-    monkeypatch.setattr("normtools.calibration.choosing.at_one_scale", noting)
-    for memory in (2**26, 2**32):
-        nt.recalibrate(model, pictures(200, 16).split(50), keep="auto", memory=memory)
-    assert sizes[0] <= 2**26 / 8 < sizes[1]
+    kept, besides, x = [], Plan._kept_besides, pictures(48, 40)
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 21, 1))
+    monkeypatch.setattr(Plan, "_kept_besides", noting)
+    small, large = (nt.recalibrate(copy.deepcopy(model), x, keep="auto", memory=memory) for memory in (2**26, 2**32))
+    assert small.validation.trials == large.validation.trials
+    assert max(kept) > 4 * x.nbytes
+
+
+def test_dense_labels_count_against_the_budget():
+    def waves(labels):
+        return nt.recalibrate(cnn(), list(zip(pictures(64).split(8), labels.split(8), strict=True)), memory=2**22).waves
+
+    assert waves(torch.zeros(64)) == 1 < waves(torch.zeros(64, 100, 100, dtype=torch.long))
 
 
 def test_what_a_swap_holds_out_fits_the_budget_and_leaves_less_for_a_wave(monkeypatch):

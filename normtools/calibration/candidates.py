@@ -99,7 +99,8 @@ class Calibrator:
 
     def _sampling_errors(self, observers: Observers[SamplingObserver], shares: dict[Site, float]) -> dict[Norm, float]:
         """Each layer's worst. `shares` has the part of the data that counts at a site, if not all does."""
-        communicator, samples = self._engine.communicator, self._engine.totals()[0]
+        communicator = self._engine.communicator
+        samples = sum(communicator.exchange(self._engine.source.distinct))
         errors: dict[Norm, float] = {}
         for site in communicator.union(observers.made):
             error = observers[site].sampling_error(communicator, samples * shares.get(site, 1.0))

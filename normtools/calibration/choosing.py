@@ -143,7 +143,7 @@ class _Search:
 
     def __init__(self, engine: Engine, calibrator: Calibrator, sample: bool = True) -> None:
         self._engine, self._calibrator = engine, calibrator
-        self.predictor = Predictor(engine, SEARCH_SAMPLES, results=1 + len(KEEP_GRID))
+        self.predictor = Predictor(engine, SEARCH_SAMPLES)
         self.candidates: list[Candidate] = []
         engine.allow_rereading()
         engine.require_data(bool(engine.read_through()))

@@ -45,7 +45,7 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        return sum(t.numel() * t.element_size() for t in tensors((self.payload, self.masks))) or self.samples
+        return sum(t.numel() * t.element_size() for t in tensors(self.contents)) or self.samples
 
     @property
     def shapes(self) -> tuple[torch.Size, ...]:

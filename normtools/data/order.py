@@ -1,6 +1,7 @@
 """Tell whether data comes in random order, so that any first part of it is a fair sample."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sized
 
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
@@ -32,6 +33,13 @@ def require_random_order(data: object) -> None:
             "max_samples auto reads only the first part of the data, which is not known to be in random order; "
             "give DataLoader(samples, batch_size, shuffle=True), nt.images or nt.arrays, or a number for max_samples"
         )
+
+
+def distinct_samples(data: object) -> float:
+    """At most, however many a sampler draws with replacement."""
+    if isinstance(data, DataLoader) and data.batch_size and getattr(data.sampler, "replacement", False):
+        return len(data.dataset) if isinstance(data.dataset, Sized) else math.inf
+    return math.inf
 
 
 def _shuffles(sampler: object) -> bool:

@@ -23,13 +23,14 @@ class Sample:
     Attributes:
         complete: Nothing has been left out.
         nbytes: What it holds.
+        scores: The bytes of the predictions that have been made on it.
     """
 
     def __init__(self, size: int, most_bytes: int, separable: Callable[[Batch], bool], last: bool = False) -> None:
         self._size, self._most_bytes, self._separable, self._last = size, most_bytes, separable, last
         self._random = np.random.default_rng(0)
         self._heap: list[tuple[float, int, Batch]] = []
-        self._samples = self.nbytes = self._batch_size = 0
+        self._samples = self.nbytes = self.scores = self._batch_size = 0
         self._least_key = 0.0
         self._positions: list[int] | None = None
         self._batches: list[Batch] | None = None

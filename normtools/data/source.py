@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from normtools.data.batches import Batch, ModelRunner
-from normtools.data.order import in_random_order, require_random_order
+from normtools.data.order import distinct_samples, in_random_order, require_random_order
 from normtools.data.samples import BATCH_SIZE, Samples, require_positive
 from normtools.data.sampling import Sample
 from normtools.errors import DataError
@@ -23,6 +23,10 @@ from normtools.layers.trees import tensors
 
 MaxSamples = int | Literal["auto"] | None
 _END = object()
+_FIRST_PART = (
+    "max_samples took the first samples of data that is not known to be shuffled. If it is sorted, they do not "
+    "stand for the rest, and the real error is larger than any estimate here."
+)
 
 
 class BatchSource:
@@ -55,7 +59,7 @@ class BatchSource:
         self.first: Batch | None = None
         self.ahead = self.cache_limit = self.cached = self.aside = self.samples = self.batches = self._sampled = 0
         self.masks: set[str] = set()
-        self.repeatable, self.note_if_cut = True, ""
+        self.repeatable, self.note_if_cut = True, "" if self.in_random_order else _FIRST_PART
         if max_samples == "auto":
             require_random_order(data)
         else:
@@ -79,12 +83,17 @@ class BatchSource:
     @property
     def kept(self) -> int:
         """The bytes that stay between readings. What is set aside is part of the cache, if there is one."""
-        return (self.cached or self.aside) + (self.sample.nbytes if self.sample else 0)
+        return (self.cached or self.aside) + (self.sample.nbytes + self.sample.scores if self.sample else 0)
 
     @property
     def notes(self) -> list[str]:
-        cut = self.note_if_cut and self._max_samples and self.samples >= self._max_samples
+        cut = self.note_if_cut and self._max_samples and self._max_samples <= self.samples != _size(self._data)
         return [*(self.own.notes if self.own is not None else ()), *([self.note_if_cut] if cut else ())]
+
+    @property
+    def distinct(self) -> float:
+        """At most so many of the samples read differ."""
+        return min(self.samples, distinct_samples(self._data))
 
     def __iter__(self) -> Iterator[Batch]:
         if self._cache is not None:

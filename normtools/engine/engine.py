@@ -26,8 +26,6 @@ from normtools.layers.state import isolated, sandbox, use_channels_last
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped
 
-_PREVIEW_SAMPLES = 32
-
 
 class Engine:
     """Use `engine_for` to make one."""
@@ -47,11 +45,9 @@ class Engine:
     def sweep(self, task: Task, title: str = "Measuring") -> Sweep:
         """Finalize each site on all the data, with everything upstream of it finalized first."""
         queue = BatchQueue(self.source if task.batches is None else task.batches)
-        result = Sweep(preview=leading(queue.peek()))
-        self.require_data(bool(result.preview))
+        self.require_data(bool(queue))
         with progress_bar(self._progress, title, self.source.expected) as bar:
-            self._plan.sweep(task, queue, result, bool(self._independent), bar)
-        return result
+            return self._plan.sweep(task, queue, bool(self._independent), bar)
 
     def each_batch(
         self,
@@ -122,10 +118,13 @@ class Engine:
     def smallest(self, batch: Batch) -> Batch:
         return batch.split(2 if self._independent else None)[0]
 
+    @property
+    def may_split(self) -> bool:
+        """Whether the last sweep has shown micro-batches to be safe."""
+        return bool(self._plan.setup and self._plan.setup.may_take_shortcuts and self._independent)
+
     def pieces(self, batch: Batch) -> list[Batch]:
-        """Micro-batches, if the last sweep has shown them to be safe."""
-        setup = self._plan.setup
-        return setup.split(batch) if setup and setup.may_take_shortcuts and self._independent else [batch]
+        return self._plan.setup.split(batch) if self._plan.setup and self.may_split else [batch]
 
     def allow_rereading(self) -> None:
         """Keep the batches for further passes, if they fit in a quarter of the memory."""
@@ -155,17 +154,6 @@ class Engine:
             raise DataError(
                 "the data is empty; check the loader's path and drop_last, and that a generator is not used up"
             )
-
-
-def leading(batches: Iterable[Batch]) -> list[Batch]:
-    """The first few batches."""
-    found, samples = [], 0
-    for batch in batches:
-        found.append(batch)
-        samples += batch.samples
-        if samples >= _PREVIEW_SAMPLES:
-            break
-    return found
 
 
 @contextmanager

@@ -55,14 +55,12 @@ class Sweep:
     Attributes:
         pooled: Sites that were called again after they had been finalized, if no check has cleared them.
         gaps: Sites that a check of all the data found to be off, and by how much.
-        preview: The first few batches.
     """
 
     waves: int = 0
     passes: int = 0
     pooled: set[Site] = field(default_factory=set)
     gaps: dict[Site, float] = field(default_factory=dict)
-    preview: list[Batch] = field(default_factory=list)
 
     @property
     def exact(self) -> bool:
@@ -97,17 +95,18 @@ class Plan:
         self.sources, self._kept = {source}, 0
         self.setup: Setup | None = None
 
-    def sweep(self, task: Task, queue: BatchQueue, result: Sweep, independent: bool, bar: Any) -> None:
+    def sweep(self, task: Task, queue: BatchQueue, independent: bool, bar: Any) -> Sweep:
         """Work the queue off, wave by wave. `independent` says whether the whole model treats each sample by itself."""
         outputs_agree = self.setup is None or self.setup.outputs_agree
-        self.setup, more = None, True
+        self.setup, more, result, first = None, True, Sweep(), next(queue.peek(), None)
         modest = self._may_spare_memory and task.batches is None and not task.one_wave
         while more:
             while self.setup is None or self.setup.mode != self.fallback.mode:
-                self.fallback.attempt(lambda: self._prepare(task, result.preview, independent, outputs_agree))
-            limit = self._modest_wave(self.setup, result.preview[0]) if modest and result.preview else math.inf
+                self.fallback.attempt(lambda: self._prepare(task, first, independent, outputs_agree))
+            limit = self._modest_wave(self.setup, first) if modest and first else math.inf
             taken = self._take(self.setup, queue, limit)
             more = self._try_wave(task, self.setup, queue, taken, result, bar)
+        return result
 
     def close(self) -> None:
         """Free the data now, since cycles would hold it until the next collection of garbage."""
@@ -116,10 +115,9 @@ class Plan:
             source.release()
         self._heap.close()
 
-    def _prepare(self, task: Task, preview: list[Batch], independent: bool, outputs_agree: bool) -> None:
+    def _prepare(self, task: Task, first: Batch | None, independent: bool, outputs_agree: bool) -> None:
         model, found, fallback = ObservedModel(self._runner, task.observers.hooks), ModelProfile(), self.fallback
-        if preview:
-            first = preview[0]
+        if first:
             # Kernels are compiled for each batch size, and the probe of independence has run with 2.
             part = max(2, first.samples * _PROFILED_BYTES // first.nbytes)
             found = profile(model, first.split(part if fallback.mode == ExecutionMode.MICRO_BATCHES else None)[0])

@@ -14,8 +14,7 @@ from normtools.layers.devices import float64
 from normtools.layers.trees import tensors
 
 _LOGITS_KEYS = ("logits", "pred_logits", "out")
-_MOST_BYTES, _FEWEST_POSITIONS = 2**18, 16  # Of one sample.
-_LOGIT_BYTES = 8  # With its share of the predicted class, at worst.
+_MOST_LOGITS, _FEWEST_POSITIONS = 2**15, 16  # Of one sample.
 _MOST_OTHER_VALUES = 256
 _INFLATED = 1.5
 LEAST_INFORMATION = 0.05  # Below it, outputs hardly depend on the sample.
@@ -78,8 +77,8 @@ def is_detections(output: object) -> bool:
     return isinstance(output, (list, tuple)) and all(map(fits, output))
 
 
-def read(output: Any, samples: int, rows: Sequence[int], room: int = _MOST_BYTES) -> list[Prediction] | None:
-    """Some samples of one output, each thinned to `room` bytes. None if it has no shape that predictions come in."""
+def read(output: Any, samples: int, rows: Sequence[int]) -> list[Prediction] | None:
+    """Some samples of one output. None if it has no shape that predictions come in."""
     if is_detections(output):
         return [_from_detections(output[row]) for row in rows] if len(output) == samples else None
     scores = class_scores(output, samples)
@@ -91,13 +90,13 @@ def read(output: Any, samples: int, rows: Sequence[int], room: int = _MOST_BYTES
     thinned = [float64(t[:, :: t.shape[1] // _MOST_OTHER_VALUES | 1]).cpu()[list(rows)] for t in flat]
     return [
         prediction._replace(others=tuple(t[i] for t in thinned))
-        for i, prediction in enumerate(_from_scores(scores, rows, min(room, _MOST_BYTES)))
+        for i, prediction in enumerate(_from_scores(scores, rows))
     ]
 
 
-def _from_scores(scores: Tensor, rows: Sequence[int], room: int) -> list[Prediction]:
+def _from_scores(scores: Tensor, rows: Sequence[int]) -> list[Prediction]:
     scores = scores.reshape(len(scores), -1, scores.shape[-1])  # (samples, positions, classes)
-    most = max(room // _LOGIT_BYTES // scores.shape[2], _FEWEST_POSITIONS)
+    most = max(_MOST_LOGITS // scores.shape[2], _FEWEST_POSITIONS)
     if scores.shape[1] > most:  # At random, since a stride could keep meeting one column of an image.
         chosen = torch.randint(scores.shape[1], (most,), generator=torch.Generator().manual_seed(0), device="cpu")
         scores = scores[:, chosen.to(scores.device)]
@@ -105,7 +104,8 @@ def _from_scores(scores: Tensor, rows: Sequence[int], room: int) -> list[Predict
     after_softmax = ((values >= 0).all(2) & ((values.sum(2) - 1).abs() < 1e-2)).all(1)
     values[after_softmax] = values[after_softmax].log()
     p, centre = values.softmax(2), values.where(values.isfinite(), math.nan).nanmean(2, keepdim=True)
-    fields = zip(p.mean(1), entropy(p).mean(1).tolist(), values.argmax(2), (values - centre).float(), strict=True)
+    centred = (values - centre).to(torch.float32 if values.shape[1] == 1 else torch.bfloat16)  # A search keeps many.
+    fields = zip(p.mean(1), entropy(p).mean(1).tolist(), values.argmax(2), centred, strict=True)
     return [Prediction(mean, spread, classes, logits=logits) for mean, spread, classes, logits in fields]
 
 
@@ -123,13 +123,13 @@ def _from_detections(found: Mapping[str, Tensor]) -> Prediction:
 class Collector:
     """Gathers the predictions for some positions in the data, from whichever passes run over them."""
 
-    def __init__(self, positions: Callable[[], Sequence[int]], room: int) -> None:
-        self._positions, self._room = positions, room
+    def __init__(self, positions: Callable[[], Sequence[int]]) -> None:
+        self._positions = positions
         self._found: dict[int, Prediction | None] = {}
 
     def add(self, batch: Batch, output: object) -> None:
         rows = [p - batch.start for p in self._positions() if 0 <= p - batch.start < batch.samples]
-        found = read(output, batch.samples, rows, self._room) if rows else None
+        found = read(output, batch.samples, rows) if rows else None
         self._found.update({batch.start + row: found[i] if found else None for i, row in enumerate(rows)})
 
     def clear(self) -> None:
@@ -195,9 +195,8 @@ def at_one_scale(sides: Sequence[list[Prediction]]) -> list[list[Prediction]]:
 
 
 def _scale(predictions: Sequence[Prediction]) -> float:
-    squares = [
-        float(each.logits.nan_to_num(neginf=0).square().mean()) for each in predictions if each.logits is not None
-    ]
+    logits = (each.logits.float() for each in predictions if each.logits is not None)
+    squares = [float(each.nan_to_num(neginf=0).square().mean()) for each in logits]
     return math.sqrt(sum(squares) / len(squares))
 
 

@@ -19,10 +19,10 @@ NOT_LOGITS = "The outputs do not look like logits or detections, and only those 
 
 
 class Predictor:
-    """Use its results once the engine's data has been read to the end. So many `results` will be held at once."""
+    """Use its results once the engine's data has been read to the end."""
 
-    def __init__(self, engine: Engine, size: int, last: bool = False, results: int = 2) -> None:
-        self._engine, self._room = engine, engine.room // 2 // (size * results)
+    def __init__(self, engine: Engine, size: int, last: bool = False) -> None:
+        self._engine = engine
         self.sample = engine.draw_sample(engine.source, size, last)
 
     @cached_property
@@ -37,9 +37,9 @@ class Predictor:
     def collector(self, *, all_data: bool) -> Collector:
         """For a sweep over all the data, or over `batches`."""
         if all_data:
-            return Collector(self.sample.positions, self._room)
+            return Collector(self.sample.positions)
         positions = range(sum(batch.samples for batch in self.batches))
-        return Collector(lambda: positions, self._room)
+        return Collector(lambda: positions)
 
     def predict(self, collected: Collector | None = None) -> list[Prediction] | None:
         """None if the outputs have no shape that predictions come in. What was `collected` needs no forward."""
@@ -60,6 +60,7 @@ class Predictor:
         if missing := [batch for batch in batches if not found.covers(batch)]:
             self._engine.run(missing, found.add)
         shares = self._engine.communicator.exchange(found.result())
+        self.sample.scores += sum(t.nbytes for t in tensors(shares))  # The caller keeps them, to compare.
         return None if None in shares else [each for share in shares for each in share or ()]
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from normtools.data.batches import Batch
 from normtools.data.source import BatchSource
-from normtools.engine.engine import Engine, leading
+from normtools.engine.engine import Engine
 from normtools.errors import ArgumentError, DataError, count, warn
 from normtools.layers.devices import Device
 from normtools.layers.state import sandbox
@@ -22,7 +22,7 @@ from normtools.scoring.predictions import Prediction, class_scores, others_moved
 
 Validate = Iterable[Any] | Callable[[Any], Any] | torch.utils.data.Dataset[Any]
 MARGIN = 0.02  # Two points of accuracy, or that share of another score.
-_SEARCH_SAMPLES = 400
+_SEARCH_SAMPLES, _COMPARED_SAMPLES = 400, 32
 _IGNORED_LABELS = (-100, -1, 255)
 _MANY = -1  # The class of a sample with many positions.
 _REMEDY = "or give validate a function from the model to a score"
@@ -137,7 +137,7 @@ class _Accuracy(Validator):
 
     def _predictions(self) -> list[Prediction]:
         """On the same samples each time, which a loader that shuffles would not give."""
-        self._compared = self._compared or leading(self._sample.batches())
+        self._compared = self._compared or _leading(self._sample.batches())
         found: list[Prediction] = []
 
         def note(batch: Batch, output: object) -> None:
@@ -184,6 +184,17 @@ class _Accuracy(Validator):
         dense = bool((labels == _MANY).any())
         self.metric = "mean IoU per sample" if dense else self.metric
         return Score(float(each.mean()), each, None if dense else labels)
+
+
+def _leading(batches: Iterable[Batch]) -> list[Batch]:
+    """The first few batches."""
+    found, samples = [], 0
+    for batch in batches:
+        found.append(batch)
+        samples += batch.samples
+        if samples >= _COMPARED_SAMPLES:
+            break
+    return found
 
 
 def _scored(batch: Batch, output: object) -> list[tuple[float, int]]:

@@ -1,7 +1,7 @@
 """The fitted swap: give each new layer's output the mean and deviation that the original's had."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,7 +56,7 @@ class StandIn:
         self._after = list(step.norm.fused_children.values())
         self.eps = step.norm.eps or DEFAULT_EPS
         self.swapped = True
-        self.outputs: list[Tensor] | None = None
+        self.on_output: Callable[[Tensor], None] | None = None
         vars(step.norm.module)["forward"] = self.forward
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
@@ -65,8 +65,8 @@ class StandIn:
             y = _affine(self.normalised(x), self.weight, self.bias).to(x.dtype)
         else:
             y = as_catalogued(self.norm, x)
-        if self.outputs is not None:
-            self.outputs.append(y.clone())
+        if self.on_output:
+            self.on_output(y)
         for child in self._after:
             y = child(y)
         return y

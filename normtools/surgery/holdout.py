@@ -1,6 +1,7 @@
 """Keep some samples out of a fit, so that its result can be judged fairly."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from normtools.surgery.planning import Step
 
 _ONE_IN = 5
 _MOST_SAMPLES = 256
+_MOST_HELD = 2**28  # Bytes. Larger pieces are no faster.
 
 
 class Holdout:
@@ -76,31 +78,47 @@ def compare_layers(
     fitted: Mapping[Norm, Fitted],
     targets: Mapping[Norm, Moments],
 ) -> tuple[dict[Norm, LayerError], Agreement]:
-    """Run the original and the swapped model side by side, inside the engine's sandbox."""
-    comparison = Comparison()
-    seen: dict[Norm, list[list[Moments]]] = {norm: [] for norm in fitted}
+    """Run the original and the swapped model side by side, inside the engine's sandbox.
+
+    The original's output at every layer is held meanwhile, so the first batch goes sample by sample to show its size.
+    """
+    comparison, seen = Comparison(), {norm: _Pairs() for norm in fitted}
     with isolated(engine.runner.model):
         layers = [StandIn(step, fitted.get(step.norm)) for step in steps]
-        for piece in (piece for batch in batches for piece in engine.pieces(batch)):
+
+        def run(piece: Batch, swapped: bool) -> object:
             for layer in layers:
-                layer.swapped, layer.outputs = False, []
-            original = engine.runner(piece)
-            for layer in layers:
-                layer.swapped = True
-            comparison.add(original, engine.runner(piece), piece.samples)
-            for layer in layers:
-                outputs, layer.outputs = layer.outputs or [], None
-                if layer.norm in seen:
-                    seen[layer.norm] += _paired_moments(outputs)
-    errors = {norm: _error(norm, parts, targets[norm]) for norm, parts in seen.items() if parts}
+                layer.swapped = swapped
+                if pairs := seen.get(layer.norm):
+                    layer.on_output = pairs.compare if swapped else pairs.hold
+            return engine.runner(piece)
+
+        size = None
+        for batch in batches:
+            for piece in batch.split(size or 1) if engine.may_split else [batch]:
+                original = run(piece, swapped=False)
+                held = sum(t.nbytes for pairs in seen.values() for t in pairs.held)
+                size = max(min(engine.room, _MOST_HELD) * piece.samples // max(held, 1), 1)
+                comparison.add(original, run(piece, swapped=True), piece.samples)
+                for pairs in seen.values():
+                    pairs.held.clear()
+    errors = {norm: _error(norm, pairs.moments, targets[norm]) for norm, pairs in seen.items() if pairs.moments}
     return errors, comparison.result()
 
 
-def _paired_moments(outputs: Sequence[Tensor]) -> list[list[Moments]]:
-    """Of the original's output, the swapped model's, and their difference. The original's calls come first."""
-    half = len(outputs) // 2
-    pairs = zip(outputs[:half], outputs[half:], strict=False)
-    return [[measure(t) for t in (a, b, widened(a) - b)] for a, b in pairs if a.shape == b.shape and a.numel()]
+class _Pairs:
+    """One layer's moments: of the original's output, the swapped model's, and their difference."""
+
+    def __init__(self) -> None:
+        self.held = deque[Tensor]()
+        self.moments: list[list[Moments]] = []
+
+    def hold(self, original: Tensor) -> None:
+        self.held.append(original.clone())
+
+    def compare(self, swapped: Tensor) -> None:
+        if self.held and (original := self.held.popleft()).shape == swapped.shape and swapped.numel():
+            self.moments.append([measure(t) for t in (original, swapped, widened(original) - swapped)])
 
 
 def _error(norm: Norm, parts: list[list[Moments]], target: Moments) -> LayerError:

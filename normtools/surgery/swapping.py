@@ -187,7 +187,7 @@ class _Swap:
             self.notes.append(f"The activations did not fit in memory, so the fit pooled {sweep.waves} waves.")
         if not holdout.held:
             self.notes.append("There was too little data to hold any out, so the errors flatter the fit.")
-        batches = holdout.held or sweep.preview
+        batches = holdout.held or [holdout.first]
         self._errors, agreement = compare_layers(engine, batches, steps, self.proposal.fitted, targets)
         agreed = agreement if holdout.held else None
         self.report = replace(self.report, fitted=True, samples=holdout.samples, agreement=agreed)
