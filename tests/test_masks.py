@@ -156,11 +156,37 @@ def by_length(self, x):
     return self.norm(x[order])
 
 
+def unsorted(undo):
+    def forward(self, x):
+        order = x[:, 0].ne(50).sum(1).argsort(descending=True)
+        return self.norm(undo(x[order].tanh(), order))
+
+    return lambda: Net(forward, norm=nn.BatchNorm1d(3))
+
+
+def assigned(y, order):
+    result = torch.zeros_like(y)
+    result[order] = y
+    return result
+
+
+def after(function, *modules):
+    return lambda: Net(lambda self, x: self.body(function(x)), body=nn.Sequential(*modules, nn.BatchNorm1d(3)))
+
+
 def branches(self, x):
     return [norm(self.pool(conv(x))) for conv, norm in zip(self.convs, self.norms, strict=True)]
 
 
 FOLLOWED = {
+    "unsorted by gather": unsorted(lambda y, order: y.gather(0, order.argsort()[:, None, None].expand_as(y))),
+    "unsorted by index_copy": unsorted(lambda y, order: torch.zeros_like(y).index_copy(0, order, y)),
+    "unsorted by a list": unsorted(lambda y, order: y[order.argsort().tolist()]),
+    "unsorted by assignment": unsorted(assigned),
+    "rounded up": after(torch.tanh, nn.AvgPool1d(1, 2, ceil_mode=True), nn.MaxPool1d(1, 3, ceil_mode=True)),
+    "steps of a loop": after(lambda x: torch.stack([x[..., t] for t in range(x.shape[2])], 2), nn.MaxPool1d(2)),
+    "steps one below another": after(lambda x: torch.cat(x.unbind(2))),
+    "padded before a stride": after(lambda x: F.pad(x, (2, 0)), nn.MaxPool1d(3, 2)),
     "subsampled beside frequency": lambda: Net(
         lambda self, x: self.norm(self.convs(x.transpose(1, 2)[:, None]).transpose(2, 3).flatten(1, 2)),
         convs=nn.Sequential(nn.Conv2d(1, 2, (3, 2), (2, 1)), nn.BatchNorm2d(2), nn.Conv2d(2, 2, (3, 1), (2, 1))),
@@ -259,3 +285,51 @@ def test_a_picture_that_a_text_scales_is_not_masked(length):
     }
     assert nt.recalibrate(layer, [batch], forward=forward).exact
     assert_exact(layer, [batch], call=forward)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(2, 2, 0), (3, 2, 0), (3, 2, 1), (2, 3, 1), (5, 3, 2)])
+def test_pooling_that_rounds_up(kernel, stride, padding):
+    pool, (x, mask) = nn.MaxPool1d(kernel, stride, padding, ceil_mode=True), padded(-50)
+    model = nn.Sequential(pool, nn.BatchNorm1d(3))
+    assert nt.recalibrate(model, [{"input": x, "attention_mask": mask}]).exact
+    assert_exact(model, [x[i : i + 1, :, :n] for i, n in enumerate(LENGTHS)])
+
+
+def test_time_stays_on_its_axis_when_frequency_has_an_earlier_length():
+    model = nn.Sequential(nn.MaxPool2d(2), nn.Upsample(scale_factor=2), nn.BatchNorm2d(1))
+    x, lengths = torch.randn(4, 1, 8, 16) + torch.arange(16), torch.tensor([16, 4, 10, 6])
+    assert nt.recalibrate(model, [x], mask=lambda _: torch.arange(16) < lengths[:, None]).exact
+    assert_exact(model, [x[i : i + 1, ..., :n] for i, n in enumerate(lengths)])
+
+
+def of_lengths(*lengths):
+    masks = (torch.arange(n) < torch.tensor([n, 1, 2, 2, 1, 2])[:, None] for n in lengths)
+    return [{"x": torch.randn(6, 3, mask.shape[1]), "attention_mask": mask} for mask in masks]
+
+
+def test_other_batches_settle_one_that_is_as_long_as_it_is_large():
+    model = Net(lambda self, x: self.norm(x.mT.flatten(0, 1)), norm=nn.BatchNorm1d(3))
+    assert not nt.recalibrate(model, of_lengths(6)).exact
+    batches = of_lengths(6, 7)
+    assert nt.recalibrate(model, batches).exact
+    assert_statistics(model.norm, torch.cat([batch["x"].mT[batch["attention_mask"]] for batch in batches]))
+
+
+def test_lengths_that_are_a_pooled_size_or_the_width_by_chance():
+    model = Net(lambda self, x: self.norm(F.adaptive_max_pool1d(x, 4)), norm=nn.BatchNorm1d(3))
+    assert not nt.recalibrate(model, of_lengths(9, 4)).exact
+    batches = of_lengths(9, 3)
+    assert nt.recalibrate(model, batches).exact
+    assert_exact(model, [batch["x"] for batch in batches])
+
+
+def test_a_second_text_with_a_mask_of_its_own_is_not_called_exact():
+    layer, (x, mask) = nn.BatchNorm1d(3), padded(1)
+    batch = {"x": x, "attention_mask": mask, "x_b": x.roll(1, 0), "attention_mask_b": mask.roll(1, 0)}
+    assert not nt.recalibrate(layer, [batch], forward=lambda model, batch: model(batch["x_b"])).exact
+
+
+def test_labels_beside_a_mapping_of_several_inputs():
+    model, batch = TwoTowers(), captioned(8)
+    report = nt.recalibrate(model, [batch], keep=0, validate=[(captioned(8), torch.randint(4, (8,)))])
+    assert report.validation.samples == 8

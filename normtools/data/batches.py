@@ -126,7 +126,7 @@ class ModelRunner:
             return next((raw[key] for key in LABEL_KEYS if key in raw), None)
         if head is raw:
             return getattr(raw, "y", None) if graph_count(raw) else None
-        inputs = 1 if self._forward else max(1, len(self._signature.required))
+        inputs = 1 if self._forward or isinstance(head, Mapping) else max(1, len(self._signature.required))
         if len(raw) <= inputs:
             return None
         return next((item for item in reversed(raw[1:]) if isinstance(item, Tensor) and item.ndim == 1), raw[-1])

@@ -56,9 +56,10 @@ class ObservedModel:
 
     def run(self, batch: Batch, visit: Visit, done: Done | None) -> None:
         def at_site(watch: Watch, site: Site, x: Tensor) -> None:
-            mask, remark = masks.match(x, label(self.hooks.norms[site.layer].name))
+            name, remarks = label(self.hooks.norms[site.layer].name), self.hooks.mask_remarks
+            mask, remark = masks.match(x, name, ("unmasked", site.layer) in remarks)
             if remark:
-                self.hooks.mask_remarks.add((remark, site.layer))
+                remarks.add((remark, site.layer))
             visit(Run(batch, watch), site, Input(x, mask, batch.samples))
 
         run = Run(batch, Watch(self.hooks, at_site, batch.samples))

@@ -1,26 +1,28 @@
 """Follow a batch's padding masks through a forward pass, to the layers whose input they describe."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
-from normtools.engine.padding import Padding, joined
+from normtools.engine.padding import Padding, Size, joined
 from normtools.errors import DataError, some
 from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, REDUCTIONS, operands, operator_name, storage_of
 from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm
 from normtools.reports.base import label
 
-Remark = Literal["guessed", "unmasked"] | None
+Remark = Literal["masked", "time first", "tie", "guessed", "unmasked"] | None
 
 _pooling = nn.modules.pooling
 _WINDOWED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _pooling._MaxPoolNd, _pooling._AvgPoolNd)
@@ -29,8 +31,10 @@ _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _POOLING = {  # If a result of these has no axis of a known length, the positions are gone.
     *REDUCTIONS,
     *(f"adaptive_{kind}_pool{n}d" for kind in ("avg", "max") for n in (1, 2, 3)),
-    *("topk", "select", "matmul", "bmm", "einsum", *_ATTENTION),
+    *("topk", "select", "unbind", "matmul", "bmm", "einsum", *_ATTENTION),
 }
+_INDEXING, _SCATTERING = ("__getitem__", "__setitem__"), ("scatter", "index_copy")
+_FLATTENED: dict[bool | None, Remark] = {False: "masked", True: "time first", None: "tie"}
 _KEEP_AXES = (slice, type(None), type(...))  # Other indices pick positions out.
 _REMARKS = {
     "guessed": "The mask was matched by size alone at these layers, and may not fit their positions: {}. "
@@ -53,9 +57,18 @@ def carrying_masks(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def remark_on(kind: str, remarks: Iterable[tuple[str, int]], norms: Sequence[Norm]) -> list[str]:
-    """A note on the layers that have this kind of remark, if any do."""
-    names = [label(norms[layer].name) for other, layer in sorted(remarks) if other == kind]
+def remark_on(kind: str, remarks: Collection[tuple[str, int]], norms: Sequence[Norm]) -> list[str]:
+    """A note on the layers that are `guessed` or `unmasked`, if any are.
+
+    Lengths that are equal by chance in one batch show in the others, which then treat the layer differently.
+    """
+    layers: dict[str, set[int]] = defaultdict(set)
+    for remark, layer in remarks:
+        layers[remark].add(layer)
+    masked = layers["masked"] | layers["time first"]
+    layers["guessed"] |= (layers["tie"] - layers["masked"]) | (masked & layers["unmasked"])
+    layers["unmasked"] -= layers["guessed"]
+    names = [label(norms[layer].name) for layer in sorted(layers[kind])]
     return [_REMARKS[kind].format(some(names))] if names else []
 
 
@@ -64,7 +77,8 @@ class Masks(TorchFunctionMode):
 
     def __init__(self, given: dict[str, Tensor], payload: object, device: torch.device) -> None:
         super().__init__()
-        self._given = {name: mask.to(device) for name, mask in given.items() if not (name in MASK_KEYS and mask.all())}
+        unpadded = all(name in MASK_KEYS and mask.all() for name, mask in given.items())
+        self._given = {} if unpadded else {name: mask.to(device) for name, mask in given.items()}
         # For an activation that has left torch on its way, as through a scripted function.
         self._anywhere = Padding({tuple(mask.shape[1:]): mask for mask in self._given.values()})
         self._by_tensor = WeakIdKeyDictionary()
@@ -76,7 +90,9 @@ class Masks(TorchFunctionMode):
             names = frozenset(name for name in self._given if index in described[name])
             masks = {tuple(self._given[name].shape[1:]): self._given[name] for name in sorted(names)}
             vector = t.ndim == 2 and t.is_floating_point()  # Such as a speaker's embedding.
-            self._set(t, Padding(masks, names, mixed=not (masks or vector)))
+            rivals = (other for key, other in inputs if "attention_mask" in key)  # As for the second text of a pair.
+            guessed = any(other.shape[1:] in masks for other in rivals)
+            self._set(t, Padding(masks, names, mixed=not (masks or vector), guessed=guessed))
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -98,7 +114,7 @@ class Masks(TorchFunctionMode):
             if parts := [padding for t in given if (padding := self._get(t))]:
                 padding = joined(parts)
                 for t in made:
-                    live = padding.masks and not (padding.pooled or t.is_nested or given[0].is_nested)
+                    live = padding.masks and not (t.is_nested or given[0].is_nested)
                     self._set(t, _after(padding, name, (*args, *kwargs.values()), given, t) if live else padding)
         return result
 
@@ -107,8 +123,11 @@ class Masks(TorchFunctionMode):
         if (carried := padding.through(window, tuple(x.shape[2:]), tuple(output.shape[2:]))) is not padding:
             self._set(output, carried)
 
-    def match(self, x: Tensor, layer: str) -> tuple[Tensor | None, Remark]:
-        """A mask for x, whose channels are on axis 1, or None if all of x counts."""
+    def match(self, x: Tensor, layer: str, unmasked_before: bool) -> tuple[Tensor | None, Remark]:
+        """A mask for x, whose channels are on axis 1, or None if all of x counts.
+
+        Positions seem to last if this batch's length is by chance that of another axis. Then `unmasked_before` tells.
+        """
         if not self._given:
             return None, None
         padding, size = self._get(x) or self._anywhere, tuple(x.shape[2:])
@@ -116,15 +135,18 @@ class Masks(TorchFunctionMode):
         own = not self._given.keys() & MASK_KEYS
         if own and not padding.masks and (found := self._anywhere.match(x)) and found.axes:
             return found.mask, "guessed"
-        if padding.pooled and own and size in self._anywhere.masks and (found := self._anywhere.match(x)):
-            return found.mask, None
-        if not padding.masks or padding.pooled:
-            found = padding.match(x) if padding.masks and not padding.mixed else None
-            return found and found.mask, "unmasked" if x[0, 0].numel() > 1 else None
-        if found := padding.match(x):
-            mixed = padding.mixed and bool(found.axes) and not (own and size in self._anywhere.masks)
-            return found.mask, "guessed" if found.guessed or mixed else None
-        if padding.mixed and size and all(len(known) != len(size) for known in padding.masks):  # As a picture's.
+        if own and padding.pooled and size in self._anywhere.masks:
+            padding = replace(padding, pooled=False)
+        found = padding.match(x) if padding.masks else None
+        if found and found.axes:
+            if found.guessed or (padding.mixed and not (own and size in self._anywhere.masks)):
+                return found.mask, "guessed"
+            return found.mask, "masked" if size else _FLATTENED[padding.time_first]
+        if found or padding.pooled or not padding.masks:
+            mask = found.mask if found and not padding.mixed else None
+            return mask, "unmasked" if len(x) * x[0, 0].numel() > self._anywhere.samples else None
+        picture = padding.mixed and size and all(len(known) != len(size) for known in padding.masks)
+        if picture or unmasked_before:
             return None, "unmasked"
         name, mask = next(iter(self._given.items()))
         raise DataError(
@@ -146,27 +168,53 @@ class Masks(TorchFunctionMode):
 def _after(padding: Padding, name: str, arguments: tuple[Any, ...], given: list[Tensor], result: Tensor) -> Padding:
     """What one operation does to the positions. Most do nothing."""
     old, new, samples, lengths = tuple(given[0].shape), tuple(result.shape), padding.samples, padding.lengths
-    index = () if name != "__getitem__" else arguments[1] if isinstance(arguments[1], tuple) else arguments[1:]
-    if name in _POOLING or (index and any(not isinstance(part, _KEEP_AXES) for part in index) and old != new):
+    index = () if name not in _INDEXING else arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
+    if name in ("view", "reshape", "flatten") and len(old) > max(len(new), 1) and new[:1] == (old[0] * old[1],):
+        return replace(padding, time_first=None if old[0] == old[1] == samples > 1 else old[0] != samples == old[1])
+    if name == "cat" and padding.pooled and old[:1] == (samples,) and new[:1] == (samples * len(given),):
+        return replace(padding, time_first=True)
+    if old == new and (order := _row_order(name, arguments, index, new, padding)) is not None:
+        return padding.rearranged(lambda mask: mask[order.to(mask.device)])
+    if padding.pooled:
+        return padding
+    if name in _POOLING or (any(not isinstance(part, _KEEP_AXES) for part in index) and old != new):
         had = any(not lengths.isdisjoint(_besides_samples(tuple(t.shape), samples)) for t in given)
         return replace(padding, pooled=True) if had and lengths.isdisjoint(_besides_samples(new, samples)) else padding
     strided = any(isinstance(part, slice) and part.step not in (None, 1) for part in index)
-    if (strided or name.startswith(_RESAMPLING)) and len(old) == len(new):
+    if (strided or name.startswith(_RESAMPLING) or name == "pad") and len(old) == len(new):
         pairs = list(zip(old, new, strict=True))[1 if strided else 2 :]
-        return replace(padding, resampled=padding.resampled | {after for before, after in pairs if before in lengths})
-    if name in ("view", "reshape", "flatten") and len(old) > max(len(new), 1) and new[:1] == (old[0] * old[1],):
-        guessed = padding.guessed or old[0] == old[1] == samples > 1
-        return replace(padding, time_first=old[0] != samples == old[1], guessed=guessed)
-    if old == new and (index or name == "index_select") and len(given) == 2 and given[1].shape == (samples,):
-        axes = [at for at, part in enumerate(index) if part is given[1]] or [a for a in arguments if type(a) is int]
-        if axes == [old.index(samples) if samples in old[:2] else None]:  # Sorted by length, for one.
-            return padding.rearranged(lambda mask: mask[given[1].to(mask.device)], samples in lengths)
+        found = {after for before, after in pairs if before in lengths and (name != "pad" or after < 2 * before)}
+        return replace(padding, resampled=padding.resampled | found)
     if name == "flip" and old:
         axes = [a for value in arguments[1:] for a in (value if isinstance(value, (list, tuple)) else [value])]
         flipped = {old[axis] for axis in axes}
         unclear = any(old.count(length) > 1 for length in flipped)
         return padding.rearranged(lambda m: m.flip([a for a, n in enumerate(m.shape) if n in flipped]), unclear)
     return padding
+
+
+def _row_order(
+    name: str, arguments: tuple[Any, ...], index: tuple[Any, ...], shape: Size, padding: Padding
+) -> Tensor | None:
+    """If the operation reorders the samples, as a sort by length and its undoing do, where each row comes from."""
+    picks: list[tuple[int, Any]] = [
+        (axis, part) for axis, part in enumerate(index) if isinstance(part, (Tensor, list, np.ndarray))
+    ]
+    if name.rstrip("_") in ("index_select", "gather", *_SCATTERING):
+        axes = (a % len(shape) for a in arguments if type(a) is int and shape)
+        picks = list(zip(axes, (t for t in arguments[1:] if isinstance(t, Tensor)), strict=False))[:1]
+    samples = padding.samples
+    if len(picks) != 1 or any(part is None or part is ... for part in index[: picks[0][0]]):
+        return None
+    axis, rows = picks[0][0], torch.as_tensor(picks[0][1])
+    # Axis 1 holds the samples only if time comes first.
+    if axis > 1 or shape[axis] != samples or (axis and shape[0] not in padding.lengths) or rows.dtype != torch.long:
+        return None
+    if not index and rows.ndim > 1 and rows.numel() and not (axis and shape[0] == samples):
+        rows = rows.movedim(axis, 0).flatten(1)[:, 0]
+    if rows.shape != (samples,):
+        return None
+    return rows.argsort() if name == "__setitem__" or name.rstrip("_") in _SCATTERING else rows
 
 
 def _besides_samples(shape: tuple[int, ...], samples: int) -> tuple[int, ...]:

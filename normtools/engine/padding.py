@@ -30,7 +30,8 @@ class Padding:
         pooled: The positions are gone, as after a mean over them. Only a wholly padded sample does not count.
         mixed: An input that no mask describes has gone into it.
         guessed: Two axes, or two masks, had the same length, and one was taken.
-        time_first: It was last flattened from (T, N).
+        time_first: It was last flattened from (T, N). None if T and N were equal.
+        axis: The one that a mask of fewer axes covered at the last window.
     """
 
     masks: dict[Size, Tensor] = field(default_factory=dict)
@@ -40,7 +41,8 @@ class Padding:
     pooled: bool = False
     mixed: bool = False
     guessed: bool = False
-    time_first: bool = False
+    time_first: bool | None = False
+    axis: int | None = None
 
     @property
     def samples(self) -> int:
@@ -61,48 +63,52 @@ class Padding:
 
     def through(self, window: Any, before: Size, after: Size) -> "Padding":
         """A convolution or pooling module. Each sample keeps the length that it would have had alone."""
-        found = self._at(before) if self.masks and not self.pooled and len(before) == len(after) else None
-        if found is None or before == after:
+        found = self._at(before) if self.masks and len(before) == len(after) else None
+        if found is None or (self.pooled and not self.regains(before)):
             return self
+        known = replace(self, pooled=False, axis=found.axes[0] if len(found.axes) < len(before) else self.axis)
+        # A guess is made afresh at each layer, since a later size may be a known one again.
+        if before == after or (found.guessed and len(found.axes) == len(before)):
+            return replace(known, guessed=self.guessed or (found.guessed and len(found.axes) < len(before)))
         mask = found.mask
         for position, axis in enumerate(found.axes, 1):
-            stride, kernel, padding, dilation = (
-                value if isinstance(value, (int, str)) else value[axis % len(value)]
-                for value in (window.stride, window.kernel_size, window.padding, getattr(window, "dilation", 1))
-            )
-            overhang = int(dilation) * (int(kernel) - 1) - 2 * (padding if isinstance(padding, int) else 0)
-            if (before[axis] - overhang - 1) // int(stride) + 1 != after[axis]:  # It pads by itself, or rounds up.
-                overhang = 0
-            mask = _sample(mask, position, after[axis], int(stride), overhang)
-        # A guess is made afresh at each layer, since a later size may be a known one again.
-        return self if found.guessed and len(found.axes) == len(before) else self.with_mask(mask, found.guessed)
+            mask = _sample(mask, position, after[axis], *_geometry(window, axis, before[axis], after[axis]))
+        return known.with_mask(mask, found.guessed)
+
+    def regains(self, size: Size) -> bool:
+        """Pooled values may be spread over the positions again, as when a loop's steps are stacked."""
+        return size in self.masks and not self.mixed
 
     def match(self, x: Tensor) -> Match | None:
         """With x's shape but for its channels, which are on axis 1."""
         size, samples = tuple(x.shape[2:]), self.samples
-        if len(x) == samples and (self.pooled or x[0, 0].numel() == 1):
+        if len(x) != samples and (size or len(x) % samples):
+            return None
+        flat = [mask for mask in reversed(self.masks.values()) if mask.numel() == len(x) > samples]
+        if x[0, 0].numel() * len(x) == samples or (self.pooled and len(x) == samples and not self.regains(size)):
             real = next(iter(self.masks.values())).flatten(1).any(1)
             return Match(real.view(-1, *[1] * len(size)).expand(-1, *size), (), False)
-        if self.pooled or not (len(x) == samples or (x.ndim == 2 and len(x) % samples == 0)):
+        if self.pooled and not size and (self.mixed or not flat):
+            return None
+        if (found := Match(flat[0], (0,), False) if flat else self._at(size or (len(x) // samples,))) is None:
             return None
         if size:
-            if (found := self._at(size)) is None:
-                return None
             shape = [length if axis in found.axes else 1 for axis, length in enumerate(size)]
-            return Match(found.mask.view(-1, *shape).expand(-1, *size), found.axes, found.guessed or self.guessed)
-        flat = (Match(mask, (0,), False) for mask in reversed(self.masks.values()) if mask.numel() == len(x))
-        if (found := next(flat, None) or self._at((len(x) // samples,))) is None:
-            return None
-        mask = found.mask.transpose(0, 1) if self.time_first else found.mask
-        return Match(mask.flatten(), found.axes, found.guessed or self.guessed)
+            mask = found.mask.reshape(-1, *shape).expand(-1, *size)
+        else:
+            mask = (found.mask.transpose(0, 1) if self.time_first else found.mask).flatten()
+        return Match(mask, found.axes, found.guessed or self.guessed)
 
     def _at(self, size: Size) -> Match | None:
         every = tuple(range(len(size)))
         if size in self.masks:
             return Match(self.masks[size], every, False)
-        for known, mask in reversed(self.masks.items()):
-            if len(known) == 1 and known[0] in size:  # Time beside frequency, say.
-                return Match(mask, (size.index(known[0]),), size.count(known[0]) > 1)
+        if self.axis is not None and len(size) > max(self.axis, 1):
+            found = self._at((size[self.axis],))
+            if found and not found.guessed:
+                return found._replace(axes=(self.axis,))
+        if axes := [axis for axis in every if (size[axis],) in self.masks]:  # Time beside frequency, say.
+            return Match(self.masks[size[axes[0]],], (axes[0],), len(axes) > 1)
         for known, mask in reversed(self.masks.items()):
             if (resized := _resize(mask, size)) is not None:
                 explained = all(new == old or new in self.resampled for old, new in zip(known, size, strict=True))
@@ -126,6 +132,18 @@ def joined(parts: Sequence[Padding]) -> Padding:
         mixed=any(part.mixed for part in parts),
         guessed=clash or last.guessed or any(part.guessed for part in earlier),
     )
+
+
+def _geometry(window: Any, axis: int, before: int, after: int) -> tuple[int, int]:
+    """The stride, and how far beyond its start a window needs real input."""
+    stride, kernel, padding, dilation = (
+        0 if isinstance(value, str) else value if isinstance(value, int) else value[axis % len(value)]
+        for value in (window.stride, window.kernel_size, window.padding, getattr(window, "dilation", 1))
+    )
+    overhang = dilation * (kernel - 1) - 2 * padding
+    if getattr(window, "ceil_mode", False):
+        overhang = max(overhang - stride + 1, -padding)
+    return stride, overhang if (before - overhang - 1) // stride + 1 == after else 0  # Or else it pads by itself.
 
 
 def _resize(mask: Tensor, size: tuple[int, ...]) -> Tensor | None:
