@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from timm.layers import Conv2dSame
 from torch import nn
 from torch.nn import functional as F
 
@@ -186,6 +187,7 @@ FOLLOWED = {
     "rounded up": after(torch.tanh, nn.AvgPool1d(1, 2, ceil_mode=True), nn.MaxPool1d(1, 3, ceil_mode=True)),
     "steps of a loop": after(lambda x: torch.stack([x[..., t] for t in range(x.shape[2])], 2), nn.MaxPool1d(2)),
     "steps one below another": after(lambda x: torch.cat(x.unbind(2))),
+    "reflected": after(torch.tanh, nn.ReflectionPad1d((1, 0)), nn.AvgPool1d(4, 2)),
     "padded before a stride": after(lambda x: F.pad(x, (2, 0)), nn.MaxPool1d(3, 2)),
     "subsampled beside frequency": lambda: Net(
         lambda self, x: self.norm(self.convs(x.transpose(1, 2)[:, None]).transpose(2, 3).flatten(1, 2)),
@@ -204,7 +206,7 @@ FOLLOWED = {
     "sorted by length": lambda: Net(by_length, norm=nn.BatchNorm1d(3)),
     "time first": lambda: Net(lambda self, x: self.norm(x.permute(2, 0, 1).reshape(-1, 3)), norm=nn.BatchNorm1d(3)),
     "reversed": lambda: Net(lambda self, x: self.norm(x.flip(-1)), norm=nn.BatchNorm1d(3)),
-    "strided by a function": lambda: Net(lambda self, x: self.norm(F.max_pool1d(x, 1, 2)), norm=nn.BatchNorm1d(3)),
+    "strided by a function": lambda: Net(lambda self, x: self.norm(F.max_pool1d(x, 2)), norm=nn.BatchNorm1d(3)),
     "written into a buffer": lambda: Net(
         lambda self, x: self.norm(torch.zeros(x.shape, device=x.device).copy_(x.flip(-1))), norm=nn.BatchNorm1d(3)
     ),
@@ -333,3 +335,17 @@ def test_labels_beside_a_mapping_of_several_inputs():
     model, batch = TwoTowers(), captioned(8)
     report = nt.recalibrate(model, [batch], keep=0, validate=[(captioned(8), torch.randint(4, (8,)))])
     assert report.validation.samples == 8
+
+
+def test_padding_as_in_tensorflow_is_matched_by_size():
+    model, (x, mask) = nn.Sequential(Conv2dSame(1, 2, 3, 2), Conv2dSame(2, 2, 3, 2), nn.BatchNorm2d(2)), padded(0)
+    report = nt.recalibrate(model, [{"input": x[:, None], "pixel_mask": mask[:, None].expand(-1, 3, -1)}])
+    assert not report.exact and report.layers[0].values_per_channel == (-(-LENGTHS // 4)).sum()
+
+
+def test_an_exported_graph_follows_the_mask_as_its_model_does():
+    model, (x, mask) = nn.Sequential(nn.Conv1d(3, 3, 3, 2), nn.MaxPool1d(2), nn.BatchNorm1d(3)).eval(), padded(50)
+    graph = torch.export.export(model, (x,)).module()
+    assert nt.recalibrate(graph, [x], mask=lambda _: mask).exact
+    model.load_state_dict(graph.state_dict())
+    assert_exact(model, [x[i : i + 1, :, :n] for i, n in enumerate(LENGTHS)])

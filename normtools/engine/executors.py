@@ -15,7 +15,7 @@ from torch import Tensor
 
 from normtools.data.batches import Batch, ModelRunner
 from normtools.engine.communicator import ShortcutFailed
-from normtools.engine.masks import Masks, carrying_masks
+from normtools.engine.masks import Masks
 from normtools.engine.observers import Input
 from normtools.engine.sites import ObserverHooks, Site, Watch
 from normtools.layers.devices import DEVICE_TYPES
@@ -51,7 +51,6 @@ class ObservedModel:
             if channels_last:
                 use_channels_last(model)
             stack.enter_context(self.hooks.attached(model))
-            stack.enter_context(carrying_masks(model))
             yield
 
     def run(self, batch: Batch, visit: Visit, done: Done | None) -> None:

@@ -2,20 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
-from normtools.engine.padding import Padding, Size, joined
+from normtools.engine.padding import Padding, Size, joined, window_of
 from normtools.errors import DataError, some
 from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, REDUCTIONS, operands, operator_name, storage_of
 from normtools.layers.trees import tensors
@@ -24,8 +23,6 @@ from normtools.reports.base import label
 
 Remark = Literal["masked", "time first", "tie", "guessed", "unmasked"] | None
 
-_pooling = nn.modules.pooling
-_WINDOWED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _pooling._MaxPoolNd, _pooling._AvgPoolNd)
 _RESAMPLING = ("conv", "max_pool", "avg_pool", "lp_pool", "interpolate", "upsample", "pixel_")
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _POOLING = {  # If a result of these has no axis of a known length, the positions are gone.
@@ -41,20 +38,6 @@ _REMARKS = {
     "To be sure, take them separately with layers= and a mask of their size, or mask=False.",
     "unmasked": "The mask does not describe the positions at these layers, so all of them count: {}.",
 }
-_current: ContextVar["Masks | None"] = ContextVar("masks", default=None)  # Each greenlet has its own.
-
-
-@contextmanager
-def carrying_masks(model: nn.Module) -> Iterator[None]:
-    def carry(module: nn.Module, args: tuple[Any, ...], output: object) -> None:
-        if (masks := _current.get()) and args and isinstance(output, Tensor):
-            masks.carry(module, args[0], output)
-
-    with ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, _WINDOWED):
-                stack.enter_context(module.register_forward_hook(carry))
-        yield
 
 
 def remark_on(kind: str, remarks: Collection[tuple[str, int]], norms: Sequence[Norm]) -> list[str]:
@@ -94,14 +77,8 @@ class Masks(TorchFunctionMode):
             guessed = any(other.shape[1:] in masks for other in rivals)
             self._set(t, Padding(masks, names, mixed=not (masks or vector), guessed=guessed))
 
-    @contextmanager
-    def following(self) -> Iterator[None]:
-        token = _current.set(self if self._given else None)
-        try:
-            with self if self._given else nullcontext():
-                yield
-        finally:
-            _current.reset(token)
+    def following(self) -> AbstractContextManager[object]:
+        return self if self._given else nullcontext()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operator_name(func)
@@ -111,17 +88,14 @@ class Masks(TorchFunctionMode):
             given = operands(args[:1], {}) if name in FIRST_ARGUMENT_ONLY else operands(args, kwargs)
             if name in _ATTENTION and self._get(given[0]):  # The result has the query's positions.
                 given = given[:1]
-            if parts := [padding for t in given if (padding := self._get(t))]:
+            window = window_of(name, args, kwargs)
+            if parts := [padding for t in given if (padding := self._get(t))] or ([self._anywhere] if window else []):
                 padding = joined(parts)
                 for t in made:
                     live = padding.masks and not (t.is_nested or given[0].is_nested)
-                    self._set(t, _after(padding, name, (*args, *kwargs.values()), given, t) if live else padding)
+                    new = _after(padding, name, (*args, *kwargs.values()), given, t) if live else padding
+                    self._set(t, new.through(window, given[0].shape, t.shape) if live and window else new)
         return result
-
-    def carry(self, window: nn.Module, x: Tensor, output: Tensor) -> None:
-        padding = self._get(x) or self._anywhere
-        if (carried := padding.through(window, tuple(x.shape[2:]), tuple(output.shape[2:]))) is not padding:
-            self._set(output, carried)
 
     def match(self, x: Tensor, layer: str, unmasked_before: bool) -> tuple[Tensor | None, Remark]:
         """A mask for x, whose channels are on axis 1, or None if all of x counts.
@@ -181,10 +155,11 @@ def _after(padding: Padding, name: str, arguments: tuple[Any, ...], given: list[
         had = any(not lengths.isdisjoint(_besides_samples(tuple(t.shape), samples)) for t in given)
         return replace(padding, pooled=True) if had and lengths.isdisjoint(_besides_samples(new, samples)) else padding
     strided = any(isinstance(part, slice) and part.step not in (None, 1) for part in index)
-    if (strided or name.startswith(_RESAMPLING) or name == "pad") and len(old) == len(new):
+    if (strided or name.startswith(_RESAMPLING)) and len(old) == len(new):
         pairs = list(zip(old, new, strict=True))[1 if strided else 2 :]
-        found = {after for before, after in pairs if before in lengths and (name != "pad" or after < 2 * before)}
-        return replace(padding, resampled=padding.resampled | found)
+        return replace(padding, resampled=padding.resampled | {after for before, after in pairs if before in lengths})
+    if name == "pad" and old != new:
+        return padding.widened(arguments[1], old, new)
     if name == "flip" and old:
         axes = [a for value in arguments[1:] for a in (value if isinstance(value, (list, tuple)) else [value])]
         flipped = {old[axis] for axis in axes}

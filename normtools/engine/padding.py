@@ -4,10 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 Size = tuple[int, ...]
+_WINDOW_ARGUMENTS = {
+    f"{kind}{n}d": names
+    for n in (1, 2, 3)
+    for kind, names in (
+        ("conv", ("input", "weight", "bias", "stride", "padding", "dilation")),
+        ("max_pool", ("input", "kernel_size", "stride", "padding", "dilation", "ceil_mode")),
+        ("avg_pool", ("input", "kernel_size", "stride", "padding", "ceil_mode")),
+    )
+}
 
 
 class Match(NamedTuple):
@@ -16,6 +26,38 @@ class Match(NamedTuple):
     mask: Tensor
     axes: Size
     guessed: bool
+
+
+class Window(NamedTuple):
+    """A convolution or pooling. Each setting has one entry for each axis, or one for all."""
+
+    kernel_size: Size
+    stride: Size
+    padding: Size
+    dilation: Size
+    ceil_mode: bool
+
+    def geometry(self, axis: int, before: int, after: int) -> tuple[int, int]:
+        """The stride, and how far beyond its start an output needs real input."""
+        kernel, stride, padding, dilation = (value[axis % len(value)] for value in self[:4])
+        overhang = dilation * (kernel - 1) - 2 * padding
+        if self.ceil_mode:
+            overhang = max(overhang - stride + 1, -padding)
+        return stride, overhang if (before - overhang - 1) // stride + 1 == after else 0
+
+
+def window_of(operator: str, args: Any, kwargs: dict[str, Any]) -> Window | None:
+    if (names := _WINDOW_ARGUMENTS.get(operator.removesuffix("_with_indices"))) is None:
+        return None
+    given = dict(zip(names, args, strict=False)) | kwargs
+
+    def setting(name: str, default: Size) -> Size:
+        value = given.get(name)
+        return tuple(map(int, np.ravel(value))) if value and not isinstance(value, str) else default
+
+    kernel = tuple(given["weight"].shape[2:]) if "weight" in given else setting("kernel_size", (1,))
+    stride = setting("stride", (1,) if "weight" in given else kernel)
+    return Window(kernel, stride, setting("padding", (0,)), setting("dilation", (1,)), bool(given.get("ceil_mode")))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +103,10 @@ class Padding:
         masks = {size: function(mask) for size, mask in self.masks.items()}
         return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed)
 
-    def through(self, window: Any, before: Size, after: Size) -> "Padding":
-        """A convolution or pooling module. Each sample keeps the length that it would have had alone."""
-        found = self._at(before) if self.masks and len(before) == len(after) else None
+    def through(self, window: Window, old: Size, new: Size) -> "Padding":
+        """Each sample keeps the length that it would have had alone."""
+        before, after = tuple(old[2:]), tuple(new[2:])
+        found = self._at(before) if before and old[0] == self.samples else None
         if found is None or (self.pooled and not self.regains(before)):
             return self
         known = replace(self, pooled=False, axis=found.axes[0] if len(found.axes) < len(before) else self.axis)
@@ -72,8 +115,17 @@ class Padding:
             return replace(known, guessed=self.guessed or (found.guessed and len(found.axes) < len(before)))
         mask = found.mask
         for position, axis in enumerate(found.axes, 1):
-            mask = _sample(mask, position, after[axis], *_geometry(window, axis, before[axis], after[axis]))
+            mask = _sample(mask, position, after[axis], *window.geometry(axis, before[axis], after[axis]))
         return known.with_mask(mask, found.guessed)
+
+    def widened(self, amounts: Sequence[int], old: Size, new: Size) -> "Padding":
+        """By F.pad. More on the right than on the left may depend on the length, so that is not followed."""
+        sides = list(zip(amounts[::2], amounts[1::2], strict=True))
+        if old[:2] == new[:2] and all(left >= right >= 0 for left, right in sides):
+            totals = [0] * len(old) + [left + right for left, right in reversed(sides)]
+            kernel = tuple(1 - total for total in totals[2 - len(old) :])  # Such a window gives that many more outputs.
+            return self.through(Window(kernel, (1,), (0,), (1,), False), old, new)
+        return self
 
     def regains(self, size: Size) -> bool:
         """Pooled values may be spread over the positions again, as when a loop's steps are stacked."""
@@ -132,18 +184,6 @@ def joined(parts: Sequence[Padding]) -> Padding:
         mixed=any(part.mixed for part in parts),
         guessed=clash or last.guessed or any(part.guessed for part in earlier),
     )
-
-
-def _geometry(window: Any, axis: int, before: int, after: int) -> tuple[int, int]:
-    """The stride, and how far beyond its start a window needs real input."""
-    stride, kernel, padding, dilation = (
-        0 if isinstance(value, str) else value if isinstance(value, int) else value[axis % len(value)]
-        for value in (window.stride, window.kernel_size, window.padding, getattr(window, "dilation", 1))
-    )
-    overhang = dilation * (kernel - 1) - 2 * padding
-    if getattr(window, "ceil_mode", False):
-        overhang = max(overhang - stride + 1, -padding)
-    return stride, overhang if (before - overhang - 1) // stride + 1 == after else 0  # Or else it pads by itself.
 
 
 def _resize(mask: Tensor, size: tuple[int, ...]) -> Tensor | None:
