@@ -7,32 +7,23 @@ from dataclasses import replace
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
-from normtools.engine.padding import Padding, Size, joined, window_of
+from normtools.engine.padding import Padding, joined, window_of
+from normtools.engine.padding_rules import ATTENTION, after_operator
 from normtools.errors import DataError, some
-from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, REDUCTIONS, operands, operator_name, storage_of
+from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, operands, operator_name, storage_of
 from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm
 from normtools.reports.base import label
 
 Remark = Literal["masked", "time first", "tie", "guessed", "unmasked"] | None
 
-_RESAMPLING = ("conv", "max_pool", "avg_pool", "lp_pool", "interpolate", "upsample", "pixel_")
-_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
-_POOLING = {  # If a result of these has no axis of a known length, the positions are gone.
-    *REDUCTIONS,
-    *(f"adaptive_{kind}_pool{n}d" for kind in ("avg", "max") for n in (1, 2, 3)),
-    *("topk", "select", "unbind", "matmul", "bmm", "einsum", *_ATTENTION),
-}
-_INDEXING, _SCATTERING = ("__getitem__", "__setitem__"), ("scatter", "index_copy")
 _FLATTENED: dict[bool | None, Remark] = {False: "masked", True: "time first", None: "tie"}
-_KEEP_AXES = (slice, type(None), type(...))  # Other indices pick positions out.
 _REMARKS = {
     "guessed": "The mask was matched by size alone at these layers, and may not fit their positions: {}. "
     "To be sure, take them separately with layers= and a mask of their size, or mask=False.",
@@ -86,14 +77,14 @@ class Masks(TorchFunctionMode):
         made = operands([args[0] if name == "__setitem__" else result], {})
         if made and (name not in METADATA or name == "__get__"):
             given = operands(args[:1], {}) if name in FIRST_ARGUMENT_ONLY else operands(args, kwargs)
-            if name in _ATTENTION and self._get(given[0]):  # The result has the query's positions.
+            if name in ATTENTION and self._get(given[0]):  # The result has the query's positions.
                 given = given[:1]
             window = window_of(name, args, kwargs)
             if parts := [padding for t in given if (padding := self._get(t))] or ([self._anywhere] if window else []):
                 padding = joined(parts)
                 for t in made:
                     live = padding.masks and not (t.is_nested or given[0].is_nested)
-                    new = _after(padding, name, (*args, *kwargs.values()), given, t) if live else padding
+                    new = after_operator(padding, name, (*args, *kwargs.values()), given, t) if live else padding
                     self._set(t, new.through(window, given[0].shape, t.shape) if live and window else new)
         return result
 
@@ -137,63 +128,6 @@ class Masks(TorchFunctionMode):
         self._by_tensor[tensor] = padding
         if (storage := storage_of(tensor)) is not None:
             self._by_storage[storage] = padding
-
-
-def _after(padding: Padding, name: str, arguments: tuple[Any, ...], given: list[Tensor], result: Tensor) -> Padding:
-    """What one operation does to the positions. Most do nothing."""
-    old, new, samples, lengths = tuple(given[0].shape), tuple(result.shape), padding.samples, padding.lengths
-    index = () if name not in _INDEXING else arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
-    if name in ("view", "reshape", "flatten") and len(old) > max(len(new), 1) and new[:1] == (old[0] * old[1],):
-        return replace(padding, time_first=None if old[0] == old[1] == samples > 1 else old[0] != samples == old[1])
-    if name == "cat" and padding.pooled and old[:1] == (samples,) and new[:1] == (samples * len(given),):
-        return replace(padding, time_first=True)
-    if old == new and (order := _row_order(name, arguments, index, new, padding)) is not None:
-        return padding.rearranged(lambda mask: mask[order.to(mask.device)])
-    if padding.pooled:
-        return padding
-    if name in _POOLING or (any(not isinstance(part, _KEEP_AXES) for part in index) and old != new):
-        had = any(not lengths.isdisjoint(_besides_samples(tuple(t.shape), samples)) for t in given)
-        return replace(padding, pooled=True) if had and lengths.isdisjoint(_besides_samples(new, samples)) else padding
-    strided = any(isinstance(part, slice) and part.step not in (None, 1) for part in index)
-    if (strided or name.startswith(_RESAMPLING)) and len(old) == len(new):
-        pairs = list(zip(old, new, strict=True))[1 if strided else 2 :]
-        return replace(padding, resampled=padding.resampled | {after for before, after in pairs if before in lengths})
-    if name == "pad" and old != new:
-        return padding.widened(arguments[1], old, new)
-    if name == "flip" and old:
-        axes = [a for value in arguments[1:] for a in (value if isinstance(value, (list, tuple)) else [value])]
-        flipped = {old[axis] for axis in axes}
-        unclear = any(old.count(length) > 1 for length in flipped)
-        return padding.rearranged(lambda m: m.flip([a for a, n in enumerate(m.shape) if n in flipped]), unclear)
-    return padding
-
-
-def _row_order(
-    name: str, arguments: tuple[Any, ...], index: tuple[Any, ...], shape: Size, padding: Padding
-) -> Tensor | None:
-    """If the operation reorders the samples, as a sort by length and its undoing do, where each row comes from."""
-    picks: list[tuple[int, Any]] = [
-        (axis, part) for axis, part in enumerate(index) if isinstance(part, (Tensor, list, np.ndarray))
-    ]
-    if name.rstrip("_") in ("index_select", "gather", *_SCATTERING):
-        axes = (a % len(shape) for a in arguments if type(a) is int and shape)
-        picks = list(zip(axes, (t for t in arguments[1:] if isinstance(t, Tensor)), strict=False))[:1]
-    samples = padding.samples
-    if len(picks) != 1 or any(part is None or part is ... for part in index[: picks[0][0]]):
-        return None
-    axis, rows = picks[0][0], torch.as_tensor(picks[0][1])
-    # Axis 1 holds the samples only if time comes first.
-    if axis > 1 or shape[axis] != samples or (axis and shape[0] not in padding.lengths) or rows.dtype != torch.long:
-        return None
-    if not index and rows.ndim > 1 and rows.numel() and not (axis and shape[0] == samples):
-        rows = rows.movedim(axis, 0).flatten(1)[:, 0]
-    if rows.shape != (samples,):
-        return None
-    return rows.argsort() if name == "__setitem__" or name.rstrip("_") in _SCATTERING else rows
-
-
-def _besides_samples(shape: tuple[int, ...], samples: int) -> tuple[int, ...]:
-    return shape[1:] if shape[:1] == (samples,) else shape
 
 
 def _keyed(tree: object, key: object = "") -> Iterator[tuple[str, Tensor]]:

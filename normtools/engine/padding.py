@@ -187,7 +187,7 @@ def joined(parts: Sequence[Padding]) -> Padding:
 
 
 def _resize(mask: Tensor, size: tuple[int, ...]) -> Tensor | None:
-    """For strides that no module shows, such as slicing or F.max_pool1d, and for whole-number upsampling."""
+    """For a stride without a known window, as in slicing, and for whole-number upsampling."""
     if mask.ndim - 1 != len(size):
         return None
     for axis, new in enumerate(size, 1):
