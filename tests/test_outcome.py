@@ -382,7 +382,10 @@ def test_a_search_replaces_invalid_statistics_that_the_scored_output_does_not_sh
 
 
 def rejecting_nan():
-    model = Net(lambda self, x: torch.distributions.Categorical(logits=self.body(x)).logits, body=cnn())
+    def forward(self, x):  # torch.compile switches the default validation off for the whole process.
+        return torch.distributions.Categorical(logits=self.body(x), validate_args=True).logits
+
+    model = Net(forward, body=cnn())
     model.body[1].running_var[0] = torch.nan
     return model
 
