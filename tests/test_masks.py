@@ -229,7 +229,7 @@ def test_each_sample_counts_as_it_would_alone(name, device):
     [
         lambda x: F.adaptive_max_pool1d(x, 4),
         lambda x: x.topk(2).values,
-        lambda x: x @ torch.ones(24, 4).tril(),
+        lambda x: x @ torch.ones(x.shape[2], 4).tril(),
         lambda x: x[..., 0, None] * torch.arange(12),
         lambda x: x.mean(2, True) * torch.arange(48),
     ],
@@ -343,9 +343,88 @@ def test_padding_as_in_tensorflow_is_matched_by_size():
     assert not report.exact and report.layers[0].values_per_channel == (-(-LENGTHS // 4)).sum()
 
 
-def test_an_exported_graph_follows_the_mask_as_its_model_does():
-    model, (x, mask) = nn.Sequential(nn.Conv1d(3, 3, 3, 2), nn.MaxPool1d(2), nn.BatchNorm1d(3)).eval(), padded(50)
-    graph = torch.export.export(model, (x,)).module()
-    assert nt.recalibrate(graph, [x], mask=lambda _: mask).exact
+@pytest.mark.parametrize("any_size", [True, False])
+def test_an_exported_graph_follows_the_mask_as_its_model_does(any_size):
+    pool = nn.AvgPool1d(2) if any_size else nn.MaxPool1d(2)  # Exporting the latter fixes the length.
+    model, (x, mask) = nn.Sequential(nn.Conv1d(3, 3, 3, 2), pool, nn.BatchNorm1d(3)).eval(), padded(50)
+    sizes = [dict.fromkeys((0, 2), torch.export.Dim.AUTO)] if any_size else None
+    graph = torch.export.export(model, (x,), dynamic_shapes=sizes).module()
+    assert nt.recalibrate(graph, [x], mask=lambda _: mask).exact == any_size
     model.load_state_dict(graph.state_dict())
     assert_exact(model, [x[i : i + 1, :, :n] for i, n in enumerate(LENGTHS)])
+
+
+def each_step(self, x):
+    return [self.norm(step) for step in x.unbind(2)]
+
+
+UNFORESEEN = {
+    "rolled": lambda self, x: self.norm(x.roll(1, 2)),
+    "gathered backwards": lambda self, x: self.norm(x[..., torch.arange(x.shape[2] - 1, -1, -1)]),
+    "another axis of that length": lambda self, x: self.norm(
+        x[..., 0, None] * torch.arange(24).to(x) + x.mean(2, True)
+    ),
+    "time mixed into as many features": lambda self, x: self.norm(F.linear(x, x.new_ones(24, 24).tril())),
+    "a call for each step": each_step,
+    "one length only": lambda self, x: self.norm(x + x.new_ones(24)),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", UNFORESEEN)
+def test_what_unpadded_samples_do_not_confirm_is_not_called_exact(name, device):
+    model, (x, mask) = Net(UNFORESEEN[name], norm=nn.BatchNorm1d(3)), padded(1)
+    batches = [{"x": x, "attention_mask": mask}]
+    recalibrated = nt.recalibrate(model, batches, method="exact", device=device)
+    assert not recalibrated.exact
+    for report in (recalibrated, nt.drift(model, batches, device=device), nt.swap(model, data=batches)):
+        assert "did not confirm which positions count at these layers: norm." in " ".join(report.notes)
+
+
+def test_a_late_batch_whose_length_is_by_chance_another_is_checked():
+    model = Net(lambda self, x: self.norm(x.flip(2) if x.shape[2] != 6 else x.roll(2, 2)), norm=nn.BatchNorm1d(3))
+    assert nt.recalibrate(model, of_lengths(*[9] * 8)).exact
+    assert not nt.recalibrate(model, of_lengths(*[9] * 8, 6, 9)).exact
+
+
+def test_the_head_of_a_model_that_takes_one_length_needs_no_confirming():
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.Flatten(), nn.Linear(72, 4), nn.BatchNorm1d(4))
+    x, mask = padded(0)
+    assert nt.recalibrate(model, [{"input": x, "attention_mask": mask}]).exact
+    assert_statistics(model[0], x.mT[mask])
+
+
+@pytest.mark.parametrize("layout", ["time first", "as long as it is wide", "squeezed", "padded on the left"])
+def test_samples_are_cut_out_of_other_layouts(layout):
+    x, mask = padded(0)
+    x, mask = (x.flip(2), mask.flip(1)) if layout == "padded on the left" else (x, mask)
+    x = x.repeat(1, 8, 1) if layout == "as long as it is wide" else x
+    given, back = {
+        "time first": (x.permute(2, 0, 1), lambda t: t.permute(1, 2, 0)),
+        "as long as it is wide": (x.mT, lambda t: t.mT),
+        "squeezed": (x[..., None], torch.squeeze),
+    }.get(layout, (x, torch.clone))
+    layer = nn.BatchNorm1d(x.shape[1])
+    assert nt.recalibrate(layer, [given], forward=lambda model, t: model(back(t)), mask=lambda _: mask).exact
+    assert_statistics(layer, x.mT[mask])
+
+
+def test_a_region_of_interest_is_taken_at_its_word():
+    layer, x, mask = nn.BatchNorm2d(3), pictures(4, 8), torch.rand(4, 8, 8) > 0.5
+    assert nt.recalibrate(layer, [x], mask=lambda _: mask).exact
+    assert_statistics(layer, x.movedim(1, -1)[mask])
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda x, n: nn.utils.rnn.pack_padded_sequence(x.mT, n, batch_first=True, enforce_sorted=False).data,
+        lambda x, n: x.mT.flatten(0, 1)[(torch.arange(x.shape[2]) < n[:, None]).flatten()],
+    ],
+    ids=["packed", "picked"],
+)
+def test_a_model_may_drop_the_padding_itself(drop):
+    layer, (x, mask) = nn.BatchNorm1d(3), padded()
+    report = nt.recalibrate(layer, [(x, LENGTHS)], forward=lambda model, b: model(drop(*b)), mask=lambda _: mask)
+    assert report.exact
+    assert_statistics(layer, x.mT[mask])

@@ -191,3 +191,5 @@ def test_drawing_with_replacement_adds_no_samples():
     loader = DataLoader(x, 100, sampler=torch.utils.data.WeightedRandomSampler(torch.ones(50), 5000))
     often = nt.recalibrate(nn.BatchNorm1d(16), loader)
     assert often.too_few_samples and often.sampling_error == pytest.approx(once.sampling_error, rel=0.1)
+    noise = [nt.drift(nn.BatchNorm1d(16), data).layers[0].noise for data in (loader, x)]
+    assert noise[0] == pytest.approx(noise[1], rel=0.1)

@@ -13,7 +13,6 @@ from normtools.calibration.estimators import estimate
 from normtools.calibration.invalid import running_as_stored
 from normtools.data.batches import Batch
 from normtools.engine.engine import Engine
-from normtools.engine.masks import remark_on
 from normtools.engine.observers import Observers, SamplingObserver, StoredStatistics
 from normtools.engine.plan import Sweep, Task
 from normtools.engine.sites import ObserverHooks, Site
@@ -140,9 +139,8 @@ class Calibrator:
                 layer.restore()
         left = {i: layer for i, layer in enumerate(self._layers) if layer.norm not in found.values}
         found.skipped = self._engine.skipped(self._hooks, list(left))
-        remarks = communicator.union(self._hooks.mask_remarks)
-        found.caveats += remark_on("guessed", remarks, self._hooks.norms)
-        found.notes += remark_on("unmasked", remarks, self._hooks.norms)
+        doubts, found.notes = self._engine.mask_notes(self._hooks)
+        found.caveats += doubts
         broken = (layer for i, layer in left.items() if self._hooks.is_used(i) and not layer.all_valid)
         if names := communicator.union(label(layer.norm.name) for layer in broken):
             found.caveats.append(

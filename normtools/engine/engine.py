@@ -14,6 +14,8 @@ from normtools.data.sampling import Sample
 from normtools.data.source import BatchQueue, BatchSource, MaxSamples
 from normtools.engine.communicator import Communicator
 from normtools.engine.executors import Done, ObservedModel, Run, run_sequentially
+from normtools.engine.mask_check import check_masks
+from normtools.engine.mask_log import MaskNotes, mask_notes
 from normtools.engine.moments import Moments
 from normtools.engine.observers import Input, Observer, Observers
 from normtools.engine.plan import ALWAYS_KEPT, Plan, Sweep, Task
@@ -23,7 +25,6 @@ from normtools.errors import DataError
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.influence import influential
 from normtools.layers.state import isolated, sandbox, use_channels_last
-from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped
 
 
@@ -36,7 +37,6 @@ class Engine:
         self.runner, self.source, self.communicator, self._progress = runner, source, communicator, progress
         self._plan = Plan(runner, source, communicator, memory)
         self._independent: bool | None = None
-        self._idle: set[Norm] = set()  # Those that `skipped` has tried.
 
     @property
     def notes(self) -> list[str]:
@@ -80,10 +80,11 @@ class Engine:
     def run(self, batches: Iterable[Batch], done: Callable[[Batch, Any], None]) -> None:
         """Unobserved forwards, with the shortcuts that the last sweep has shown to be safe. `done` gets each piece."""
         with isolated(self.runner.model):
-            if self._plan.setup and self._plan.setup.may_take_shortcuts:
+            if (setup := self._plan.setup) and setup.may_take_shortcuts:
                 use_channels_last(self.runner.model)
-            for piece in (piece for batch in batches for piece in self.pieces(batch)):
-                done(piece, self.runner(piece))
+            for batch in batches:
+                for piece in setup.split(batch) if setup and self.may_split else [batch]:
+                    done(piece, self.runner(piece))
 
     def independent(self, batch: Batch) -> bool:
         """Whether the model treats each sample by itself. The first batch that is asked about decides."""
@@ -96,11 +97,16 @@ class Engine:
         idle = {
             hooks.norms[layer]: layer for layer in layers if hooks.owner(layer) == layer and not hooks.is_used(layer)
         }
-        if (first := self.source.first) and not idle.keys() <= self._idle:
+        if (first := self.source.first) and not hooks.tried.issuperset(idle.values()):
             found = influential(self.runner.model, lambda: self.runner(self.smallest(first)), list(idle))
             hooks.read_directly.update(idle[norm] for norm in found)
-            self._idle.update(idle)
+            hooks.tried.update(idle.values())
         return hooks.skipped(layers)
+
+    def mask_notes(self, hooks: ObserverHooks) -> MaskNotes:
+        """On the passes so far, of all ranks."""
+        check_masks(ObservedModel(self.runner, hooks))
+        return mask_notes(self.communicator.union(hooks.mask_log.remarks), hooks.norms)
 
     def draw_sample(self, source: BatchSource, size: int, last: bool = False) -> Sample:
         """It fills as the source is read. `size` is over all ranks."""
@@ -122,9 +128,6 @@ class Engine:
     def may_split(self) -> bool:
         """Whether the last sweep has shown micro-batches to be safe."""
         return bool(self._plan.setup and self._plan.setup.may_take_shortcuts and self._independent)
-
-    def pieces(self, batch: Batch) -> list[Batch]:
-        return self._plan.setup.split(batch) if self._plan.setup and self.may_split else [batch]
 
     def allow_rereading(self) -> None:
         """Keep the batches for further passes, if they fit in a quarter of the memory."""

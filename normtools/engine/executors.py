@@ -55,18 +55,16 @@ class ObservedModel:
 
     def run(self, batch: Batch, visit: Visit, done: Done | None) -> None:
         def at_site(watch: Watch, site: Site, x: Tensor) -> None:
-            name, remarks = label(self.hooks.norms[site.layer].name), self.hooks.mask_remarks
-            mask, remark = masks.match(x, name, ("unmasked", site.layer) in remarks)
-            if remark:
-                remarks.add((remark, site.layer))
+            mask = masks.at_layer(x, site.layer, label(self.hooks.norms[site.layer].name))
             visit(Run(batch, watch), site, Input(x, mask, batch.samples))
 
         run = Run(batch, Watch(self.hooks, at_site, batch.samples))
         payload = self.runner.place(batch)
-        masks = Masks(batch.masks, payload, self.runner.device)
+        masks = Masks(batch.masks, payload, self.runner.device, self.hooks.mask_log)
         with run.watch, masks.following():
             output = self.runner.call(payload)
         run.watch.end()
+        self.hooks.mask_log.offer(batch, frozenset(masks.way))
         if done:
             done(run, output)
 

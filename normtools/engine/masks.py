@@ -1,10 +1,9 @@
 """Follow a batch's padding masks through a forward pass, to the layers whose input they describe."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,58 +12,37 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
+from normtools.engine.mask_log import MaskLog, Remark
 from normtools.engine.padding import Padding, joined, window_of
 from normtools.engine.padding_rules import ATTENTION, after_operator
-from normtools.errors import DataError, some
+from normtools.errors import DataError
 from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, operands, operator_name, storage_of
 from normtools.layers.trees import tensors
-from normtools.layers.walk import Norm
-from normtools.reports.base import label
-
-Remark = Literal["masked", "time first", "tie", "guessed", "unmasked"] | None
 
 _FLATTENED: dict[bool | None, Remark] = {False: "masked", True: "time first", None: "tie"}
-_REMARKS = {
-    "guessed": "The mask was matched by size alone at these layers, and may not fit their positions: {}. "
-    "To be sure, take them separately with layers= and a mask of their size, or mask=False.",
-    "unmasked": "The mask does not describe the positions at these layers, so all of them count: {}.",
-}
-
-
-def remark_on(kind: str, remarks: Collection[tuple[str, int]], norms: Sequence[Norm]) -> list[str]:
-    """A note on the layers that are `guessed` or `unmasked`, if any are.
-
-    Lengths that are equal by chance in one batch show in the others, which then treat the layer differently.
-    """
-    layers: dict[str, set[int]] = defaultdict(set)
-    for remark, layer in remarks:
-        layers[remark].add(layer)
-    masked = layers["masked"] | layers["time first"]
-    layers["guessed"] |= (layers["tie"] - layers["masked"]) | (masked & layers["unmasked"])
-    layers["unmasked"] -= layers["guessed"]
-    names = [label(norms[layer].name) for layer in sorted(layers[kind])]
-    return [_REMARKS[kind].format(some(names))] if names else []
 
 
 class Masks(TorchFunctionMode):
-    """One forward's masks. Each activation inherits its `Padding` from those that it is computed from."""
+    """One forward's masks. Each activation inherits its `Padding` from those that it is computed from.
 
-    def __init__(self, given: dict[str, Tensor], payload: object, device: torch.device) -> None:
+    Attributes:
+        way: How they have been applied so far. Batches that agree in it are right or wrong together.
+    """
+
+    def __init__(self, given: dict[str, Tensor], payload: object, device: torch.device, log: MaskLog) -> None:
         super().__init__()
+        self._log, self.way = log, set[Hashable]()
         unpadded = all(name in MASK_KEYS and mask.all() for name, mask in given.items())
         self._given = {} if unpadded else {name: mask.to(device) for name, mask in given.items()}
         # For an activation that has left torch on its way, as through a scripted function.
         self._anywhere = Padding({tuple(mask.shape[1:]): mask for mask in self._given.values()})
         self._by_tensor = WeakIdKeyDictionary()
         self._by_storage: WeakKeyDictionary[Any, Padding] = WeakKeyDictionary()  # For what is written through a view.
-        inputs = [(key, t) for key, t in _keyed(payload) if t.ndim > 1 and not t.is_nested] if self._given else []
-        inputs = [(key, t) for key, t in inputs if storage_of(t) is not None and not _is_mask(t, given)]
-        described = {name: _described(name, mask, inputs) for name, mask in self._given.items()}
-        for index, (_, t) in enumerate(inputs):
-            names = frozenset(name for name in self._given if index in described[name])
+        inputs = described_inputs(given, payload) if self._given else []
+        for _, t, names in inputs:
             masks = {tuple(self._given[name].shape[1:]): self._given[name] for name in sorted(names)}
             vector = t.ndim == 2 and t.is_floating_point()  # Such as a speaker's embedding.
-            rivals = (other for key, other in inputs if "attention_mask" in key)  # As for the second text of a pair.
+            rivals = (other for key, other, _ in inputs if "attention_mask" in key)  # As for the second text of a pair.
             guessed = any(other.shape[1:] in masks for other in rivals)
             self._set(t, Padding(masks, names, mixed=not (masks or vector), guessed=guessed))
 
@@ -88,13 +66,18 @@ class Masks(TorchFunctionMode):
                     self._set(t, new.through(window, given[0].shape, t.shape) if live and window else new)
         return result
 
-    def match(self, x: Tensor, layer: str, unmasked_before: bool) -> tuple[Tensor | None, Remark]:
-        """A mask for x, whose channels are on axis 1, or None if all of x counts.
-
-        Positions seem to last if this batch's length is by chance that of another axis. Then `unmasked_before` tells.
-        """
+    def at_layer(self, x: Tensor, layer: int, name: str) -> Tensor | None:
+        """A mask for x, whose channels are on axis 1, or None if all of x counts."""
         if not self._given:
-            return None, None
+            return None
+        mask, remark = self._match(x, name, ("unmasked", layer) in self._log.remarks)
+        if remark:
+            self._log.remarks.add((remark, layer))
+        self.way.add((layer, remark, *(length in self._anywhere.lengths for length in x.shape)))
+        return mask
+
+    def _match(self, x: Tensor, layer: str, unmasked_before: bool) -> tuple[Tensor | None, Remark | None]:
+        """Positions seem to last if this batch's length is by chance another axis's. Then `unmasked_before` tells."""
         padding, size = self._get(x) or self._anywhere, tuple(x.shape[2:])
         # The user's own mask may be meant for any layer, and is taken at its word where it has that layer's size.
         own = not self._given.keys() & MASK_KEYS
@@ -103,6 +86,8 @@ class Masks(TorchFunctionMode):
         if own and padding.pooled and size in self._anywhere.masks:
             padding = replace(padding, pooled=False)
         found = padding.match(x) if padding.masks else None
+        if (found is None or found.guessed) and not size and any(len(x) == m.sum() for m in padding.masks.values()):
+            return None, "masked"  # The model has dropped the padding itself, as a PackedSequence does.
         if found and found.axes:
             if found.guessed or (padding.mixed and not (own and size in self._anywhere.masks)):
                 return found.mask, "guessed"
@@ -138,8 +123,16 @@ def _keyed(tree: object, key: object = "") -> Iterator[tuple[str, Tensor]]:
         yield from ((str(key), t) for t in tensors(tree))
 
 
-def _is_mask(tensor: Tensor, masks: dict[str, Tensor]) -> bool:
-    return any(tensor.shape == mask.shape and tensor.equal(mask.to(tensor)) for mask in masks.values())
+def described_inputs(masks: dict[str, Tensor], payload: object) -> list[tuple[str, Tensor, frozenset[str]]]:
+    """Each input that may have positions, with its key and the names of the masks that describe it."""
+    inputs = [(key, t) for key, t in _keyed(payload) if t.ndim > 1 and not t.is_nested and storage_of(t) is not None]
+    inputs = [(key, t) for key, t in inputs if not any(is_mask(t, mask) for mask in masks.values())]
+    found = {name: _described(name, mask, inputs) for name, mask in masks.items()}
+    return [(key, t, frozenset(name for name in masks if i in found[name])) for i, (key, t) in enumerate(inputs)]
+
+
+def is_mask(tensor: Tensor, mask: Tensor) -> bool:
+    return not tensor.is_nested and tensor.shape == mask.shape and tensor.equal(mask.to(tensor))
 
 
 def _described(name: str, mask: Tensor, inputs: list[tuple[str, Tensor]]) -> set[int]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
+from normtools.engine.mask_log import MaskLog
 from normtools.formats.keys import STATISTICS
 from normtools.layers import operators
 from normtools.layers.channel_axis import Arguments, channel_axis, reaches_operator
@@ -42,7 +43,7 @@ class ObserverHooks:
         owners: The layer that each storage of statistics belongs to. Of layers that share one, the first.
         unmeasured: For each layer that was used in a way that cannot be measured, how.
         read_directly: Layers whose statistics took part in other arithmetic.
-        mask_remarks: What the user should know about the mask at a layer. See `Masks.match`.
+        tried: Layers that no pass has shown to be used, and whose influence on the output has been tried.
         unknown: Buffers that batch_norm used as a running mean, though they belong to no layer that we know.
     """
 
@@ -52,19 +53,18 @@ class ObserverHooks:
         self.owners = {storage_of(t): layer for layer, pair in list(enumerate(self.statistics))[::-1] for t in pair}
         self.unmeasured: dict[int, str] = {}
         self.read_directly: set[int] = set()
-        self.mask_remarks: set[tuple[str, int]] = set()
+        self.tried: set[int] = set()
+        self.mask_log = MaskLog()
         self.unknown: set[str] = set()
         self.other_buffers: dict[object, str] = {}
-        self._unwatched: list[tuple[str, Tensor]] = []
+        self._buffers: list[tuple[str, Tensor]] = []
         self._reach_operator: dict[int, bool] = {}
         self._axes: dict[tuple[int, int], int | None] = {}
 
     @contextmanager
     def attached(self, model: nn.Module) -> Iterator[None]:
-        self.other_buffers = {
-            storage_of(t): name for name, t in model.named_buffers() if name.rpartition(".")[2] != "running_mean"
-        }
-        self._unwatched = [(name, t) for name, t in model.named_buffers() if storage_of(t) not in self.owners]
+        self._buffers = [(name, t) for name, t in model.named_buffers() if storage_of(t) not in self.owners]
+        self.other_buffers = {storage_of(t): n for n, t in self._buffers if n.rpartition(".")[2] != "running_mean"}
         with ExitStack() as stack:
             for layer, norm in enumerate(self.norms):
                 notice = partial(self._notice_thread, layer, threading.get_ident())
@@ -91,7 +91,7 @@ class ObserverHooks:
 
     def invalid_elsewhere(self) -> list[str]:
         """The running statistics of other layers that are not finite."""
-        return [name for name, t in self._unwatched if name.endswith(STATISTICS) and not t.isfinite().all()]
+        return [name for name, t in self._buffers if name.endswith(STATISTICS) and not t.isfinite().all()]
 
     def is_used(self, layer: int) -> bool:
         """Other than at a site."""

@@ -12,7 +12,7 @@ from normtools.data.batches import Batch, Forward, Mask
 from normtools.data.source import MaxSamples
 from normtools.engine.engine import Engine, engine_for
 from normtools.engine.executors import Run
-from normtools.engine.masks import remark_on
+from normtools.engine.mask_log import MaskNotes
 from normtools.engine.moments import Moments, as_statistics, merge
 from normtools.engine.observers import Observers, RunningStatsObserver, SamplingObserver, StoredStatistics
 from normtools.engine.plan import Sweep, Task
@@ -70,12 +70,13 @@ def drift(
         with running_as_stored(engine.communicator, stored):
             sweep = engine.sweep(Task(gauges, _noting_first(engine.source, first), exact=True))
             samples, batches = engine.totals()
+            distinct, on_masks = engine.source.distinct, engine.mask_notes(hooks)
             if samples < 2:
                 raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")
             agreement, variations = _batch_statistics(engine, hooks, stored, first)
             scorable = gives_logits(engine.runner, engine.smallest(first[0]))
         skipped += engine.skipped(hooks, [depth for depth in range(len(norms)) if not gauges.measured(depth)])
-    results = _results(norms, gauges, samples, variations)
+    results = _results(norms, gauges, distinct, variations)
     if not results:
         raise nothing_to_do("measure", skipped)
     ranked = sorted((layer for layer, _ in results), key=lambda layer: (not layer.drifted, -layer.distance))
@@ -89,14 +90,14 @@ def drift(
         layers=tuple(ranked),
         skipped=tuple(skipped),
         batch_agreement=agreement,
-        notes=(*_notes(engine, sweep, gauges), *([FROZEN_HINT] if "frozen" in suggestion else [])),
+        notes=(*_notes(engine, sweep, gauges, on_masks), *([FROZEN_HINT] if "frozen" in suggestion else [])),
         suggestion=suggestion,
         _shifts=tuple(shift for _, shift in results),
     )
 
 
 def _results(
-    norms: Sequence[Norm], gauges: "Observers[_DriftObserver]", samples: int, variations: dict[Site, float]
+    norms: Sequence[Norm], gauges: "Observers[_DriftObserver]", samples: float, variations: dict[Site, float]
 ) -> list[tuple[LayerDrift, Shift]]:
     """A layer that is used in slices has one for each."""
     results = []
@@ -108,10 +109,8 @@ def _results(
     return results
 
 
-def _notes(engine: Engine, sweep: Sweep, gauges: "Observers[_DriftObserver]") -> list[str]:
-    notes = [*engine.source.notes, *engine.notes]
-    for kind in ("guessed", "unmasked"):
-        notes += remark_on(kind, gauges.hooks.mask_remarks, gauges.hooks.norms)
+def _notes(engine: Engine, sweep: Sweep, gauges: "Observers[_DriftObserver]", on_masks: MaskNotes) -> list[str]:
+    notes = [*engine.source.notes, *engine.notes, *on_masks.doubts, *on_masks.others]
     if sweep.waves > 1:
         notes.append(f"The data went in {sweep.waves} waves, so the figures are approximate.")
     if sweep.pooled:
@@ -156,7 +155,7 @@ class _DriftObserver(SamplingObserver):
         self._numbers, self._eps = channels, layer.norm.eps
 
     def result(
-        self, name: str, total: Moments, depth: int, samples: int, variation: float | None
+        self, name: str, total: Moments, depth: int, samples: float, variation: float | None
     ) -> tuple[LayerDrift, Shift]:
         """Two independent estimates, on n and n' samples, differ by noise · √(1/n + 1/n'). See `engine/noise.py`."""
         shift = Shift(as_statistics(*self.stored), as_statistics(total.mean, total.unbiased_var), self._eps)

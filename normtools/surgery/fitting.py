@@ -187,8 +187,10 @@ class _Original(Observer):
         return Moments(seen.size, scale * seen.mean + shift, scale.square() * seen.var)
 
 
-def output_moments(engine: Engine, batches: Iterable[Batch], norms: Sequence[Norm]) -> dict[Norm, Moments]:
-    """Of the original layers that the data reaches. They do not change, so this needs no lockstep."""
+def output_moments(
+    engine: Engine, batches: Iterable[Batch], norms: Sequence[Norm]
+) -> tuple[dict[Norm, Moments], list[str]]:
+    """Of the original layers that the data reaches, and any doubts about the mask. This needs no lockstep."""
     originals, seen = [_Original(norm) for norm in norms], dict[int, Moments]()
 
     def note(site: Site, moments: Moments) -> None:
@@ -196,7 +198,8 @@ def output_moments(engine: Engine, batches: Iterable[Batch], norms: Sequence[Nor
 
     observers = Observers(ObserverHooks(norms, by_module=True), lambda site: originals[site.layer])
     engine.each_batch(observers, batches, note, "Measuring the original")
-    return {norms[index]: originals[index].output(moments) for index, moments in seen.items()}
+    found = {norms[index]: originals[index].output(moments) for index, moments in seen.items()}
+    return found, engine.mask_notes(observers.hooks).doubts
 
 
 def fit(

@@ -20,7 +20,7 @@ from normtools.surgery.planning import Step
 
 _ONE_IN = 5
 _MOST_SAMPLES = 256
-_MOST_HELD = 2**28  # Bytes. Larger pieces are no faster.
+_MOST_HELD = 2**28  # Bytes of the original's outputs.
 
 
 class Holdout:
@@ -80,7 +80,7 @@ def compare_layers(
 ) -> tuple[dict[Norm, LayerError], Agreement]:
     """Run the original and the swapped model side by side, inside the engine's sandbox.
 
-    The original's output at every layer is held meanwhile, so the first batch goes sample by sample to show its size.
+    The original's output at every layer is held meanwhile, so the first batch goes in pairs to show its size.
     """
     comparison, seen = Comparison(), {norm: _Pairs() for norm in fitted}
     with isolated(engine.runner.model):
@@ -93,12 +93,12 @@ def compare_layers(
                     layer.on_output = pairs.compare if swapped else pairs.hold
             return engine.runner(piece)
 
-        size = None
+        size = 2  # The size at which samples have been shown to be independent.
         for batch in batches:
-            for piece in batch.split(size or 1) if engine.may_split else [batch]:
+            for piece in batch.split(size) if engine.may_split else [batch]:
                 original = run(piece, swapped=False)
                 held = sum(t.nbytes for pairs in seen.values() for t in pairs.held)
-                size = max(min(engine.room, _MOST_HELD) * piece.samples // max(held, 1), 1)
+                size = max(min(engine.room, _MOST_HELD) * piece.samples // max(held, 1), 2)
                 comparison.add(original, run(piece, swapped=True), piece.samples)
                 for pairs in seen.values():
                     pairs.held.clear()

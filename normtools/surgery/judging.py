@@ -127,7 +127,7 @@ def choose_groups(
 ) -> tuple[SwapTrial, ...]:
     """Fit each setting on the batches. The most groups that score nearly as well as the best are chosen."""
     judge.begin_search()
-    targets = output_moments(engine, batches, [step.norm for step in propose(1, False).steps])
+    targets, _ = output_moments(engine, batches, [step.norm for step in propose(1, False).steps])
     trials, tried = [], []
     for groups in sorted(GROUP_COUNTS):  # Of counts that narrow layers make the same, the smallest is the true one.
         for rebalance in rebalancing:

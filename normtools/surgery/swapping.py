@@ -171,7 +171,8 @@ class _Swap:
         self._run = lambda: engine.runner(example)
         if not self.proposal.steps or (self.dry_run and self.groups != "auto"):
             return
-        targets = output_moments(engine, holdout, [step.norm for step in self.proposal.steps])
+        targets, doubts = output_moments(engine, holdout, [step.norm for step in self.proposal.steps])
+        self.notes += doubts
         judge = judge_for(engine, predictor, validator)
         if self.groups == "auto":
             self._try_out()
