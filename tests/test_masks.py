@@ -345,7 +345,7 @@ def test_padding_as_in_tensorflow_is_matched_by_size():
 
 @pytest.mark.parametrize("any_size", [True, False])
 def test_an_exported_graph_follows_the_mask_as_its_model_does(any_size):
-    pool = nn.AvgPool1d(2) if any_size else nn.MaxPool1d(2)  # Exporting the latter fixes the length.
+    pool = nn.AvgPool1d(2, 1) if any_size else nn.MaxPool1d(2)  # Exporting the latter fixes the length.
     model, (x, mask) = nn.Sequential(nn.Conv1d(3, 3, 3, 2), pool, nn.BatchNorm1d(3)).eval(), padded(50)
     sizes = [dict.fromkeys((0, 2), torch.export.Dim.AUTO)] if any_size else None
     graph = torch.export.export(model, (x,), dynamic_shapes=sizes).module()
