@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
@@ -21,7 +22,7 @@ from torch import nn
 import normtools as nt
 from generated import ANY, SHARING, Generated, as_loader, generated_batches
 from oracle import error
-from support import Net, assert_exact, cnn, pictures, unchanged
+from support import Net, assert_exact, cnn, pictures, unchanged, write_images
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 
@@ -151,8 +152,21 @@ def ranks_agree_on_enough_samples(rank):
     report = nt.recalibrate(layer, loader, max_samples="auto", distributed=True)
     assert 2500 < report.samples < 5000 and report.sampling_error == pytest.approx(0.02, rel=0.2)
     assert float(layer.running_mean.mean()) == pytest.approx(1, abs=0.02)  # Each rank gave its share.
+    alone = nt.recalibrate(layer, [] if rank else loader, max_samples="auto", distributed=True)
+    assert alone.sampling_error == pytest.approx(0.02, rel=0.2) and "stopped early" in alone.notes[0]
     with unchanged(layer), pytest.raises(nt.NormToolsError, match="random order"):
         nt.recalibrate(layer, [x] if rank else loader, max_samples="auto", distributed=True)
+
+
+def a_folder_for_each_rank(rank):
+    with tempfile.TemporaryDirectory() as folder:
+        for file in sorted(write_images(Path(folder), 20).glob("*.png"))[rank:4:2]:
+            file.write_bytes(b"")
+        model = cnn()
+        data = nt.images(folder, model, input_size=12, mean=0.5, std=0.25, lazy=True)
+        with pytest.warns(nt.NormToolsWarning, match="unreadable"):
+            report = nt.recalibrate(model, data, distributed=True)
+    assert report.samples == 36 and report.notes[0].startswith("Skipped 2 unreadable")
 
 
 def monitor_under_ddp(rank):
@@ -207,7 +221,7 @@ def transformers_trainer(rank):
 SCENARIOS = [
     unequal_shards, empty_shard, one_rank_short_of_memory, ddp_with_sync_batch_norm, fallback_on_one_rank,
     batchwise_methods, validation, generated_models, fsdp_is_refused_untouched, one_failure_rolls_all_back,
-    ranks_agree_on_enough_samples, monitor_under_ddp, lightning_trainer, transformers_trainer,
+    ranks_agree_on_enough_samples, a_folder_for_each_rank, monitor_under_ddp, lightning_trainer, transformers_trainer,
 ]  # fmt: skip
 
 

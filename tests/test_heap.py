@@ -76,3 +76,24 @@ print(json.dumps(found))
 """)
     assert found[0][-3:] == [True, True, "closed"]
     assert found[1][-2:] == ["closed", "raised"]
+
+
+def test_holes_are_given_back_once_they_pass_the_budget():
+    found = printed("""
+import psutil
+from normtools.engine.heap import Heap
+found = []
+for budget in (2**30, 2**26):
+    heap = Heap(budget)
+    blocks = [libc.malloc(2**16) for _ in range(2**11)]
+    for block in blocks:
+        ctypes.memset(block, 1, 2**16)
+    for block in sorted(blocks)[:-1]:
+        libc.free(ctypes.c_void_p(block))
+    before = psutil.Process().memory_info().rss
+    heap.keep_within_budget()
+    found.append(before - psutil.Process().memory_info().rss > 2**26)
+    heap.close()
+print(json.dumps(found))
+""")
+    assert found == [False, True]

@@ -325,9 +325,10 @@ def test_lengths_that_are_a_pooled_size_or_the_width_by_chance():
     assert_exact(model, [batch["x"] for batch in batches])
 
 
-def test_a_second_text_with_a_mask_of_its_own_is_not_called_exact():
+@pytest.mark.parametrize("name", ["attention_mask_b", "x_b_mask"])
+def test_a_second_text_with_a_mask_of_its_own_is_not_called_exact(name):
     layer, (x, mask) = nn.BatchNorm1d(3), padded(1)
-    batch = {"x": x, "attention_mask": mask, "x_b": x.roll(1, 0), "attention_mask_b": mask.roll(1, 0)}
+    batch = {"x": x, "attention_mask": mask, "x_b": x.roll(1, 0), name: mask.roll(1, 0)}
     assert not nt.recalibrate(layer, [batch], forward=lambda model, batch: model(batch["x_b"])).exact
 
 
@@ -428,3 +429,77 @@ def test_a_model_may_drop_the_padding_itself(drop):
     report = nt.recalibrate(layer, [(x, LENGTHS)], forward=lambda model, b: model(drop(*b)), mask=lambda _: mask)
     assert report.exact
     assert_statistics(layer, x.mT[mask])
+
+
+def test_a_text_shorter_than_a_kernel_still_counts_once_it_is_pooled():
+    def forward(self, x):
+        return self.norm(torch.cat([conv(x).amax(2) for conv in self.convs], 1))
+
+    model = Net(forward, convs=nn.ModuleList(nn.Conv1d(3, 2, k) for k in (10, 11, 12)), norm=nn.BatchNorm1d(6))
+    x, mask = padded(0)
+    assert nt.recalibrate(model, [{"x": x, "attention_mask": mask}]).exact
+    assert_exact(model, [x])
+
+
+@pytest.mark.parametrize("with_features", [True, False])
+def test_a_sample_without_real_positions_counts_if_it_has_other_inputs(with_features):
+    def forward(model, batch):
+        return model(batch["x"].mean(2) + (batch["features"] if with_features else 0))
+
+    layer, (x, mask), features = nn.BatchNorm1d(3), padded(0), torch.randn(6, 3)
+    mask[2] = False
+    assert nt.recalibrate(layer, [{"x": x, "features": features, "attention_mask": mask}], forward=forward).exact
+    assert_statistics(layer, x.mean(2) + features if with_features else x.mean(2)[mask.any(1)])
+
+
+def test_padding_before_a_convolution_keeps_a_region_in_place():
+    model = nn.Sequential(
+        nn.ZeroPad2d(2), nn.Conv2d(3, 3, 5), nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(3)
+    )
+    x, mask = pictures(4, 8), torch.rand(4, 8, 8) > 0.5
+    assert nt.recalibrate(model, [x], mask=lambda _: mask).exact
+    assert_statistics(model[3], model[:3](x).detach().movedim(1, -1)[mask])
+
+
+@pytest.mark.parametrize("widen", [nn.ZeroPad1d((2, 0)), nn.Conv1d(3, 3, 3, padding=2)])
+def test_a_mask_that_is_padded_on_the_left_widens_as_its_samples_do(widen):
+    model, (x, mask) = nn.Sequential(widen, nn.BatchNorm1d(3)), padded(0)
+    x, mask = x.flip(2), mask.flip(1)
+    assert nt.recalibrate(model, [{"input": x, "attention_mask": mask}]).exact
+    assert_exact(model, [x[i : i + 1, :, -n:] for i, n in enumerate(LENGTHS)])
+
+
+def test_a_layer_that_the_mask_empties_is_not_called_unreached():
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.Conv1d(3, 3, 5), nn.BatchNorm1d(3))
+    report = nt.recalibrate(model, [padded(0)[0]], mask=lambda _: (torch.arange(24) < 3).expand(6, -1))
+    assert [skip.reason for skip in report.skipped] == ["the mask leaves none of its positions"]
+
+
+def test_a_size_that_is_an_earlier_one_in_later_batches_only_is_checked_there():
+    model = nn.Sequential(nn.MaxPool1d(1, 2), nn.MaxPool1d(1, 2), nn.Upsample(scale_factor=2), nn.BatchNorm1d(3))
+    masks = [torch.arange(n) < torch.randint(5, n, (32, 1)) for n in (18, 20)]
+    batches = [{"input": torch.randn(32, 3, mask.shape[1]), "attention_mask": mask} for mask in masks]
+    assert nt.recalibrate(model, batches[:1]).exact and not nt.recalibrate(model, batches).exact
+
+
+@pytest.mark.parametrize("as_list", [True, False])
+def test_unpacking_cuts_a_batch_to_its_longest_sample(as_list):
+    def forward(model, batch):
+        packed = nn.utils.rnn.pack_padded_sequence(batch[0].mT, batch[1], batch_first=True, enforce_sorted=False)
+        return model(nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)[0].mT)
+
+    layer, (x, mask) = nn.BatchNorm1d(3), padded(0)
+    batch = F.pad(x, (0, 7)), LENGTHS.tolist() if as_list else LENGTHS
+    assert nt.recalibrate(layer, [batch], forward=forward, mask=lambda _: F.pad(mask, (0, 7))).exact
+    assert_statistics(layer, x.mT[mask])
+
+
+@pytest.mark.parametrize("shape", [(24,), (1, 24)])
+def test_position_ids_and_adjacency_are_cut_along_with_a_sample(shape):
+    def forward(model, batch):
+        return model(batch["x"] @ batch["adjacency"] + batch["position_ids"])
+
+    layer, (x, mask) = nn.BatchNorm1d(3), padded(0)
+    others = {"adjacency": torch.eye(24).expand(6, -1, -1), "position_ids": torch.arange(24).view(shape)}
+    assert nt.recalibrate(layer, [{"x": x, "attention_mask": mask, **others}], forward=forward).exact
+    assert_statistics(layer, (x + torch.arange(24)).mT[mask])

@@ -193,3 +193,30 @@ def test_drawing_with_replacement_adds_no_samples():
     assert often.too_few_samples and often.sampling_error == pytest.approx(once.sampling_error, rel=0.1)
     noise = [nt.drift(nn.BatchNorm1d(16), data).layers[0].noise for data in (loader, x)]
     assert noise[0] == pytest.approx(noise[1], rel=0.1)
+
+
+ROWS = {
+    "samples first": lambda x, mask: x.flatten(0, 1),
+    "time first": lambda x, mask: x.transpose(0, 1).flatten(0, 1),
+    "picked": lambda x, mask: x[mask],
+    "packed": lambda x, mask: nn.utils.rnn.pack_padded_sequence(x, mask.sum(1), True, False).data,
+    "on an axis of their own": lambda x, mask: x.mT,
+}
+
+
+@pytest.mark.parametrize("rows", ROWS)
+def test_sequences_weigh_by_their_length_in_any_layout(rows):
+    x, lengths = torch.randn(40, 1, 8) + torch.randn(40, 30, 8), torch.tensor([30, 3, 4, 9, 5] * 8)
+    mask = torch.arange(30) < lengths[:, None]
+    report = nt.recalibrate(
+        nn.BatchNorm1d(8),
+        list(zip(x.split(20), mask.split(20), strict=True)),
+        forward=lambda model, batch: model(ROWS[rows](*batch)),
+        mask=lambda batch: batch[1],
+    )
+    var, mean = torch.var_mean(x[mask].double(), 0, correction=0)
+    own = [sample[:n].double() for sample, n in zip(x, lengths, strict=True)]
+    gaps = [((s.mean(0) - mean) ** 2 / var + (((s - mean) ** 2).mean(0) / var - 1) ** 2 / 4).mean() for s in own]
+    shares = (lengths / lengths.sum()) ** 2
+    expected = math.sqrt((shares * torch.stack(gaps)).sum() / (1 - shares.sum()))
+    assert report.sampling_error == pytest.approx(expected, rel=1e-3)

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import queue
+import random
 import sys
 import threading
 import warnings
@@ -428,3 +429,44 @@ def test_a_feature_extractor_keeps_its_training_graph():
     model, x = create_feature_extractor(network, ["dropout"]).train(), pictures()
     nt.drift(model, x)
     assert (model(x)["dropout"] == 0).any()
+
+
+def test_a_wave_is_let_go_before_the_next_is_read(monkeypatch):
+    def taking(plan, *arguments):
+        alive.append(sum(batch() is not None for batch in seen))
+        taken = take(plan, *arguments)
+        seen.extend(map(weakref.ref, taken))
+        return taken
+
+    take, seen, alive = Plan._take, [], []
+    monkeypatch.setattr(Plan, "_take", taking)
+    waves = nt.recalibrate(cnn(), pictures(400).split(4), memory=2**22, keep=1).waves
+    assert len(seen) / waves > 20 and waves > 1
+    assert max(alive) <= 1  # The first batch of all.
+
+
+def test_what_attention_holds_is_allowed_for_whichever_lengths_come_first():
+    def forward(self, x):
+        scores = x.mT @ x
+        return self.norm(x) + scores.mean(1, keepdim=True)
+
+    batches = [torch.randn(2, 3, length) for length in range(10, 200, 10)]
+    model = Net(forward, norm=nn.BatchNorm1d(3))
+    rising, falling = (nt.recalibrate(model, data, memory=2**21).waves for data in (batches, batches[::-1]))
+    assert rising >= falling > 1
+
+
+def test_drift_compares_only_as_many_batches_as_fit(monkeypatch):
+    monkeypatch.setattr("normtools.engine.engine.ALWAYS_KEPT", 1)
+    x = pictures(200)
+    assert nt.drift(cnn(), x.split(8), memory=4 * x[:36].nbytes).batch_agreement.samples == 32
+
+
+def test_a_models_own_python_generators():
+    def forward(self, x):
+        return self.norm(x + self.seeded.random() + 0 * self.system.random())
+
+    model = Net(forward, norm=nn.BatchNorm2d(3))
+    model.seeded, model.system = random.Random(0), random.SystemRandom()
+    nt.recalibrate(model, pictures())
+    assert model.seeded.random() == random.Random(0).random()

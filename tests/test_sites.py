@@ -4,8 +4,10 @@ import copy
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -428,3 +430,29 @@ def test_a_layer_under_vmap_is_skipped_and_the_rest_is_exact(inner):
     report = nt.recalibrate(model, x.split(8))
     assert report.exact and [(each.name, "vmap" in each.reason) for each in report.skipped] == [("inner", True)]
     assert_exact(model.body, [torch.vmap(model.inner.eval(), 2, 2)(x).detach()])
+
+
+@pytest.mark.parametrize("method", ["auto", "pooled"])
+@pytest.mark.parametrize("index", [torch.arange(8) < 3, torch.tensor([6, 0, 3]), torch.tensor([2, 0, 1])], ids=str)
+def test_channels_that_a_mask_or_an_index_picks(index, method):
+    class Picking(nn.BatchNorm2d):
+        def forward(self, x):
+            return F.batch_norm(x, self.running_mean[index].contiguous(), self.running_var[index].contiguous())
+
+    width = 3 if index.tolist() == [2, 0, 1] else 8
+    model, x = nn.Sequential(Picking(width), nn.BatchNorm2d(3)), pictures()
+    report = nt.recalibrate(model, x.split(8), method=method)
+    var, mean = torch.var_mean(x.double(), (0, 2, 3))
+    torch.testing.assert_close(model[0].running_mean[index], mean.float())
+    torch.testing.assert_close(model[0].running_var[index], var.float())
+    assert (model[0].running_var == 1).sum() == width - 3
+    assert report.exact == (method == "auto") and not nt.drift(model, x).drifted
+
+
+@pytest.mark.parametrize("form", [np.asarray, Image.fromarray])
+def test_lists_of_unprocessed_pictures_are_counted(form):
+    def forward(model, batch):
+        return model(torch.stack([torch.tensor(np.asarray(image).tolist()) for image in batch]).movedim(-1, 1) / 255)
+
+    batches = [[form(np.random.default_rng(i).integers(255, size=(8, 8, 3), dtype="uint8")) for i in range(5)]] * 3
+    assert nt.recalibrate(cnn(), batches, forward=forward).samples == 15

@@ -20,18 +20,19 @@ def stop_when_enough(engine: Engine, norms: Sequence[Norm]) -> None:
     counts. That one can then be exact, which it could not be if it grew wave by wave.
     """
     source, communicator = engine.source, engine.communicator
-    sizes = communicator.exchange(source.expected)
+    sizes = communicator.exchange(0 if source.is_empty else source.expected)
     own, total = source.expected, None if None in sizes else sum(filter(None, sizes))
+    ranks = max(sum(size != 0 for size in sizes), 1)
     if total is not None and total <= 2 * _PILOT_SAMPLES:
         return
-    source.stop_at(math.ceil(_PILOT_SAMPLES / communicator.size))
+    source.stop_at(math.ceil(_PILOT_SAMPLES / ranks))
     needed = max(_samples_needed(engine, norms), _PILOT_SAMPLES)
     if total is not None and total <= needed:
         source.stop_at(None)
         return
-    source.stop_at(math.ceil(needed * own / total if own and total else needed / communicator.size))
+    source.stop_at(math.ceil(needed * own / total if own and total else needed / ranks))
     source.note_if_cut = (
-        f"Reading stopped early: by the noise in the first samples, {needed:,} give a sampling error "
+        f"Reading stopped early: by the noise in the first samples, {needed:,} distinct ones give a sampling error "
         f"near {SMALL_ERROR}."
     )
 

@@ -108,7 +108,7 @@ def recalibrate(
             for norm, move in zip(new, moves, strict=True)
         ),
         skipped=(*skipped, *best.skipped),
-        notes=(*engine.source.notes, *report.notes),
+        notes=tuple(dict.fromkeys((*engine.source.notes, *report.notes))),
         suggestion=_suggestion(choice, keep, validate),
         _shifts=tuple(moves),
     )
@@ -142,7 +142,7 @@ def _report(engine: Engine, choice: Choice, method: str) -> CalibrationReport:
     repeatable = all(communicator.exchange(engine.source.repeatable))
     if method in ("auto", "exact"):
         method = "exact" if best.sweep.waves == 1 else "waves"
-    caveats = _caveats(best, engine.runner.model, repeatable)
+    cut, caveats = communicator.union(engine.source.notes_on_cut), _caveats(best, engine.runner.model, repeatable)
     return CalibrationReport(
         method=method,
         exact=best.exact and (repeatable or best.sweep.passes == 1),
@@ -159,7 +159,7 @@ def _report(engine: Engine, choice: Choice, method: str) -> CalibrationReport:
         validation=choice.validation,
         predictions_changed=choice.changed and choice.changed[0],
         predictions_compared=choice.changed and choice.changed[1],
-        notes=(*engine.notes, *choice.notes, *best.notes, *_repairs(best), *caveats, *choice.warnings),
+        notes=(*cut, *engine.notes, *choice.notes, *best.notes, *_repairs(best), *caveats, *choice.warnings),
         remaining_error=max(best.sweep.gaps.values(), default=None),
         sampling_error=max(best.errors.values(), default=None),
         too_few_samples=_too_few_samples(best),

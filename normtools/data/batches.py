@@ -88,7 +88,7 @@ class ModelRunner:
         head = self._signature.head(raw)
         payload = raw if self._forward else self._signature.arguments(raw, head)
         listed = graph_count(head) or self._signature.listed_images(head)
-        samples = listed or self._count(payload, head)
+        samples = listed or self._count(payload, raw, head)
         if samples is None:
             raise DataError(f"batch {index} is a {type(raw).__name__} with no batch of tensors in it; pass forward=")
         masks, labels = self._masks(raw, head), self._labels(raw, head)
@@ -113,13 +113,15 @@ class ModelRunner:
     def call(self, payload: Any) -> Any:
         return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
 
-    def _count(self, payload: Any, head: Any) -> int | None:
+    def _count(self, payload: Any, raw: Any, head: Any) -> int | None:
         inputs = tensors(payload)
         if inputs and inputs[0].ndim:
             return len(inputs[0])
         if self._forward is None:
             return None
-        return len(head) if isinstance(head, (list, tuple)) else 1
+        if isinstance(head, (list, tuple)):
+            return len(head)
+        return len(raw) if isinstance(raw, list) and len(set(map(type, raw))) == 1 else 1  # Of texts or PIL images.
 
     def _labels(self, raw: Any, head: Any) -> object:
         if isinstance(raw, Mapping):

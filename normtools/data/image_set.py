@@ -132,7 +132,7 @@ class ImageSet(Samples):
 
     def conclude(self, others: Iterable[Survey] = ()) -> None:
         survey, earlier = self._decoder.survey, self._conclusions
-        for other in others:
+        for other in others if self._shard[1] > 1 else ():  # Otherwise the ranks need not have one listing.
             survey.update(other)
         survey.require_readable()
         self.identities = {each.digest for each in survey.good.values()}

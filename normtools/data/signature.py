@@ -98,7 +98,8 @@ class Signature:
         return images if len(images) == len(items) and all(image.ndim == 3 for image in images) else []
 
     def _alike(self, images: list[Tensor]) -> bool:
-        return all(len(image) == self._image_channels and image.dtype == images[0].dtype for image in images)
+        fitting = any(all(image.shape[axis] == self._image_channels for image in images) for axis in (0, -1))
+        return fitting and all(image.dtype == images[0].dtype for image in images)
 
 
 def graph_count(node: Any) -> int | None:

@@ -86,9 +86,18 @@ class BatchSource:
         return (self.cached or self.aside) + (self.sample.nbytes + self.sample.scores if self.sample else 0)
 
     @property
+    def is_empty(self) -> bool:
+        """As far as is known without reading it."""
+        return _size(self._data) == 0 or (isinstance(self._data, (list, tuple)) and not self._data)
+
+    @property
     def notes(self) -> list[str]:
+        return [*(self.own.notes if self.own is not None else ()), *self.notes_on_cut]
+
+    @property
+    def notes_on_cut(self) -> list[str]:
         cut = self.note_if_cut and self._max_samples and self._max_samples <= self.samples != _size(self._data)
-        return [*(self.own.notes if self.own is not None else ()), *([self.note_if_cut] if cut else ())]
+        return [self.note_if_cut] if cut else []
 
     @property
     def distinct(self) -> float:
@@ -157,12 +166,14 @@ class BatchQueue:
 
     Attributes:
         shapes: How many of the batches read so far have each set of input shapes.
+        largest: The batch with the largest samples, of those read since this was last cleared.
         drained: The bytes and number of all batches, after `drain`.
     """
 
     def __init__(self, batches: Iterable[Batch]) -> None:
         self._rest, self._held = iter(batches), deque[Batch]()
         self.shapes: Counter[object] = Counter()
+        self.largest: Batch | None = None
         self.drained: tuple[int, int] | None = None
 
     def __bool__(self) -> bool:
@@ -173,6 +184,7 @@ class BatchQueue:
         for batch in self._rest:
             self._held.append(batch)
             self.shapes[batch.shapes] += 1
+            self.largest = max(self.largest or batch, batch, key=lambda each: each.nbytes / each.samples)
             yield batch
 
     def take(self, fits: Callable[[int, int], bool]) -> list[Batch]:

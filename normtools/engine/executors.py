@@ -55,8 +55,8 @@ class ObservedModel:
 
     def run(self, batch: Batch, visit: Visit, done: Done | None) -> None:
         def at_site(watch: Watch, site: Site, x: Tensor) -> None:
-            mask = masks.at_layer(x, site.layer, label(self.hooks.norms[site.layer].name))
-            visit(Run(batch, watch), site, Input(x, mask, batch.samples))
+            mask, lengths = masks.at_layer(x, site.layer, label(self.hooks.norms[site.layer].name))
+            visit(Run(batch, watch), site, Input(x, mask, batch.samples, lengths))
 
         run = Run(batch, Watch(self.hooks, at_site, batch.samples))
         payload = self.runner.place(batch)

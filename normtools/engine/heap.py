@@ -29,15 +29,15 @@ class Heap:
     """
 
     def __init__(self, budget: int) -> None:
-        self._libc, self._budget, self._start = _glibc(), budget, _resident_bytes()
+        self._libc, self._budget, self._process = _glibc(), budget, psutil.Process()
+        self._start, self._limit = self._process.memory_info().rss, budget
         self._blocks, self._last = 0, 0
 
     def reserve(self, size: float) -> None:
         """Before a wave. The memory is not touched, so it costs nothing until a tensor needs it."""
         if (libc := self._libc) is None:
             return
-        if self._growth() > self._budget:  # Passes of different sizes leave holes, which stay resident.
-            libc.malloc_trim(0)
+        self.keep_within_budget()
         blocks = int(min(size, self._budget) // _BLOCK)
         if blocks > self._blocks:
             libc.free(libc.malloc(_BLOCK))  # The first of a size is mapped too.
@@ -45,6 +45,12 @@ class Heap:
             self._blocks = blocks
             for block in spare:
                 libc.free(block)
+
+    def keep_within_budget(self) -> None:
+        """Tensors of different sizes leave holes, which stay resident until they are given back."""
+        if self._libc is not None and self._growth() > self._limit:
+            self._libc.malloc_trim(0)
+            self._limit = max(self._budget, self._growth() + max(self._budget // 8, _LITTLE))  # What is left is in use.
 
     def close(self) -> None:
         """Give what is free back to the system."""
@@ -56,8 +62,4 @@ class Heap:
             libc.malloc_trim(0)
 
     def _growth(self) -> int:
-        return _resident_bytes() - self._start
-
-
-def _resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+        return self._process.memory_info().rss - self._start

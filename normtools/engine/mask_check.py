@@ -3,6 +3,7 @@
 Masks follow the operations by rules, and a model can do what no rule foresees. This uses none of the rules.
 """
 
+import copy
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -72,7 +73,8 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
 
     run_sequentially(model, [batch], visit)
     # One value for each sample cannot be padding, so the head of a model that takes only one length needs no proof.
-    return misplaced | {site for site, count in counts.items() if samples < count != alone.counts[site]}
+    whole = (samples, sum(any(len(axes[0]) for axes in extent.values()) for extent in extents))
+    return misplaced | {site for site, count in counts.items() if count not in (*whole, alone.counts[site])}
 
 
 def _is_padding(batch: Batch, inputs: Mapping[int, str], extents: list[Extent]) -> bool:
@@ -118,15 +120,35 @@ def _unpadded(batch: Batch, inputs: Mapping[int, str], row: int, extent: Extent)
             chosen = choices if choice is None else [choices[choice]]
             for axis, real in {a: r for axes in chosen for a, r in zip(axes, extent[name], strict=True)}.items():
                 t = t.index_select(axis, real.to(t.device))
-        return t if first is None else t.index_select(first, torch.full((copies,), row, device=t.device))
+        if first is not None:
+            return t.index_select(first, torch.full((copies,), row, device=t.device))
+        for real, mask in ((extent[name][0], mask) for name, mask in batch.masks.items() if mask.ndim == 2):
+            for axis in (a for a, n in enumerate(t.shape) if n == mask.shape[1] and choice is None):  # As position ids.
+                t = t.index_select(axis, real.to(t.device))
+        return t
 
     tried = set()
-    for copies, choice in itertools.product((1, 2), (-1, 0, None)):
+    for copies, choice in itertools.product((1, 2), (None, -1, 0)):
         payload = map_tensors(partial(cut, choice, copies), batch.payload)
-        sample = replace(batch, payload=payload, samples=copies, masks={}, labels=None)
+        sample = replace(
+            batch, payload=_one_entry(payload, samples, row, copies), samples=copies, masks={}, labels=None
+        )
         if sample.shapes not in tried:
             tried.add(sample.shapes)
             yield sample
+
+
+def _one_entry(tree: object, samples: int, row: int, copies: int) -> object:
+    """Of each list that has a number for each sample, such as its length."""
+    if isinstance(tree, dict):
+        twin = copy.copy(tree)
+        twin.update({key: _one_entry(value, samples, row, copies) for key, value in tree.items()})
+        return twin
+    if not isinstance(tree, (list, tuple)) or type(tree) not in (list, tuple):
+        return tree
+    if len(tree) == samples and all(isinstance(item, int) for item in tree):
+        return type(tree)([tree[row]] * copies)
+    return type(tree)(_one_entry(item, samples, row, copies) for item in tree)
 
 
 def _real_positions(mask: Tensor) -> list[Tensor]:

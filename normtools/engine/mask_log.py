@@ -34,6 +34,9 @@ class MaskLog:
         self.unchecked: dict[tuple[Hashable, int], Batch] = {}
         self._padded: Counter[Hashable] = Counter()
 
+    def has_met(self, layer: int) -> bool:
+        return any(layer == other for _, other in self.remarks)
+
     def offer(self, batch: Batch, way: Hashable) -> None:
         padded = max((int((~mask).flatten(1).any(1).sum()) for mask in batch.masks.values()), default=0)
         known = self.unchecked.get((way, batch.index))  # Perhaps only a part of it.

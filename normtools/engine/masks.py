@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
 from normtools.engine.mask_log import MaskLog, Remark
-from normtools.engine.padding import Padding, joined, window_of
+from normtools.engine.padding import Match, Padding, combined, window_of
 from normtools.engine.padding_rules import ATTENTION, after_operator
 from normtools.errors import DataError
 from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, operands, operator_name, storage_of
@@ -39,12 +39,11 @@ class Masks(TorchFunctionMode):
         self._by_tensor = WeakIdKeyDictionary()
         self._by_storage: WeakKeyDictionary[Any, Padding] = WeakKeyDictionary()  # For what is written through a view.
         inputs = described_inputs(given, payload) if self._given else []
-        for _, t, names in inputs:
+        for key, t, names in inputs:
             masks = {tuple(self._given[name].shape[1:]): self._given[name] for name in sorted(names)}
-            vector = t.ndim == 2 and t.is_floating_point()  # Such as a speaker's embedding.
-            rivals = (other for key, other, _ in inputs if "attention_mask" in key)  # As for the second text of a pair.
-            guessed = any(other.shape[1:] in masks for other in rivals)
-            self._set(t, Padding(masks, names, mixed=not (masks or vector), guessed=guessed))
+            vector = t.ndim == 2 and (t.is_floating_point() or len(t) == 1)  # A speaker's embedding, or position ids.
+            guessed = any(other.shape[1:] in masks for name, other, _ in inputs if _may_mask(name, key))
+            self._set(t, Padding(masks, names, joined=not masks, mixed=not (masks or vector), guessed=guessed))
 
     def following(self) -> AbstractContextManager[object]:
         return self if self._given else nullcontext()
@@ -59,35 +58,44 @@ class Masks(TorchFunctionMode):
                 given = given[:1]
             window = window_of(name, args, kwargs)
             if parts := [padding for t in given if (padding := self._get(t))] or ([self._anywhere] if window else []):
-                padding = joined(parts)
+                padding = combined(parts)
                 for t in made:
                     live = padding.masks and not (t.is_nested or given[0].is_nested)
                     new = after_operator(padding, name, (*args, *kwargs.values()), given, t) if live else padding
                     self._set(t, new.through(window, given[0].shape, t.shape) if live and window else new)
         return result
 
-    def at_layer(self, x: Tensor, layer: int, name: str) -> Tensor | None:
-        """A mask for x, whose channels are on axis 1, or None if all of x counts."""
+    def at_layer(self, x: Tensor, layer: int, name: str) -> tuple[Tensor | None, Tensor | None]:
+        """A mask for x, whose channels are on axis 1, or None if all of x counts.
+
+        Also the samples' lengths, if the model has dropped the padding itself, as a PackedSequence does.
+        """
         if not self._given:
-            return None
-        mask, remark = self._match(x, name, ("unmasked", layer) in self._log.remarks)
+            return None, None
+        padding = self._get(x) or self._anywhere
+        found = padding.match(x) if padding.masks else None
+        rows = (
+            mask.flatten(1).sum(1) for mask in padding.masks.values() if x.ndim == 2 and (not found or found.guessed)
+        )
+        lengths = next((each for each in rows if each.sum() == len(x)), None)
+        mask, remark = self._match(x, padding, found, layer, name) if lengths is None else (None, "masked")
         if remark:
             self._log.remarks.add((remark, layer))
-        self.way.add((layer, remark, *(length in self._anywhere.lengths for length in x.shape)))
-        return mask
+        known = tuple(x.shape[2:]) in padding.masks
+        self.way.add((layer, remark, known, *(length in self._anywhere.lengths for length in x.shape)))
+        return mask, lengths
 
-    def _match(self, x: Tensor, layer: str, unmasked_before: bool) -> tuple[Tensor | None, Remark | None]:
-        """Positions seem to last if this batch's length is by chance another axis's. Then `unmasked_before` tells."""
-        padding, size = self._get(x) or self._anywhere, tuple(x.shape[2:])
+    def _match(
+        self, x: Tensor, padding: Padding, found: Match | None, layer: int, name: str
+    ) -> tuple[Tensor | None, Remark | None]:
+        size = tuple(x.shape[2:])
         # The user's own mask may be meant for any layer, and is taken at its word where it has that layer's size.
         own = not self._given.keys() & MASK_KEYS
-        if own and not padding.masks and (found := self._anywhere.match(x)) and found.axes:
-            return found.mask, "guessed"
+        if own and not padding.masks and (by_size := self._anywhere.match(x)) and by_size.axes:
+            return by_size.mask, "guessed"
         if own and padding.pooled and size in self._anywhere.masks:
             padding = replace(padding, pooled=False)
-        found = padding.match(x) if padding.masks else None
-        if (found is None or found.guessed) and not size and any(len(x) == m.sum() for m in padding.masks.values()):
-            return None, "masked"  # The model has dropped the padding itself, as a PackedSequence does.
+            found = padding.match(x)
         if found and found.axes:
             if found.guessed or (padding.mixed and not (own and size in self._anywhere.masks)):
                 return found.mask, "guessed"
@@ -96,11 +104,12 @@ class Masks(TorchFunctionMode):
             mask = found.mask if found and not padding.mixed else None
             return mask, "unmasked" if len(x) * x[0, 0].numel() > self._anywhere.samples else None
         picture = padding.mixed and size and all(len(known) != len(size) for known in padding.masks)
-        if picture or unmasked_before:
+        # Positions seem to last if this batch's length is by chance another axis's. Then the other batches tell.
+        if picture or ("unmasked", layer) in self._log.remarks:
             return None, "unmasked"
-        name, mask = next(iter(self._given.items()))
+        key, mask = next(iter(self._given.items()))
         raise DataError(
-            f"{name} of shape {tuple(mask.shape)} cannot be matched to the input {tuple(x.shape)} of layer {layer}; "
+            f"{key} of shape {tuple(mask.shape)} cannot be matched to the input {tuple(x.shape)} of layer {name}; "
             "give mask= a mask of that size, leave the layer out with layers=, or pass mask=False"
         )
 
@@ -142,6 +151,11 @@ def _described(name: str, mask: Tensor, inputs: list[tuple[str, Tensor]]) -> set
     fitting = {i for i, shape in shapes.items() if mask.shape in (shape, shape[:-1], shape[:1] + shape[2:])}
     loosely = {i for i, shape in shapes.items() if mask.ndim == 2 and shape[1:].count(mask.shape[1]) == 1}
     return (fitting if default and fitting else fitting | loosely) or set(list(shapes)[:1])
+
+
+def _may_mask(other: str, key: str) -> bool:
+    """Whether another input may be the mask of this one, as for the second text of a pair."""
+    return "attention_mask" in other or (other != key and other.endswith("_mask") and key.startswith(other[:-5]))
 
 
 def _of_decoder(key: str) -> bool:

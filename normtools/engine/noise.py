@@ -7,11 +7,12 @@ method (d log σ = dσ² / 2σ²) one sample lies at
 
     noise² = the mean over channels of  Var(m) / σ² + Var(q) / 4σ⁴,
 
-and the mean of n independent samples at noise / √n.
+and the mean of n independent samples at noise / √n. A sample of w positions has that weight in the statistics, so it
+has the weight w² in these variances, and n is the effective number (Σw)² / Σw² (Kish, 1965).
 """
 
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,99 +23,130 @@ from normtools.layers.devices import float64
 from normtools.reports.statistics import DEFAULT_EPS
 
 _MOST_WAITING = 128
+_PerSample = tuple[Tensor, Tensor, Tensor]
+
+
+class _Sums(NamedTuple):
+    """`spread` has the size Σw², and `positions` is Σw."""
+
+    spread: Moments
+    positions: Tensor
 
 
 class SampleNoise:
-    """How the samples at one site differ from each other.
-
-    Attributes:
-        samples: How many have reached the site.
-    """
+    """How the samples at one site differ from each other."""
 
     def __init__(self, eps: float | None) -> None:
         self._eps = eps or DEFAULT_EPS
-        self.samples = 0
         self._centre: Tensor | None = None
-        self._waiting: list[tuple[Tensor, Tensor]] = []
-        self._spread: Moments | None = None
-        self._committed: Moments | None = None
+        self._waiting: list[_PerSample] = []
+        self._sums: _Sums | None = None
+        self._committed: _Sums | None = None
 
-    def add(self, mean: Tensor, var: Tensor) -> None:
+    def add(self, mean: Tensor, var: Tensor, sizes: Tensor) -> None:
         """With a row for each sample."""
-        self._waiting.append((mean, var))
-        self.samples += len(mean)
-        if self.samples - (self._spread.size if self._spread else 0) >= _MOST_WAITING:
+        self._waiting.append((mean, var, sizes))
+        if len(self._waiting) * len(mean) >= _MOST_WAITING:
             self._sum_up()
 
     def commit(self) -> None:
         self._sum_up()
-        self._committed = self._spread
+        self._committed = self._sums
 
     def reset(self) -> None:
         """Forget what has been added since `commit`."""
-        self._waiting = []
-        self._spread, self.samples = self._committed, int(self._committed.size) if self._committed else 0
-        if self._spread is None:
+        self._waiting, self._sums = [], self._committed
+        if self._sums is None:
             self._centre = None
 
-    def of_one_sample(self, total: Moments) -> float:
-        """The noise, given the moments of all the data."""
-        return _noise([self._squares(total)])
-
-    def pooled(self, total: Moments, communicator: Communicator) -> tuple[float, int]:
-        """The noise and the number of samples over all ranks."""
-        shares = communicator.exchange(self._squares(total))
-        return _noise(shares), sum(samples for _, samples in shares)
+    def pooled(self, total: Moments, communicator: Communicator) -> tuple[float, float]:
+        """The noise and the effective number of samples over all ranks, given the moments of all the data."""
+        squares, weight, positions = map(sum, zip(*communicator.exchange(self._squares(total)), strict=True))
+        if not weight:
+            return 0.0, 0.0
+        samples = positions**2 / weight
+        return math.sqrt(squares / weight * samples / max(samples - 1, 1)), samples  # With Bessel's correction.
 
     def _sum_up(self) -> None:
         """μ is not known yet, so this sums about a centre c: d = m − c, s = v + d², and s + d for their covariance."""
         if not self._waiting:
             return
-        mean, var = (float64(torch.cat(column)) for column in zip(*self._waiting, strict=True))
+        mean, var, sizes = (float64(torch.cat(column)) for column in zip(*self._waiting, strict=True))
         if self._centre is None:
             self._centre = mean.mean(0)
         offset = mean - self._centre
         square = var + offset.square()
         values = torch.cat([offset, square, square + offset], 1)
-        average = values.mean(0)
-        spread = Moments(len(values), average, values.sub_(average).square_().mean(0))
-        self._waiting, self._spread = [], merge([spread, self._spread]) if self._spread else spread
+        weight = sizes.square().sum()
+        shares = sizes.square() / weight.clamp_min(1)
+        average = shares @ values
+        new = _Sums(Moments(weight, average, shares @ values.sub_(average).square_()), sizes.sum())
+        if old := self._sums:
+            new = _Sums(merge([new.spread, old.spread]), new.positions + old.positions)
+        self._waiting, self._sums = [], new
 
-    def _squares(self, total: Moments) -> tuple[float, int]:
-        """The mean of the samples' squared distances from `total`, and their number."""
+    def _squares(self, total: Moments) -> tuple[float, float, float]:
+        """The weighted sum of the samples' squared distances from `total`, Σw² and Σw."""
         self._sum_up()
-        if self._spread is None or self._centre is None:
-            return 0.0, 0
-        (mean_d, mean_s, _), (var_d, var_s, var_sum) = self._spread.mean.chunk(3), self._spread.var.chunk(3)
+        if self._sums is None or self._centre is None:
+            return 0.0, 0.0, 0.0
+        spread, positions = self._sums
+        (mean_d, mean_s, _), (var_d, var_s, var_sum) = spread.mean.chunk(3), spread.var.chunk(3)
         gap, covariance = total.mean - self._centre, (var_sum - var_d - var_s) / 2
         # With g = μ − c:  m − μ = d − g,  and  q = s − 2gd + g².
         mean_q = mean_s - 2 * gap * mean_d + gap.square()
         var_q = (var_s - 4 * gap * covariance + 4 * gap.square() * var_d).clamp_min(0)
         of_mean, of_var = var_d + (mean_d - gap).square(), var_q + (mean_q - total.var).square()
         var = total.var + self._eps
-        return float((of_mean / var + of_var / (4 * var.square())).mean()), self.samples
+        square = (of_mean / var + of_var / (4 * var.square())).mean()
+        return float(square * spread.size), float(spread.size), float(positions)
 
 
-def sample_moments(x: Tensor, mask: Tensor | None, samples: int) -> tuple[Tensor, Tensor]:
-    """The mean and variance within each sample, also where steps or nodes have been flattened into axis 0."""
+def sample_moments(x: Tensor, mask: Tensor | None, samples: int, lengths: Tensor | None) -> _PerSample:
+    """The mean, variance and size of each sample, also where steps or nodes have been flattened into axis 0.
+
+    The steps may then have come first, as in (T, N). Rows of one sample are alike, so the true grouping varies more.
+    """
     samples = min(samples, len(x))
-    if spare := len(x) % samples:  # The nodes of graphs do not divide evenly; equal runs of them stand in.
-        return per_sample(x[:-spare], None if mask is None else mask[:-spare], samples)
+    if lengths is not None:
+        first, second = _unpacked(x, lengths, time_first=False), _unpacked(x, lengths, time_first=True)
+    elif spare := len(x) % samples:  # The nodes of graphs do not divide evenly; equal runs of them stand in.
+        return _in_runs(x[:-spare], None if mask is None else mask[:-spare], samples)
+    elif samples in (1, len(x)):
+        return _in_runs(x, mask, samples)
+    else:
+        first = _in_runs(x, mask, samples)
+        second = _in_runs(_by_sample(x, samples), None if mask is None else _by_sample(mask, samples), samples)
+    time_first = _between(*second) > _between(*first)
+    mean, var, sizes = (torch.where(time_first, b, a) for a, b in zip(first, second, strict=True))
+    return mean, var, sizes
+
+
+def _in_runs(x: Tensor, mask: Tensor | None, samples: int) -> _PerSample:
     mean, var = per_sample(x, mask, samples)
-    if mask is not None or samples in (1, len(x)):
-        return mean, var
-    # The steps may have come first, as in (T, N). Rows of one sample are alike, so the true grouping varies more.
-    other_mean, other_var = per_sample(x.unflatten(0, (-1, samples)).transpose(0, 1).flatten(0, 1), None, samples)
-    time_first = _between(other_mean, other_var) > _between(mean, var)
-    return torch.where(time_first, other_mean, mean), torch.where(time_first, other_var, var)
+    if mask is None:
+        return mean, var, mean.new_full((samples,), x.numel() // x.shape[1] // samples)
+    return mean, var, mask.reshape(samples, -1).sum(1).to(mean)
 
 
-def _between(mean: Tensor, var: Tensor) -> Tensor:
+def _by_sample(time_first: Tensor, samples: int) -> Tensor:
+    return torch.unflatten(time_first, 0, (-1, samples)).transpose(0, 1).flatten(0, 1)
+
+
+def _unpacked(x: Tensor, lengths: Tensor, time_first: bool) -> _PerSample:
+    """A PackedSequence holds the first step of every sample, longest first, then the second step, and so on."""
+    lengths = lengths.sort(descending=True).values if time_first else lengths
+    mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+    padded = x.new_zeros(*mask.shape, x.shape[1])
+    if time_first:
+        padded.transpose(0, 1)[mask.T] = x
+    else:
+        padded[mask] = x
+    return _in_runs(padded.mT, mask, len(mask))
+
+
+def _between(mean: Tensor, var: Tensor, sizes: Tensor) -> Tensor:
     """The share of the variance that lies between the samples, summed over the channels."""
-    between = (mean - mean.mean(0)).square().mean(0)
-    return (between / (between + var.mean(0) + DEFAULT_EPS)).sum()
-
-
-def _noise(shares: Sequence[tuple[float, int]]) -> float:
-    """With Bessel's correction."""
-    return math.sqrt(sum(square * n for square, n in shares) / max(sum(n for _, n in shares) - 1, 1))
+    shares = (sizes / sizes.sum().clamp_min(1))[:, None]
+    between = (shares * (mean - (shares * mean).sum(0)).square()).sum(0)
+    return (between / (between + (shares * var).sum(0) + DEFAULT_EPS)).sum()

@@ -20,11 +20,15 @@ _MOST_PARTS = 512
 
 
 class Input(NamedTuple):
-    """What a site receives in one call. `x` has its channels on axis 1, and `mask` marks real positions."""
+    """What a site receives in one call. `x` has its channels on axis 1, and `mask` marks real positions.
+
+    `lengths` are the samples', if x holds just their real positions.
+    """
 
     x: Tensor
     mask: Tensor | None
     samples: int
+    lengths: Tensor | None = None
 
 
 class Observer:
@@ -74,7 +78,7 @@ class Observers(Generic[AnyObserver]):
     def measured(self, layer: int) -> list[tuple[Site, AnyObserver, Moments]]:
         """Those of one layer that have seen data, with their totals."""
         found = [(site, o, o.total) for site, o in self.made.items() if site.layer == layer and o.total is not None]
-        return sorted((each for each in found if float(each[2].size)), key=lambda each: each[0].channels.start)
+        return sorted((each for each in found if float(each[2].size)), key=lambda each: each[0].channels[0])
 
     def names(self, sites: Iterable[Site]) -> str:
         return some([label(self.hooks.norms[layer].name) for layer in sorted({site.layer for site in sites})])
@@ -106,9 +110,9 @@ class StoredStatistics:
     def all_valid(self) -> bool:
         return bool((self.valid[0] & self.valid[1]).all())
 
-    def write(self, values: Sequence[Tensor], channels: slice = slice(None)) -> None:
+    def write(self, values: Sequence[Tensor], channels: slice | list[int] = slice(None)) -> None:
         for buffer, value in zip(self.norm.statistics, values, strict=True):
-            buffer.view(-1)[channels].copy_(value.to(buffer.dtype))
+            buffer.view(-1)[channels] = value.to(buffer.dtype).to(buffer.device)
 
     def restore(self) -> None:
         self.write(self.values)
@@ -121,10 +125,12 @@ class StoredStatistics:
 class RunningStatsObserver(Observer):
     """Writes the measured statistics into the site's channels, blended with the stored ones."""
 
-    def __init__(self, layer: StoredStatistics, channels: range, keep: float = 0.0) -> None:
+    def __init__(self, layer: StoredStatistics, channels: Sequence[int], keep: float = 0.0) -> None:
         super().__init__()
         self.layer, self.keep = layer, keep
-        self.channels = slice(channels.start, channels.stop, channels.step)
+        self.channels = (
+            slice(channels.start, channels.stop, channels.step) if isinstance(channels, range) else [*channels]
+        )
         self.stored = [value[self.channels] for value in layer.values]
 
     def blend(self, mean: Tensor, var: Tensor) -> list[Tensor]:
@@ -150,15 +156,14 @@ class RunningStatsObserver(Observer):
 class SamplingObserver(RunningStatsObserver):
     """Also notes how whole samples differ."""
 
-    def __init__(self, layer: StoredStatistics, channels: range, keep: float = 0.0) -> None:
+    def __init__(self, layer: StoredStatistics, channels: Sequence[int], keep: float = 0.0) -> None:
         super().__init__(layer, channels, keep)
         self.noise = SampleNoise(layer.norm.eps)
 
     def observe(self, given: Input) -> Moments:
-        x, mask, _ = given
-        mean, var = sample_moments(*given)
-        self.noise.add(mean, var)
-        whole = mask is None and len(x) % len(mean) == 0
+        x, (mean, var, sizes) = given.x, sample_moments(*given)
+        self.noise.add(mean, var, sizes)
+        whole = given.mask is None and given.lengths is None and len(x) % len(mean) == 0
         return of_samples(x, mean, var) if whole and x.is_cpu else self.measure(given)
 
     def commit(self, total: Moments) -> None:

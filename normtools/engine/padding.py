@@ -69,11 +69,12 @@ class Padding:
         names: Of the batch's masks that they come from.
         steps: How many changes lie behind it. Where two meet, the later one counts.
         resampled: Lengths that came from a known one by a stride or by upsampling.
-        pooled: The positions are gone, as after a mean over them. Only a wholly padded sample does not count.
-        mixed: An input that no mask describes has gone into it.
+        pooled: The positions are gone, as after a mean over them.
+        joined: An input that no mask describes has gone into it. `mixed`: one that has positions of its own.
         guessed: Two axes, or two masks, had the same length, and one was taken.
         time_first: It was last flattened from (T, N). None if T and N were equal.
         axis: The one that a mask of fewer axes covered at the last window.
+        narrow: The size that the latest mask had before F.pad, if that made it.
     """
 
     masks: dict[Size, Tensor] = field(default_factory=dict)
@@ -81,10 +82,12 @@ class Padding:
     steps: int = 0
     resampled: frozenset[int] = frozenset()
     pooled: bool = False
+    joined: bool = False
     mixed: bool = False
     guessed: bool = False
     time_first: bool | None = False
     axis: int | None = None
+    narrow: Size | None = None
 
     @property
     def samples(self) -> int:
@@ -97,7 +100,7 @@ class Padding:
     def with_mask(self, mask: Tensor, guessed: bool) -> "Padding":
         size = tuple(mask.shape[1:])
         masks = {other: known for other, known in self.masks.items() if other != size} | {size: mask}
-        return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed)
+        return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed, narrow=None)
 
     def rearranged(self, function: Callable[[Tensor], Tensor], guessed: bool = False) -> "Padding":
         masks = {size: function(mask) for size, mask in self.masks.items()}
@@ -116,6 +119,8 @@ class Padding:
         mask = found.mask
         for position, axis in enumerate(found.axes, 1):
             mask = _sample(mask, position, after[axis], *window.geometry(axis, before[axis], after[axis]))
+        if self.narrow is not None and mask.shape[1:] == self.narrow and max(window.stride) == 1:
+            mask = self.masks[self.narrow]  # Widening and narrowing it would fill its holes.
         return known.with_mask(mask, found.guessed)
 
     def widened(self, amounts: Sequence[int], old: Size, new: Size) -> "Padding":
@@ -124,7 +129,9 @@ class Padding:
         if old[:2] == new[:2] and all(left >= right >= 0 for left, right in sides):
             totals = [0] * len(old) + [left + right for left, right in reversed(sides)]
             kernel = tuple(1 - total for total in totals[2 - len(old) :])  # Such a window gives that many more outputs.
-            return self.through(Window(kernel, (1,), (0,), (1,), False), old, new)
+            wider, found = self.through(Window(kernel, (1,), (0,), (1,), False), old, new), self._at(old[2:])
+            size = tuple(found.mask.shape[1:]) if found else None
+            return replace(wider, narrow=size) if wider.steps > self.steps and size in wider.masks else wider
         return self
 
     def regains(self, size: Size) -> bool:
@@ -138,7 +145,8 @@ class Padding:
             return None
         flat = [mask for mask in reversed(self.masks.values()) if mask.numel() == len(x) > samples]
         if x[0, 0].numel() * len(x) == samples or (self.pooled and len(x) == samples and not self.regains(size)):
-            real = next(iter(self.masks.values())).flatten(1).any(1)
+            real = torch.stack([mask.flatten(1).any(1) for mask in self.masks.values()]).any(0)
+            real |= self.joined and self.lengths != {1}  # An empty history is a sample, if there is more to it.
             return Match(real.view(-1, *[1] * len(size)).expand(-1, *size), (), False)
         if self.pooled and not size and (self.mixed or not flat):
             return None
@@ -161,6 +169,10 @@ class Padding:
                 return found._replace(axes=(self.axis,))
         if axes := [axis for axis in every if (size[axis],) in self.masks]:  # Time beside frequency, say.
             return Match(self.masks[size[axes[0]],], (axes[0],), len(axes) > 1)
+        for mask in reversed(self.masks.values()) if len(size) == 1 and size[0] not in self.resampled else ():
+            # Cut to the longest sample, as pad_packed_sequence does.
+            if mask.ndim == 2 and mask[:, size[0] - 1 :].any(0).tolist()[:2] == [True, False]:
+                return Match(mask[:, : size[0]], every, False)
         for known, mask in reversed(self.masks.items()):
             if (resized := _resize(mask, size)) is not None:
                 explained = all(new == old or new in self.resampled for old, new in zip(known, size, strict=True))
@@ -168,7 +180,7 @@ class Padding:
         return None
 
 
-def joined(parts: Sequence[Padding]) -> Padding:
+def combined(parts: Sequence[Padding]) -> Padding:
     """Of an operation's result, from those of its operands."""
     if all(part is parts[0] for part in parts):
         return parts[0]
@@ -181,6 +193,7 @@ def joined(parts: Sequence[Padding]) -> Padding:
         masks=masks | last.masks,
         names=last.names.union(*(part.names for part in earlier)),
         resampled=last.resampled.union(*(part.resampled for part in earlier)),
+        joined=any(part.joined for part in parts),
         mixed=any(part.mixed for part in parts),
         guessed=clash or last.guessed or any(part.guessed for part in earlier),
     )
@@ -205,7 +218,13 @@ def _resize(mask: Tensor, size: tuple[int, ...]) -> Tensor | None:
 
 
 def _sample(mask: Tensor, axis: int, size: int, stride: int, overhang: int) -> Tensor:
-    """An output is real if both ends of its window are, not counting the layer's own padding."""
-    starts = torch.arange(size, device=mask.device) * stride
-    first, last = (mask.index_select(axis, (starts + o).clamp(0, mask.shape[axis] - 1)) for o in (0, overhang))
-    return first & last if overhang > 0 else last
+    """An output is real if both ends of its window are, not counting the layer's own padding.
+
+    If that padding exceeds the window, each run of real positions grows by the excess.
+    """
+    starts, length = torch.arange(size, device=mask.device) * stride, mask.shape[axis]
+    first, last = ((starts + offset).clamp(0, length - 1) for offset in (0, overhang))
+    if overhang >= 0:
+        return mask.index_select(axis, first) & mask.index_select(axis, last)
+    so_far = mask.cumsum(axis)
+    return mask.index_select(axis, last) | (so_far.index_select(axis, first) > so_far.index_select(axis, last))

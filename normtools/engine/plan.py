@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +23,7 @@ from normtools.layers.devices import CPU
 _AHEAD_ONE_IN = 16  # The share of the memory for decoded images. As bytes, that holds the next wave of most models.
 _MODEST_BYTES, _MODEST_SAMPLES = 2**31, 256
 ALWAYS_KEPT = 2**24  # So many bytes of data may be kept, whatever the budget.
-_PROFILED_BYTES = 2**20
+_PROFILED_BYTES, _MUCH_LARGER = 2**20, 1.2
 _FASTEST = ExecutionMode.MICRO_BATCHES
 
 
@@ -93,6 +94,7 @@ class Plan:
         self._heap = Heap(self.host_memory)
         self._may_spare_memory = memory is None and source.own is not None and source.in_random_order
         self.sources, self._kept = {source}, 0
+        self._profiled = 0.0  # The bytes of the largest sample that has been traced.
         self.setup: Setup | None = None
 
     def sweep(self, task: Task, queue: BatchQueue, independent: bool, bar: Any) -> Sweep:
@@ -104,8 +106,8 @@ class Plan:
             while self.setup is None or self.setup.mode != self.fallback.mode:
                 self.fallback.attempt(lambda: self._prepare(task, first, independent, outputs_agree))
             limit = self._modest_wave(self.setup, first) if modest and first else math.inf
-            taken = self._take(self.setup, queue, limit)
-            more = self._try_wave(task, self.setup, queue, taken, result, bar)
+            # No name holds the batches here, so that they are gone before the next wave's are read.
+            more = self._try_wave(task, self.setup, queue, self._take(self.setup, queue, limit), result, bar)
         return result
 
     def close(self) -> None:
@@ -118,9 +120,7 @@ class Plan:
     def _prepare(self, task: Task, first: Batch | None, independent: bool, outputs_agree: bool) -> None:
         model, found, fallback = ObservedModel(self._runner, task.observers.hooks), ModelProfile(), self.fallback
         if first:
-            # Kernels are compiled for each batch size, and the probe of independence has run with 2.
-            part = max(2, first.samples * _PROFILED_BYTES // first.nbytes)
-            found = profile(model, first.split(part if fallback.mode == ExecutionMode.MICRO_BATCHES else None)[0])
+            found, self._profiled = self._profile(model, first), first.nbytes / first.samples
         if any(self._communicator.exchange(found.reads_ahead)):  # The self-check could not clear the shortcuts.
             fallback.mode = min(fallback.mode, ExecutionMode.LOCKSTEP)
         if task.outputs:
@@ -131,6 +131,21 @@ class Plan:
             model, task.observers, self._communicator, fallback.mode, found, outputs, task.trusted, outputs_agree
         )
 
+    def _profile(self, model: ObservedModel, batch: Batch) -> ModelProfile:
+        # Kernels are compiled for each batch size, and the probe of independence has run with 2.
+        part = max(2, batch.samples * _PROFILED_BYTES // batch.nbytes)
+        return profile(model, batch.split(part if self.fallback.mode == ExecutionMode.MICRO_BATCHES else None)[0])
+
+    def _profile_larger(self, setup: Setup, queue: BatchQueue) -> bool:
+        """Attention grows faster than its input, so much larger samples are traced too. Returns whether any were."""
+        batch, queue.largest = queue.largest, None
+        if batch is None or batch.nbytes / batch.samples <= _MUCH_LARGER * self._profiled:
+            return False
+        self._profiled = batch.nbytes / batch.samples
+        with suppress(Exception):  # The wave will meet it again, where the fallback can tell its cause.
+            setup.profile.allow_for(self._profile(setup.model, batch))
+        return True
+
     def _take(self, setup: Setup, queue: BatchQueue, limit: float) -> list[Batch]:
         def fits(size: int, number: int) -> bool:
             kept = self._kept_besides(size)
@@ -140,6 +155,9 @@ class Plan:
             return True
 
         taken = queue.take(fits)
+        while self._profile_larger(setup, queue):
+            queue.put_back(taken)
+            taken = queue.take(fits)
         size = sum(batch.nbytes for batch in taken)
         self._heap.reserve(setup.profile.cost(size, len(taken), _paused_at(setup)) if self._runner.device == CPU else 0)
         return taken
@@ -159,6 +177,7 @@ class Plan:
         if streamed:
             (size, number), more, taken = queue.drain(taken), False, []
             self._kept = self._kept_besides(size)
+            self._profile_larger(setup, queue)
         setup.sampler.shapes = queue.shapes
         shown, samples = bar.n, sum(batch.samples for batch in taken) or self._source.samples
 
@@ -167,6 +186,7 @@ class Plan:
 
         def advance(step: float) -> None:
             bar.update(min(step, shown + samples - bar.n))
+            self._heap.keep_within_budget()
 
         def solve() -> None:
             wave = Wave(setup, self._source if streamed else taken, fits, advance)

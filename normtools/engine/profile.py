@@ -43,6 +43,10 @@ class ModelProfile:
     stateful: bool = False
     locks: set[Any] = field(default_factory=set)
 
+    def allow_for(self, other: "ModelProfile") -> None:
+        self.held |= {site: max(held, self.held.get(site, 0)) for site, held in other.held.items()}
+        self.largest, self.peak = max(self.largest, other.largest), max(self.peak, other.peak)
+
     def piece_size(self, batch: Batch) -> int | None:
         """Samples per micro-batch, spread evenly over the batch."""
         pieces = -(-int(self.largest * batch.nbytes) // _PIECE_BYTES)

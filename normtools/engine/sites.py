@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode, wrap_torch_function
 from normtools.engine.mask_log import MaskLog
 from normtools.formats.keys import STATISTICS
 from normtools.layers import operators
-from normtools.layers.channel_axis import Arguments, channel_axis, reaches_operator
+from normtools.layers.channel_axis import Arguments, Use, channel_axis, use_of_statistics
 from normtools.layers.operators import BatchNormCall, storage_of, used_channels
 from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm
@@ -30,7 +30,7 @@ class Site(NamedTuple):
     """Some channels of one layer's statistics. `layer` is its position among the watched norms."""
 
     layer: int
-    channels: range
+    channels: Sequence[int]  # A range, unless a mask or an index picks them.
 
 
 class ObserverHooks:
@@ -58,7 +58,7 @@ class ObserverHooks:
         self.unknown: set[str] = set()
         self.other_buffers: dict[object, str] = {}
         self._buffers: list[tuple[str, Tensor]] = []
-        self._reach_operator: dict[int, bool] = {}
+        self._uses: dict[int, Use] = {}
         self._axes: dict[tuple[int, int], int | None] = {}
 
     @contextmanager
@@ -94,8 +94,8 @@ class ObserverHooks:
         return [name for name, t in self._buffers if name.endswith(STATISTICS) and not t.isfinite().all()]
 
     def is_used(self, layer: int) -> bool:
-        """Other than at a site."""
-        return layer in self.unmeasured or layer in self.read_directly
+        """Though no site has measured it."""
+        return layer in self.unmeasured or layer in self.read_directly or self.mask_log.has_met(layer)
 
     def skipped(self, layers: Iterable[int]) -> list[Skipped]:
         """For the layers that were not measured."""
@@ -108,6 +108,8 @@ class ObserverHooks:
             return f"it shares the statistics of {label(self.norms[self.owner(layer)].name)}"
         if layer in self.read_directly and layer not in self.unmeasured:
             return "its buffers are read by other code than the layer or batch_norm, so their input is unknown"
+        if layer not in self.unmeasured and self.mask_log.has_met(layer):
+            return "the mask leaves none of its positions"
         return self.unmeasured.get(layer, "not reached by the data in eval mode")
 
     def is_hidden(self, layer: int, x: Tensor) -> bool:
@@ -116,22 +118,24 @@ class ObserverHooks:
             self.unmeasured[layer] = "it is called under vmap or another transform that hides its input"
         return hidden
 
-    def module_input(self, layer: int, arguments: Arguments) -> Tensor | None:
-        """What a hand-written layer is about to normalise. None if the operator will show that instead."""
+    def module_input(self, layer: int, arguments: Arguments) -> tuple[Sequence[int], Tensor] | None:
+        """The channels that a hand-written layer uses, and its input. None if the operator will show that instead."""
         norm, x = self.norms[layer], next((t for t in tensors(arguments) if t.is_floating_point()), None)
         if x is None or not x.numel() or self.is_hidden(layer, x):
             return None
-        if layer not in self._reach_operator:
-            self._reach_operator[layer] = not self._by_module and reaches_operator(norm, arguments)
-        if self._reach_operator[layer]:
-            return None
+        if not self._by_module:
+            if layer not in self._uses or self._uses[layer].selected:  # The next call may select others.
+                self._uses[layer] = use_of_statistics(norm, x, arguments)
+            direct, selected = self._uses[layer]
+            if direct or selected:
+                return (selected, x) if selected else None
         if (layer, x.ndim) not in self._axes:
             self._axes[layer, x.ndim] = channel_axis(norm, x, arguments)
         axis = self._axes[layer, x.ndim]
         if axis is None or axis >= x.ndim or x.shape[axis] != norm.size:
             self.unmeasured[layer] = "its running statistics describe no axis of its input"
             return None
-        return x.movedim(axis, 1)
+        return range(norm.size), x.movedim(axis, 1)
 
 
 class Watch(TorchFunctionMode):
@@ -180,9 +184,10 @@ class Watch(TorchFunctionMode):
         del self._visit
 
     def _at_module(self, layer: int, arguments: Arguments) -> None:
-        if (x := self._hooks.module_input(layer, arguments)) is not None:
+        if found := self._hooks.module_input(layer, arguments):
+            channels, x = found
             self._inside.add(self._hooks.owner(layer))
-            self._at_site(Site(self._hooks.owner(layer), range(x.shape[1])), x, False)
+            self._at_site(Site(self._hooks.owner(layer), channels), x, False)
 
     def _at_operator(self, call: BatchNormCall, in_aten: bool) -> bool:
         """Returns whether the call is a use of watched statistics."""

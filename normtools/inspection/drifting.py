@@ -1,7 +1,7 @@
 """Measure how far stored statistics are from what the data gives."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -10,6 +10,7 @@ from normtools.calibration.enough import stop_when_enough
 from normtools.calibration.invalid import running_as_stored
 from normtools.data.batches import Batch, Forward, Mask
 from normtools.data.source import MaxSamples
+from normtools.engine.communicator import Communicator
 from normtools.engine.engine import Engine, engine_for
 from normtools.engine.executors import Run
 from normtools.engine.mask_log import MaskNotes
@@ -68,13 +69,14 @@ def drift(
         gauges = Observers(hooks, lambda site: _DriftObserver(stored[site.layer], site.channels))
         first: list[Batch] = []
         with running_as_stored(engine.communicator, stored):
-            sweep = engine.sweep(Task(gauges, _noting_first(engine.source, first), exact=True))
+            sweep = engine.sweep(Task(gauges, _noting_first(engine, first), exact=True))
             samples, batches = engine.totals()
             distinct, on_masks = engine.source.distinct, engine.mask_notes(hooks)
             if samples < 2:
                 raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")
             agreement, variations = _batch_statistics(engine, hooks, stored, first)
             scorable = gives_logits(engine.runner, engine.smallest(first[0]))
+        first.clear()  # The engine gives free memory back as it ends.
         skipped += engine.skipped(hooks, [depth for depth in range(len(norms)) if not gauges.measured(depth)])
     results = _results(norms, gauges, distinct, variations)
     if not results:
@@ -104,7 +106,7 @@ def _results(
     for depth, norm in enumerate(norms):
         sites = gauges.measured(depth)
         for site, gauge, total in sites:
-            name = norm.name if len(sites) == 1 else f"{norm.name}[{site.channels.start}:{site.channels.stop}]"
+            name = norm.name if len(sites) == 1 else f"{norm.name}[{site.channels[0]}:{site.channels[-1] + 1}]"
             results.append(gauge.result(name, total, depth, samples, variations.get(site)))
     return results
 
@@ -150,7 +152,7 @@ def _verdict(ranked: Sequence[LayerDrift]) -> str:
 
 
 class _DriftObserver(SamplingObserver):
-    def __init__(self, layer: StoredStatistics, channels: range) -> None:
+    def __init__(self, layer: StoredStatistics, channels: Sequence[int]) -> None:
         super().__init__(layer, channels)
         self._numbers, self._eps = channels, layer.norm.eps
 
@@ -160,7 +162,8 @@ class _DriftObserver(SamplingObserver):
         """Two independent estimates, on n and n' samples, differ by noise · √(1/n + 1/n'). See `engine/noise.py`."""
         shift = Shift(as_statistics(*self.stored), as_statistics(total.mean, total.unbiased_var), self._eps)
         distance, mean_shift, scale_shift = shift.summary()
-        per_sample_noise = self.noise.of_one_sample(total)
+        per_sample_noise, seen = self.noise.pooled(total, Communicator(False))
+        samples = max(min(samples, seen), 1)
         noise = per_sample_noise / math.sqrt(samples)
         threshold = max(_NEGLIGIBLE, _SIGMAS * per_sample_noise * math.sqrt(1 / samples + 1 / _STORED_SAMPLES))
         moves = [math.hypot(*move) for move in shift.channels()]
@@ -181,11 +184,12 @@ class _DriftObserver(SamplingObserver):
         ), shift
 
 
-def _noting_first(batches: Iterable[Batch], first: list[Batch]) -> Iterator[Batch]:
-    samples = 0
-    for batch in batches:
-        if samples < _COMPARED_SAMPLES:
+def _noting_first(engine: Engine, first: list[Batch]) -> Iterator[Batch]:
+    source, samples = engine.source, 0
+    for batch in source:
+        if not first or (samples < _COMPARED_SAMPLES and source.aside + batch.nbytes <= engine.room):
             first.append(batch)
+            source.aside += batch.nbytes
         samples += batch.samples
         yield batch
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from normtools.errors import ModelError
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class RandomState:

@@ -80,7 +80,10 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
         substitute(model, convert)
         for slot in slots(model, (np.ndarray, *GENERATORS)):
             slot.convert(np.ndarray, lambda array: array.copy() if array.nbytes <= _LARGEST_ARRAY else array)
-            slot.convert(GENERATORS, lambda generator: generators.setdefault(id(generator), copy.deepcopy(generator)))
+            with suppress(NotImplementedError):  # A SystemRandom has no state.
+                slot.convert(
+                    GENERATORS, lambda generator: generators.setdefault(id(generator), copy.deepcopy(generator))
+                )
         yield
     finally:
         _to_the_end(undo)
