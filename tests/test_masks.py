@@ -325,7 +325,7 @@ def test_lengths_that_are_a_pooled_size_or_the_width_by_chance():
     assert_exact(model, [batch["x"] for batch in batches])
 
 
-@pytest.mark.parametrize("name", ["attention_mask_b", "x_b_mask"])
+@pytest.mark.parametrize("name", ["attention_mask_b", "mask2"])
 def test_a_second_text_with_a_mask_of_its_own_is_not_called_exact(name):
     layer, (x, mask) = nn.BatchNorm1d(3), padded(1)
     batch = {"x": x, "attention_mask": mask, "x_b": x.roll(1, 0), name: mask.roll(1, 0)}
@@ -406,7 +406,8 @@ def test_samples_are_cut_out_of_other_layouts(layout):
         "squeezed": (x[..., None], torch.squeeze),
     }.get(layout, (x, torch.clone))
     layer = nn.BatchNorm1d(x.shape[1])
-    assert nt.recalibrate(layer, [given], forward=lambda model, t: model(back(t)), mask=lambda _: mask).exact
+    report = nt.recalibrate(layer, [given], forward=lambda model, t: model(back(t)), mask=lambda _: mask)
+    assert report.exact == (layout != "as long as it is wide")  # No other batch shows which axis is time.
     assert_statistics(layer, x.mT[mask])
 
 
@@ -441,15 +442,41 @@ def test_a_text_shorter_than_a_kernel_still_counts_once_it_is_pooled():
     assert_exact(model, [x])
 
 
-@pytest.mark.parametrize("with_features", [True, False])
-def test_a_sample_without_real_positions_counts_if_it_has_other_inputs(with_features):
-    def forward(model, batch):
-        return model(batch["x"].mean(2) + (batch["features"] if with_features else 0))
+@pytest.mark.parametrize("other", [None, "features", "age"])
+def test_a_sample_without_real_positions_counts_if_it_has_other_inputs(other):
+    def pooled(batch):
+        return batch["x"].sum(2) / batch["lengths"].clamp_min(1)[:, None] + (batch[other].view(6, -1) if other else 0)
 
-    layer, (x, mask), features = nn.BatchNorm1d(3), padded(0), torch.randn(6, 3)
-    mask[2] = False
-    assert nt.recalibrate(layer, [{"x": x, "features": features, "attention_mask": mask}], forward=forward).exact
-    assert_statistics(layer, x.mean(2) + features if with_features else x.mean(2)[mask.any(1)])
+    layer, (x, mask) = nn.BatchNorm1d(3), padded(0)
+    mask[0], x[0] = False, 0
+    batch = {"x": x, "features": torch.randn(6, 3), "age": torch.randn(6), "lengths": mask.sum(1)}
+    report = nt.recalibrate(layer, [batch | {"attention_mask": mask}], forward=lambda model, b: model(pooled(b)))
+    assert report.exact
+    assert_statistics(layer, pooled(batch)[0 if other else 1 :])
+
+
+def test_a_table_that_is_as_wide_as_one_batch_is_long_is_not_called_exact():
+    batches = [batch | {"table": torch.randn(6, 7)} for batch in of_lengths(7, 9)]
+    batches[0]["attention_mask"][1] = False
+    assert not nt.recalibrate(nn.BatchNorm1d(7), batches, forward=lambda model, b: model(b["table"])).exact
+
+
+@pytest.mark.parametrize("reorder", [lambda t: t.flip(-1), lambda t: t[LENGTHS.argsort()]], ids=["flipped", "sorted"])
+def test_a_mask_for_a_later_layer_is_not_reordered_again(reorder):
+    layer, (x, mask) = nn.BatchNorm1d(3), padded()
+    own = reorder(mask[:, ::2])
+    assert nt.recalibrate(layer, [x], forward=lambda model, x: model(reorder(x[..., ::2])), mask=lambda _: own).exact
+    assert_statistics(layer, reorder(x[..., ::2]).mT[own])
+
+
+def test_a_batch_that_comes_packed():
+    def forward(self, packed):
+        return self.norm(nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)[0].mT)
+
+    model, (x, mask) = Net(forward, norm=nn.BatchNorm1d(3)), padded(0)
+    packed = nn.utils.rnn.pack_padded_sequence(x.mT, LENGTHS, batch_first=True, enforce_sorted=False)
+    assert nt.recalibrate(model, [packed], mask=lambda _: mask).exact
+    assert_statistics(model.norm, x.mT[mask])
 
 
 def test_padding_before_a_convolution_keeps_a_region_in_place():

@@ -199,6 +199,7 @@ ROWS = {
     "samples first": lambda x, mask: x.flatten(0, 1),
     "time first": lambda x, mask: x.transpose(0, 1).flatten(0, 1),
     "picked": lambda x, mask: x[mask],
+    "picked, time first": lambda x, mask: x.transpose(0, 1)[mask.T],
     "packed": lambda x, mask: nn.utils.rnn.pack_padded_sequence(x, mask.sum(1), True, False).data,
     "on an axis of their own": lambda x, mask: x.mT,
 }
@@ -220,3 +221,24 @@ def test_sequences_weigh_by_their_length_in_any_layout(rows):
     shares = (lengths / lengths.sum()) ** 2
     expected = math.sqrt((shares * torch.stack(gaps)).sum() / (1 - shares.sum()))
     assert report.sampling_error == pytest.approx(expected, rel=1e-3)
+
+
+def test_graphs_weigh_by_their_nodes():
+    x, mask = torch.randn(40, 1, 8) + torch.randn(40, 30, 8), torch.arange(30) < torch.randint(1, 31, (40, 1))
+    graphs = {"x": x[mask], "edge_index": torch.zeros(2, 0), "batch": mask.nonzero()[:, 0]}
+    report = nt.recalibrate(nn.BatchNorm1d(8), [graphs], forward=lambda model, batch: model(batch["x"]))
+    padded = nt.recalibrate(nn.BatchNorm1d(8), [x.mT], mask=lambda _: mask)
+    assert report.sampling_error == pytest.approx(padded.sampling_error, rel=1e-4)
+
+
+def test_auto_reads_on_for_a_layer_that_one_of_the_first_samples_reaches():
+    class Shuffled(list):
+        in_random_order = True
+
+    def forward(self, x):
+        return self.common(x), self.rare(x[x[:, 0, 0] > 50])
+
+    x = torch.randn(2000, 2, 64)
+    x[::300, 0, 0] = 51
+    model = Net(forward, common=nn.BatchNorm1d(2), rare=nn.BatchNorm1d(2))
+    assert nt.recalibrate(model, Shuffled(x.split(100)), max_samples="auto").samples == 2000

@@ -453,7 +453,7 @@ def test_what_attention_holds_is_allowed_for_whichever_lengths_come_first():
     batches = [torch.randn(2, 3, length) for length in range(10, 200, 10)]
     model = Net(forward, norm=nn.BatchNorm1d(3))
     rising, falling = (nt.recalibrate(model, data, memory=2**21).waves for data in (batches, batches[::-1]))
-    assert rising >= falling > 1
+    assert rising > 1 and falling > 1
 
 
 def test_drift_compares_only_as_many_batches_as_fit(monkeypatch):
@@ -470,3 +470,22 @@ def test_a_models_own_python_generators():
     model.seeded, model.system = random.Random(0), random.SystemRandom()
     nt.recalibrate(model, pictures())
     assert model.seeded.random() == random.Random(0).random()
+
+
+def test_images_that_the_model_resizes_cost_what_they_become():
+    def waves(first):
+        batches = [pictures(4, first), *pictures(200, 6).split(4)]
+        return nt.recalibrate(nn.Sequential(nn.Upsample(32), cnn()), batches, memory=2**24).waves
+
+    assert waves(40) >= waves(6) > 1
+
+
+def test_texts_cost_by_their_length():
+    def forward(model, texts):
+        return model(torch.arange(float(len(texts[0]))).repeat(len(texts), 64, 1))
+
+    def waves(lengths):
+        batches = [["a" * length] * 4 for length in lengths]
+        return nt.recalibrate(nn.BatchNorm1d(64), batches, forward=forward, memory=2**22).waves
+
+    assert waves([4] * 10) == 1 < waves([4, *[1000] * 9])

@@ -449,6 +449,57 @@ def test_channels_that_a_mask_or_an_index_picks(index, method):
     assert report.exact == (method == "auto") and not nt.drift(model, x).drifted
 
 
+@pytest.mark.parametrize("pick", [lambda t, i: t[i], lambda t, i: t.data.gather(0, i).clone()])
+def test_a_wrapper_that_picks_the_channels_of_a_plain_layer(pick):
+    def forward(self, x):
+        mean, var = (pick(t, index) for t in (self.wide.running_mean, self.wide.running_var))
+        return self.last(F.batch_norm(x, mean, var))
+
+    model, x, index = Net(forward, wide=nn.BatchNorm2d(8), last=nn.BatchNorm2d(3)), pictures(), torch.tensor([5, 1, 2])
+    report = nt.recalibrate(model, x.split(8))
+    assert (report.exact, report.passes, report.skipped) == (True, 1, ())
+    torch.testing.assert_close(model.wide.running_var[index], x.double().var((0, 2, 3)).float())
+    torch.testing.assert_close(model.last.running_var, torch.ones(3), atol=1e-3, rtol=0)
+
+
+def test_picked_statistics_that_are_then_changed_are_not_measured():
+    def forward(self, x):
+        return F.batch_norm(x, self.wide.running_mean[[0, 1, 2]].mul_(2), self.wide.running_var[[0, 1, 2]])
+
+    model = nn.Sequential(nn.BatchNorm2d(3), Net(forward, wide=nn.BatchNorm2d(8)))
+    assert "read by other code" in nt.recalibrate(model, pictures()).skipped[0].reason
+
+
+def test_a_layer_that_replaces_its_buffers_is_not_called_exact():
+    class Rebinding(nn.BatchNorm2d):
+        def forward(self, x):
+            y = super().forward(x)
+            self.running_mean, self.running_var = self.running_mean.clone(), self.running_var.clone()
+            return y
+
+    assert not nt.recalibrate(Rebinding(3), pictures().split(8)).exact
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        [(torch.zeros(3, 4, 4), {"boxes": torch.zeros(2, 4)})] * 5,
+        [("text", 1)] * 5,
+        {"id": 7, "text": ["a"] * 5},
+        (("a",) * 5, torch.zeros(5)),
+        np.array(["a"] * 5),
+        [torch.zeros(n) for n in range(1, 6)],
+        (nn.utils.rnn.pack_sequence([torch.zeros(n, 2) for n in range(1, 6)], False), torch.zeros(5)),
+        [torch.zeros(5, 2)] * 3,
+        [{"x": torch.zeros(5, 2)}] * 2,
+    ],
+    ids=["pairs", "records", "column", "texts", "array", "sequences", "packed", "triplet", "views"],
+)
+def test_other_lists_are_counted(batch):
+    x = pictures(5)
+    assert nt.recalibrate(cnn(), [batch] * 2, forward=lambda model, _: model(x)).samples == 10
+
+
 @pytest.mark.parametrize("form", [np.asarray, Image.fromarray])
 def test_lists_of_unprocessed_pictures_are_counted(form):
     def forward(model, batch):

@@ -204,3 +204,12 @@ print(psutil.Process().memory_info().rss > 2**26)
     own = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))}
     done = subprocess.run([sys.executable, "-c", code], env=own | environment, capture_output=True, text=True)
     assert done.stdout.strip() == str(kept), done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_a_first_part_is_not_judged_as_if_it_were_the_whole_folder():
+    model, folder = cnn(), write_images(Path("photos"), 60)
+    spoil(folder, 6)
+    for seed in range(20):
+        data = nt.images(folder, model, lazy=True, seed=seed, **SETTINGS)
+        assert sum(len(labels) for _, labels in data.batches(limit=13)) == 13

@@ -22,19 +22,21 @@ def stop_when_enough(engine: Engine, norms: Sequence[Norm]) -> None:
     source, communicator = engine.source, engine.communicator
     sizes = communicator.exchange(0 if source.is_empty else source.expected)
     own, total = source.expected, None if None in sizes else sum(filter(None, sizes))
-    ranks = max(sum(size != 0 for size in sizes), 1)
     if total is not None and total <= 2 * _PILOT_SAMPLES:
         return
-    source.stop_at(math.ceil(_PILOT_SAMPLES / ranks))
+    source.stop_at(math.ceil(_PILOT_SAMPLES / max(sum(size != 0 for size in sizes), 1)))
     needed = max(_samples_needed(engine, norms), _PILOT_SAMPLES)
     if total is not None and total <= needed:
         source.stop_at(None)
         return
+    ranks = sum(communicator.exchange(source.samples > 0))
     source.stop_at(math.ceil(needed * own / total if own and total else needed / ranks))
     source.note_if_cut = (
         f"Reading stopped early: by the noise in the first samples, {needed:,} distinct ones give a sampling error "
-        f"near {SMALL_ERROR}."
+        f"near {SMALL_ERROR} at the layers that those reached."
     )
+    if total is None and ranks > 1:
+        source.note_if_cut += " The ranks' sizes are not known, so each gave an equal share, however large it is."
 
 
 def _samples_needed(engine: Engine, norms: Sequence[Norm]) -> int:
@@ -46,5 +48,7 @@ def _samples_needed(engine: Engine, norms: Sequence[Norm]) -> int:
     for layer in layers:
         layer.restore()
     read = engine.totals()[0]
-    errors = (observers[site].sampling_error(communicator, read) for site in communicator.union(observers.made))
-    return math.ceil(read * (max(filter(None, errors), default=0.0) / SMALL_ERROR) ** 2)
+    sites = [site for site in communicator.union(observers.made) if (total := observers[site].total) and total.size]
+    errors = (observers[site].sampling_error(communicator, read) for site in sites)
+    worst = max((1.0 if error is None else error for error in errors), default=0.0)  # One sample is about so far off.
+    return math.ceil(read * (worst / SMALL_ERROR) ** 2)

@@ -4,13 +4,15 @@ import copy
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normtools.data.signature import LABEL_KEYS, MASK_KEYS, Signature, graph_count
+from normtools.data.counting import graph_count, listed_samples, sample_lengths
+from normtools.data.signature import LABEL_KEYS, MASK_KEYS, Signature
 from normtools.errors import DataError
 from normtools.layers.devices import CPU, copy_to
 from normtools.layers.trees import leaves, map_tensors, tensors
@@ -29,6 +31,7 @@ class Batch:
         masks: Real positions, by where the mask came from.
         sliceable: Every tensor has one entry per sample on axis 0.
         start: The position of its first sample in the data.
+        lengths: How many rows each sample has, in a batch of graphs or packed sequences.
     """
 
     index: int
@@ -38,14 +41,15 @@ class Batch:
     labels: Tensor | None
     sliceable: bool
     start: int = 0
+    lengths: Tensor | None = None
 
     @property
     def contents(self) -> tuple[Any, ...]:
         return self.payload, self.masks, self.labels
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        return sum(t.numel() * t.element_size() for t in tensors(self.contents)) or self.samples
+        return sum(map(_bytes, leaves(self.contents))) or self.samples
 
     @property
     def shapes(self) -> tuple[torch.Size, ...]:
@@ -88,13 +92,16 @@ class ModelRunner:
         head = self._signature.head(raw)
         payload = raw if self._forward else self._signature.arguments(raw, head)
         listed = graph_count(head) or self._signature.listed_images(head)
-        samples = listed or self._count(payload, raw, head)
+        listed = listed or listed_samples(
+            raw if self._forward else next(iter((*payload[0], *payload[1].values())), None)
+        )
+        samples = listed or self._count(payload)
         if samples is None:
             raise DataError(f"batch {index} is a {type(raw).__name__} with no batch of tensors in it; pass forward=")
         masks, labels = self._masks(raw, head), self._labels(raw, head)
         sliceable = not listed and bool(tensors(payload)) and _one_row_each((payload, masks), samples)
         labels = labels if isinstance(labels, Tensor) and labels.shape[:1] == (samples,) else None
-        return Batch(index, payload, samples, masks, labels, sliceable)
+        return Batch(index, payload, samples, masks, labels, sliceable, lengths=sample_lengths(head))
 
     def __call__(self, batch: Batch) -> Any:
         return self.call(self.place(batch))
@@ -113,15 +120,11 @@ class ModelRunner:
     def call(self, payload: Any) -> Any:
         return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
 
-    def _count(self, payload: Any, raw: Any, head: Any) -> int | None:
+    def _count(self, payload: Any) -> int | None:
         inputs = tensors(payload)
         if inputs and inputs[0].ndim:
             return len(inputs[0])
-        if self._forward is None:
-            return None
-        if isinstance(head, (list, tuple)):
-            return len(head)
-        return len(raw) if isinstance(raw, list) and len(set(map(type, raw))) == 1 else 1  # Of texts or PIL images.
+        return 1 if self._forward else None
 
     def _labels(self, raw: Any, head: Any) -> object:
         if isinstance(raw, Mapping):
@@ -152,6 +155,14 @@ class ModelRunner:
                     "(N, H, W) mask that is true for real positions, or mask=False for none"
                 )
         return {name: mask.bool() for name, mask in masks.items()}
+
+
+def _bytes(leaf: Any) -> int:
+    if isinstance(leaf, Tensor):
+        return leaf.numel() * leaf.element_size()
+    if hasattr(leaf, "getbands"):  # A PIL image.
+        return int(leaf.width * leaf.height * len(leaf.getbands()))
+    return len(leaf) if isinstance(leaf, (str, bytes)) else int(isinstance(leaf, (int, float)))
 
 
 def _one_row_each(contents: Any, samples: int) -> bool:

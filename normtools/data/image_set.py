@@ -149,7 +149,7 @@ class ImageSet(Samples):
 
     def _read(self, ahead: int, wanted: int) -> Generator[Any, None, None]:
         queue = [*(self._rows[index] for index in self.shuffled(len(self))), *self._spares]
-        found: list[tuple[int, Any]] = []
+        found, whole = list[tuple[int, Any]](), wanted == len(self)
         while rows := queue[:wanted]:
             del queue[:wanted]
             with closing(self._decoder.resized(rows, ahead)) as decoded:
@@ -160,7 +160,7 @@ class ImageSet(Samples):
                     if len(found) == self.batch_size:
                         yield self._batch(found)
                         found = []
-        if self._decoder.lazy and self._shard[1] == 1:  # Otherwise the ranks conclude together.
+        if self._decoder.lazy and whole and self._shard[1] == 1:  # Otherwise the operation concludes as it ends.
             self.conclude()
         if found:
             yield self._batch(found)

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
+from normtools.data.counting import graph_count
 from normtools.data.model_info import first_layer
 from normtools.errors import DataError, some
 from normtools.layers.trees import tensors
@@ -38,7 +40,7 @@ class Signature:
 
     def head(self, raw: Any) -> Any:
         """The first item of a sequence, unless the whole sequence is a list of images."""
-        if not isinstance(raw, (list, tuple)) or not raw:
+        if not isinstance(raw, (list, tuple)) or not raw or isinstance(raw, PackedSequence):
             return raw
         if len(self.required) > 1 or not (images := self._images(raw)) or not self._alike(images):
             return raw[0]
@@ -100,14 +102,3 @@ class Signature:
     def _alike(self, images: list[Tensor]) -> bool:
         fitting = any(all(image.shape[axis] == self._image_channels for image in images) for axis in (0, -1))
         return fitting and all(image.dtype == images[0].dtype for image in images)
-
-
-def graph_count(node: Any) -> int | None:
-    """How many graphs or point clouds a batch joins. Its axis 0 counts their nodes instead."""
-    if isinstance(node, Mapping):
-        owners = node.get("batch") if "edge_index" in node else None
-        return int(owners.max()) + 1 if isinstance(owners, Tensor) and owners.numel() else None
-    for name in ("num_graphs", "batch_size"):  # As in PyTorch Geometric; as in DGL and spconv.
-        if isinstance(number := getattr(node, name, None), int):
-            return number
-    return 1 if hasattr(node, "edge_index") else None

@@ -166,14 +166,12 @@ class BatchQueue:
 
     Attributes:
         shapes: How many of the batches read so far have each set of input shapes.
-        largest: The batch with the largest samples, of those read since this was last cleared.
-        drained: The bytes and number of all batches, after `drain`.
+        drained: The weight and number of all batches, after `drain`.
     """
 
     def __init__(self, batches: Iterable[Batch]) -> None:
         self._rest, self._held = iter(batches), deque[Batch]()
         self.shapes: Counter[object] = Counter()
-        self.largest: Batch | None = None
         self.drained: tuple[int, int] | None = None
 
     def __bool__(self) -> bool:
@@ -184,27 +182,26 @@ class BatchQueue:
         for batch in self._rest:
             self._held.append(batch)
             self.shapes[batch.shapes] += 1
-            self.largest = max(self.largest or batch, batch, key=lambda each: each.nbytes / each.samples)
             yield batch
 
-    def take(self, fits: Callable[[int, int], bool]) -> list[Batch]:
-        """As many as fit, given their bytes and number, but at least one."""
+    def take(self, fits: Callable[[int, int], bool], weigh: Callable[[Batch], int]) -> list[Batch]:
+        """As many as fit, given their weight and number, but at least one."""
         taken: list[Batch] = []
         size = 0
-        while self and (not taken or fits(size + self._held[0].nbytes, len(taken) + 1)):
+        while self and (not taken or fits(size + weigh(self._held[0]), len(taken) + 1)):
             taken.append(self._held.popleft())
-            size += taken[-1].nbytes
+            size += weigh(taken[-1])
         return taken
 
     def put_back(self, batches: list[Batch]) -> None:
         self._held.extendleft(reversed(batches))
 
-    def drain(self, taken: list[Batch]) -> tuple[int, int]:
+    def drain(self, taken: list[Batch], weigh: Callable[[Batch], int]) -> tuple[int, int]:
         """Read to the end without keeping anything."""
         if self.drained is None:
-            sizes = [batch.nbytes for batch in taken]
+            sizes = list(map(weigh, taken))
             while self:
-                sizes.append(self._held.popleft().nbytes)
+                sizes.append(weigh(self._held.popleft()))
             self.drained = sum(sizes), len(sizes)
         return self.drained
 

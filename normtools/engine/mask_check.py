@@ -18,7 +18,7 @@ from torch import Tensor
 from normtools.data.batches import Batch
 from normtools.data.signature import MASK_KEYS
 from normtools.engine.executors import ObservedModel, Run, run_sequentially
-from normtools.engine.masks import described_inputs, is_mask
+from normtools.engine.masks import described_inputs, is_mask, position_axes, sample_axis
 from normtools.engine.observers import Input
 from normtools.engine.self_check import tolerance
 from normtools.engine.sites import Site
@@ -81,7 +81,7 @@ def _is_padding(batch: Batch, inputs: Mapping[int, str], extents: list[Extent]) 
     """The user's own mask may instead select a region, or describe a later layer. It is then taken at its word."""
     for name, mask in batch.masks.items():
         if name not in MASK_KEYS:
-            fits = any(id(t) in inputs and _axes(t, mask) for t in tensors(batch.payload))
+            fits = any(id(t) in inputs and position_axes(t, mask) for t in tensors(batch.payload))
             return fits and sum(math.prod(map(len, extent[name])) for extent in extents) == int(mask.sum())
     return True
 
@@ -105,7 +105,7 @@ def _without_padding(
                 break
         for site, count in best.counts.items():
             total.counts[site] += count * number // copies
-            total.probes[site] += best.probes[site]
+            total.probes[site] += best.probes[site] if all(size) else []
     return total
 
 
@@ -115,7 +115,7 @@ def _unpadded(batch: Batch, inputs: Mapping[int, str], row: int, extent: Extent)
 
     def cut(choice: int | None, copies: int, t: Tensor) -> Tensor:
         name = inputs.get(id(t)) or next((n for n, mask in batch.masks.items() if is_mask(t, mask)), None)
-        first, choices = _sample_axis(t, samples), _axes(t, batch.masks[name]) if name else []
+        first, choices = sample_axis(t, samples), position_axes(t, batch.masks[name]) if name else []
         if name and choices:
             chosen = choices if choice is None else [choices[choice]]
             for axis, real in {a: r for axes in chosen for a, r in zip(axes, extent[name], strict=True)}.items():
@@ -153,19 +153,6 @@ def _one_entry(tree: object, samples: int, row: int, copies: int) -> object:
 
 def _real_positions(mask: Tensor) -> list[Tensor]:
     return [mask.movedim(axis, 0).reshape(size, -1).any(1).nonzero()[:, 0] for axis, size in enumerate(mask.shape)]
-
-
-def _sample_axis(t: Tensor, samples: int) -> int | None:
-    """Axis 1 if time comes first."""
-    dense = t.layout == torch.strided and not t.is_nested
-    return t.shape.index(samples) if dense and samples in t.shape[:2] else None
-
-
-def _axes(t: Tensor, mask: Tensor) -> list[tuple[int, ...]]:
-    """Each choice of axes that have the mask's lengths."""
-    first = _sample_axis(t, len(mask))
-    choices = itertools.combinations((axis for axis in range(t.ndim) if axis != first), mask.ndim - 1)
-    return [] if first is None else [axes for axes in choices if tuple(t.shape[a] for a in axes) == mask.shape[1:]]
 
 
 def _rows(x: Tensor) -> Tensor:

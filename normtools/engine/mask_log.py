@@ -9,7 +9,7 @@ from normtools.errors import some
 from normtools.layers.walk import Norm
 from normtools.reports.base import label
 
-Remark = Literal["masked", "time first", "tie", "guessed", "unmasked", "unconfirmed"]
+Remark = Literal["masked", "time first", "tie", "guessed", "unmasked", "apart", "without empty", "unconfirmed"]
 
 _CHECKED_SAMPLES = 16  # For each way in which the masks were applied, in whole batches.
 _REMEDY = "To be sure, give batches without padding, or take those layers separately with a mask of their size."
@@ -57,8 +57,9 @@ def mask_notes(remarks: Collection[tuple[Remark, int]], norms: Sequence[Norm]) -
     layers: dict[str, set[int]] = defaultdict(set)
     for remark, layer in remarks:
         layers[remark].add(layer)
-    masked = layers["masked"] | layers["time first"]
+    masked = layers["masked"] | layers["time first"] | layers["tie"]
     layers["guessed"] |= (layers["tie"] - layers["masked"]) | (masked & layers["unmasked"])
+    layers["guessed"] |= layers["apart"] & layers["without empty"]
     layers["unconfirmed"] -= layers["guessed"]
     layers["unmasked"] -= layers["guessed"]
 

@@ -1,5 +1,6 @@
 """Follow a batch's padding masks through a forward pass, to the layers whose input they describe."""
 
+import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -39,11 +40,18 @@ class Masks(TorchFunctionMode):
         self._by_tensor = WeakIdKeyDictionary()
         self._by_storage: WeakKeyDictionary[Any, Padding] = WeakKeyDictionary()  # For what is written through a view.
         inputs = described_inputs(given, payload) if self._given else []
-        for key, t, names in inputs:
+        # Then features and positions cannot be told apart.
+        self._square = any(names for _, _, names in inputs) and all(
+            len(position_axes(t, given[name])) > 1 for _, t, names in inputs for name in names
+        )
+        for _, t, names in inputs:
             masks = {tuple(self._given[name].shape[1:]): self._given[name] for name in sorted(names)}
-            vector = t.ndim == 2 and (t.is_floating_point() or len(t) == 1)  # A speaker's embedding, or position ids.
-            guessed = any(other.shape[1:] in masks for name, other, _ in inputs if _may_mask(name, key))
-            self._set(t, Padding(masks, names, joined=not masks, mixed=not (masks or vector), guessed=guessed))
+            vector = t.ndim == 1 or (t.ndim == 2 and (t.is_floating_point() or len(t) == 1))  # As for a speaker.
+            guessed = any(_is_rival(key, other, mask) for key, other, _ in inputs for mask in masks.values())
+            fixed = bool(masks) and not any(position_axes(t, mask) for mask in masks.values())
+            self._set(
+                t, Padding(masks, names, joined=not masks, mixed=not (masks or vector), guessed=guessed, fixed=fixed)
+            )
 
     def following(self) -> AbstractContextManager[object]:
         return self if self._given else nullcontext()
@@ -99,10 +107,12 @@ class Masks(TorchFunctionMode):
         if found and found.axes:
             if found.guessed or (padding.mixed and not (own and size in self._anywhere.masks)):
                 return found.mask, "guessed"
-            return found.mask, "masked" if size else _FLATTENED[padding.time_first]
+            return found.mask, "tie" if self._square else "masked" if size else _FLATTENED[padding.time_first]
         if found or padding.pooled or not padding.masks:
             mask = found.mask if found and not padding.mixed else None
-            return mask, "unmasked" if len(x) * x[0, 0].numel() > self._anywhere.samples else None
+            if len(x) * x[0, 0].numel() > self._anywhere.samples:
+                return mask, "unmasked"
+            return mask, "apart" if mask is None or padding.joined else None if mask.all() else "without empty"
         picture = padding.mixed and size and all(len(known) != len(size) for known in padding.masks)
         # Positions seem to last if this batch's length is by chance another axis's. Then the other batches tell.
         if picture or ("unmasked", layer) in self._log.remarks:
@@ -134,28 +144,48 @@ def _keyed(tree: object, key: object = "") -> Iterator[tuple[str, Tensor]]:
 
 def described_inputs(masks: dict[str, Tensor], payload: object) -> list[tuple[str, Tensor, frozenset[str]]]:
     """Each input that may have positions, with its key and the names of the masks that describe it."""
-    inputs = [(key, t) for key, t in _keyed(payload) if t.ndim > 1 and not t.is_nested and storage_of(t) is not None]
+    inputs = [(key, t) for key, t in _keyed(payload) if t.ndim and not t.is_nested and storage_of(t) is not None]
     inputs = [(key, t) for key, t in inputs if not any(is_mask(t, mask) for mask in masks.values())]
     found = {name: _described(name, mask, inputs) for name, mask in masks.items()}
     return [(key, t, frozenset(name for name in masks if i in found[name])) for i, (key, t) in enumerate(inputs)]
 
 
+def sample_axis(t: Tensor, samples: int) -> int | None:
+    """Axis 1 if time comes first."""
+    dense = t.layout == torch.strided and not t.is_nested
+    return t.shape.index(samples) if dense and samples in t.shape[:2] else None
+
+
+def position_axes(t: Tensor, mask: Tensor) -> list[tuple[int, ...]]:
+    """Each choice of axes that have the mask's lengths."""
+    first = sample_axis(t, len(mask))
+    choices = itertools.combinations((axis for axis in range(t.ndim) if axis != first), mask.ndim - 1)
+    return [] if first is None else [axes for axes in choices if tuple(t.shape[a] for a in axes) == mask.shape[1:]]
+
+
 def is_mask(tensor: Tensor, mask: Tensor) -> bool:
-    return not tensor.is_nested and tensor.shape == mask.shape and tensor.equal(mask.to(tensor))
+    """Or the lengths that it gives."""
+    if tensor.is_nested or tensor.shape not in (mask.shape, mask.shape[:1]):
+        return False
+    return tensor.equal((mask if tensor.ndim > 1 else mask.flatten(1).sum(1)).to(tensor))
 
 
 def _described(name: str, mask: Tensor, inputs: list[tuple[str, Tensor]]) -> set[int]:
     """The inputs that have the mask's shape, give or take a channel axis, or else its length on one axis."""
     default = name in MASK_KEYS
     shapes = {i: t.shape for i, (key, t) in enumerate(inputs) if not default or _of_decoder(key) == _of_decoder(name)}
+    shapes = {i: shape for i, shape in shapes.items() if len(shape) > 1}
     fitting = {i for i, shape in shapes.items() if mask.shape in (shape, shape[:-1], shape[:1] + shape[2:])}
     loosely = {i for i, shape in shapes.items() if mask.ndim == 2 and shape[1:].count(mask.shape[1]) == 1}
     return (fitting if default and fitting else fitting | loosely) or set(list(shapes)[:1])
 
 
-def _may_mask(other: str, key: str) -> bool:
-    """Whether another input may be the mask of this one, as for the second text of a pair."""
-    return "attention_mask" in other or (other != key and other.endswith("_mask") and key.startswith(other[:-5]))
+def _is_rival(key: str, tensor: Tensor, mask: Tensor) -> bool:
+    """Whether this is another padding mask of the same shape, as for the second text of a pair."""
+    if "mask" not in key or tensor.shape != mask.shape or is_mask(tensor, ~mask):
+        return False
+    steps = tensor.bool().int().diff()
+    return "attention_mask" in key or bool((steps <= 0).all() or (steps >= 0).all())
 
 
 def _of_decoder(key: str) -> bool:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from normtools.engine.communicator import Communicator
-from normtools.engine.moments import Moments, merge, per_sample
+from normtools.engine.moments import Moments, merge, per_sample, widened
 from normtools.layers.devices import float64
 from normtools.reports.statistics import DEFAULT_EPS
 
@@ -109,16 +109,16 @@ def sample_moments(x: Tensor, mask: Tensor | None, samples: int, lengths: Tensor
     """
     samples = min(samples, len(x))
     if lengths is not None:
-        first, second = _unpacked(x, lengths, time_first=False), _unpacked(x, lengths, time_first=True)
-    elif spare := len(x) % samples:  # The nodes of graphs do not divide evenly; equal runs of them stand in.
+        groupings = [_by_owner(x, owners, len(lengths)) for owners in _owners(lengths, len(x))]
+    elif spare := len(x) % samples:  # The edges of graphs do not divide evenly; equal runs of them stand in.
         return _in_runs(x[:-spare], None if mask is None else mask[:-spare], samples)
     elif samples in (1, len(x)):
         return _in_runs(x, mask, samples)
     else:
-        first = _in_runs(x, mask, samples)
-        second = _in_runs(_by_sample(x, samples), None if mask is None else _by_sample(mask, samples), samples)
-    time_first = _between(*second) > _between(*first)
-    mean, var, sizes = (torch.where(time_first, b, a) for a, b in zip(first, second, strict=True))
+        turned = _by_sample(x, samples), None if mask is None else _by_sample(mask, samples)
+        groupings = [_in_runs(x, mask, samples), _in_runs(*turned, samples)]
+    best = torch.stack([_between(*grouping) for grouping in groupings]).argmax()[None]
+    mean, var, sizes = (torch.stack(column).index_select(0, best)[0] for column in zip(*groupings, strict=True))
     return mean, var, sizes
 
 
@@ -133,16 +133,26 @@ def _by_sample(time_first: Tensor, samples: int) -> Tensor:
     return torch.unflatten(time_first, 0, (-1, samples)).transpose(0, 1).flatten(0, 1)
 
 
-def _unpacked(x: Tensor, lengths: Tensor, time_first: bool) -> _PerSample:
-    """A PackedSequence holds the first step of every sample, longest first, then the second step, and so on."""
-    lengths = lengths.sort(descending=True).values if time_first else lengths
-    mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
-    padded = x.new_zeros(*mask.shape, x.shape[1])
-    if time_first:
-        padded.transpose(0, 1)[mask.T] = x
-    else:
-        padded[mask] = x
-    return _in_runs(padded.mT, mask, len(mask))
+def _owners(lengths: Tensor, rows: int) -> list[Tensor]:
+    """The sample of each row: if they follow each other, if steps come first, and if they are sorted for that too."""
+
+    def in_turn(lengths: Tensor) -> tuple[Tensor, Tensor]:
+        owners = torch.repeat_interleave(lengths, output_size=rows)
+        steps = torch.arange(rows, device=lengths.device) - (lengths.cumsum(0) - lengths)[owners]
+        return owners, owners[steps.argsort(stable=True)]
+
+    return [*in_turn(lengths), in_turn(lengths.sort(descending=True).values)[1]]
+
+
+def _by_owner(x: Tensor, owners: Tensor, samples: int) -> _PerSample:
+    x = widened(x)
+    sizes = x.new_zeros(samples).index_add_(0, owners, x.new_ones(len(x)))
+
+    def averaged(values: Tensor) -> Tensor:
+        return x.new_zeros(samples, x.shape[1]).index_add_(0, owners, values) / sizes.clamp_min(1)[:, None]
+
+    mean = averaged(x)
+    return mean, averaged((x - mean[owners]).square_()), sizes
 
 
 def _between(mean: Tensor, var: Tensor, sizes: Tensor) -> Tensor:

@@ -75,6 +75,7 @@ class Padding:
         time_first: It was last flattened from (T, N). None if T and N were equal.
         axis: The one that a mask of fewer axes covered at the last window.
         narrow: The size that the latest mask had before F.pad, if that made it.
+        fixed: The masks fit no input, so they already have the order of some later layer.
     """
 
     masks: dict[Size, Tensor] = field(default_factory=dict)
@@ -88,6 +89,7 @@ class Padding:
     time_first: bool | None = False
     axis: int | None = None
     narrow: Size | None = None
+    fixed: bool = False
 
     @property
     def samples(self) -> int:
@@ -103,6 +105,8 @@ class Padding:
         return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed, narrow=None)
 
     def rearranged(self, function: Callable[[Tensor], Tensor], guessed: bool = False) -> "Padding":
+        if self.fixed:
+            return self
         masks = {size: function(mask) for size, mask in self.masks.items()}
         return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed)
 

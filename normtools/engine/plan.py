@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +14,7 @@ from normtools.engine.fallback import Fallback
 from normtools.engine.heap import Heap
 from normtools.engine.memory import budget
 from normtools.engine.observers import Observer, Observers
-from normtools.engine.profile import ModelProfile, profile
+from normtools.engine.profile import Profiler
 from normtools.engine.sites import Site
 from normtools.engine.wave import ExecutionMode, Outputs, Setup, Wave
 from normtools.layers.devices import CPU
@@ -23,7 +22,6 @@ from normtools.layers.devices import CPU
 _AHEAD_ONE_IN = 16  # The share of the memory for decoded images. As bytes, that holds the next wave of most models.
 _MODEST_BYTES, _MODEST_SAMPLES = 2**31, 256
 ALWAYS_KEPT = 2**24  # So many bytes of data may be kept, whatever the budget.
-_PROFILED_BYTES, _MUCH_LARGER = 2**20, 1.2
 _FASTEST = ExecutionMode.MICRO_BATCHES
 
 
@@ -94,7 +92,6 @@ class Plan:
         self._heap = Heap(self.host_memory)
         self._may_spare_memory = memory is None and source.own is not None and source.in_random_order
         self.sources, self._kept = {source}, 0
-        self._profiled = 0.0  # The bytes of the largest sample that has been traced.
         self.setup: Setup | None = None
 
     def sweep(self, task: Task, queue: BatchQueue, independent: bool, bar: Any) -> Sweep:
@@ -118,10 +115,9 @@ class Plan:
         self._heap.close()
 
     def _prepare(self, task: Task, first: Batch | None, independent: bool, outputs_agree: bool) -> None:
-        model, found, fallback = ObservedModel(self._runner, task.observers.hooks), ModelProfile(), self.fallback
-        if first:
-            found, self._profiled = self._profile(model, first), first.nbytes / first.samples
-        if any(self._communicator.exchange(found.reads_ahead)):  # The self-check could not clear the shortcuts.
+        model, fallback = ObservedModel(self._runner, task.observers.hooks), self.fallback
+        found = Profiler(model, first, in_pieces=fallback.mode == ExecutionMode.MICRO_BATCHES)
+        if any(self._communicator.exchange(found.first.reads_ahead)):  # The self-check could not clear the shortcuts.
             fallback.mode = min(fallback.mode, ExecutionMode.LOCKSTEP)
         if task.outputs:
             task.outputs.clear()
@@ -131,21 +127,6 @@ class Plan:
             model, task.observers, self._communicator, fallback.mode, found, outputs, task.trusted, outputs_agree
         )
 
-    def _profile(self, model: ObservedModel, batch: Batch) -> ModelProfile:
-        # Kernels are compiled for each batch size, and the probe of independence has run with 2.
-        part = max(2, batch.samples * _PROFILED_BYTES // batch.nbytes)
-        return profile(model, batch.split(part if self.fallback.mode == ExecutionMode.MICRO_BATCHES else None)[0])
-
-    def _profile_larger(self, setup: Setup, queue: BatchQueue) -> bool:
-        """Attention grows faster than its input, so much larger samples are traced too. Returns whether any were."""
-        batch, queue.largest = queue.largest, None
-        if batch is None or batch.nbytes / batch.samples <= _MUCH_LARGER * self._profiled:
-            return False
-        self._profiled = batch.nbytes / batch.samples
-        with suppress(Exception):  # The wave will meet it again, where the fallback can tell its cause.
-            setup.profile.allow_for(self._profile(setup.model, batch))
-        return True
-
     def _take(self, setup: Setup, queue: BatchQueue, limit: float) -> list[Batch]:
         def fits(size: int, number: int) -> bool:
             kept = self._kept_besides(size)
@@ -154,11 +135,8 @@ class Plan:
             self._kept = kept  # Reading on may keep more, but what has been taken must go on fitting.
             return True
 
-        taken = queue.take(fits)
-        while self._profile_larger(setup, queue):
-            queue.put_back(taken)
-            taken = queue.take(fits)
-        size = sum(batch.nbytes for batch in taken)
+        taken = queue.take(fits, setup.profiler.weigh)
+        size = sum(map(setup.profiler.weigh, taken))
         self._heap.reserve(setup.profile.cost(size, len(taken), _paused_at(setup)) if self._runner.device == CPU else 0)
         return taken
 
@@ -172,12 +150,11 @@ class Plan:
     ) -> bool:
         """Returns whether data is left, which includes that of a failed attempt."""
         more = any(self._communicator.exchange(bool(queue)))
-        size, number = sum(batch.nbytes for batch in taken), len(taken)
+        size, number = sum(map(setup.profiler.weigh, taken)), len(taken)
         streamed = task.one_wave and (more or queue.drained is not None)  # Each pass then reads the data again.
         if streamed:
-            (size, number), more, taken = queue.drain(taken), False, []
+            (size, number), more, taken = queue.drain(taken, setup.profiler.weigh), False, []
             self._kept = self._kept_besides(size)
-            self._profile_larger(setup, queue)
         setup.sampler.shapes = queue.shapes
         shown, samples = bar.n, sum(batch.samples for batch in taken) or self._source.samples
 

@@ -1,6 +1,8 @@
 """What one traced batch tells about a model. It guides the plan, and no result rests on it."""
 
+import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +19,8 @@ from normtools.layers.state import isolated
 from normtools.layers.trees import tensors
 
 _PIECE_BYTES = 2**26  # The largest activation of a micro-batch. Smaller ones suit the caches, but take more calls.
+_PROFILED_BYTES = 2**20
+_SIZE_STEP = 1.25
 _HEAP_SLACK = 1.4  # Paused forwards fragment the heap.
 _FORWARD_BYTES = 48 * 2**10
 _CALL_BYTES = 8 * 2**10  # The moments that are kept for the self-check.
@@ -43,21 +47,57 @@ class ModelProfile:
     stateful: bool = False
     locks: set[Any] = field(default_factory=set)
 
-    def allow_for(self, other: "ModelProfile") -> None:
-        self.held |= {site: max(held, self.held.get(site, 0)) for site, held in other.held.items()}
-        self.largest, self.peak = max(self.largest, other.largest), max(self.peak, other.peak)
-
     def piece_size(self, batch: Batch) -> int | None:
         """Samples per micro-batch, spread evenly over the batch."""
         pieces = -(-int(self.largest * batch.nbytes) // _PIECE_BYTES)
         return -(-batch.samples // pieces) if self.divisible and pieces > 1 else None
 
-    def cost(self, size: int, batches: int, sites: list[Site] | None = None) -> float:
-        """The memory that lockstep needs to take this many bytes and batches through these sites, or all."""
+    def per_byte(self, sites: list[Site] | None = None) -> float:
+        """What a forward that waits at these sites, or at any, takes up with its input."""
         most = max(self.held.values(), default=0.0)
         held = most if sites is None else max((self.held.get(site, most) for site in sites), default=0.0)
-        running = max(self.peak - held * _HEAP_SLACK, 0) * size / max(batches, 1)
-        return size * (1 + held * _HEAP_SLACK) + running + batches * (_FORWARD_BYTES + self.calls.total() * _CALL_BYTES)
+        return 1 + held * _HEAP_SLACK
+
+    def cost(self, size: int, batches: int, sites: list[Site] | None = None) -> float:
+        """The memory that lockstep needs to take this many bytes and batches through these sites, or all."""
+        waiting = self.per_byte(sites)
+        running = max(self.peak + 1 - waiting, 0) * size / max(batches, 1)
+        return size * waiting + running + batches * (_FORWARD_BYTES + self.calls.total() * _CALL_BYTES)
+
+
+class Profiler:
+    """Traces the first batch, and weighs the others against it.
+
+    Activations need not follow the bytes of input: attention grows faster, and a detector resizes its images.
+    So a batch of each rough size is traced.
+
+    Attributes:
+        first: The profile that sizes are relative to.
+    """
+
+    def __init__(self, model: ObservedModel, first: Batch | None, in_pieces: bool) -> None:
+        self._model, self._in_pieces = model, in_pieces
+        self.first = self._trace(first) if first else ModelProfile()
+        self._factors = {_rough_size(first): 1.0} if first else {}
+
+    def weigh(self, batch: Batch) -> int:
+        """Its bytes, or as many more as would cost the same in batches like the first."""
+        if (size := _rough_size(batch)) not in self._factors:
+            self._factors[size] = 1.0
+            with suppress(Exception):  # Its wave will meet this again, where the fallback can tell the cause.
+                self._factors[size] = max(self._trace(batch).per_byte() / self.first.per_byte(), 1)
+        return round(batch.nbytes * self._factors[size])
+
+    def _trace(self, batch: Batch) -> ModelProfile:
+        # Kernels are compiled for each batch size, and the probe of independence has run with 2.
+        part = max(2, batch.samples * _PROFILED_BYTES // batch.nbytes)
+        return profile(self._model, batch.split(part if self._in_pieces else None)[0])
+
+
+def _rough_size(batch: Batch) -> tuple[int, ...]:
+    """Of one sample, and of each of its inputs: a text may grow beside a picture that is far larger."""
+    inputs = [t.numel() for t in tensors(batch.payload) if t.ndim > 1 and not t.is_nested and len(t) == batch.samples]
+    return tuple(round(math.log(max(size / batch.samples, 1), _SIZE_STEP)) for size in (batch.nbytes, *inputs[:4]))
 
 
 def profile(model: ObservedModel, batch: Batch) -> ModelProfile:

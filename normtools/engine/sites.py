@@ -17,8 +17,9 @@ from torch.overrides import TorchFunctionMode, wrap_torch_function
 from normtools.engine.mask_log import MaskLog
 from normtools.formats.keys import STATISTICS
 from normtools.layers import operators
-from normtools.layers.channel_axis import Arguments, Use, channel_axis, use_of_statistics
+from normtools.layers.channel_axis import Arguments, channel_axis, reaches_operator
 from normtools.layers.operators import BatchNormCall, storage_of, used_channels
+from normtools.layers.selections import Selections
 from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped, label
@@ -58,7 +59,7 @@ class ObserverHooks:
         self.unknown: set[str] = set()
         self.other_buffers: dict[object, str] = {}
         self._buffers: list[tuple[str, Tensor]] = []
-        self._uses: dict[int, Use] = {}
+        self._reach_operator: dict[int, bool] = {}
         self._axes: dict[tuple[int, int], int | None] = {}
 
     @contextmanager
@@ -81,6 +82,11 @@ class ObserverHooks:
                     vars(module)["forward"] = _as_operator(module.forward)
                     stack.callback(vars(module).pop, "forward")
             yield
+        for layer, (mean, _) in enumerate(self.statistics):
+            if self._reach_operator.get(layer, True) and storage_of(self.norms[layer].statistics[0]) is not storage_of(
+                mean
+            ):
+                self.unmeasured[layer] = "the forward replaces its buffers, which hides their later uses"
 
     def _notice_thread(self, layer: int, thread: int, module: nn.Module, args: Any) -> None:
         if threading.get_ident() != thread:
@@ -118,24 +124,22 @@ class ObserverHooks:
             self.unmeasured[layer] = "it is called under vmap or another transform that hides its input"
         return hidden
 
-    def module_input(self, layer: int, arguments: Arguments) -> tuple[Sequence[int], Tensor] | None:
-        """The channels that a hand-written layer uses, and its input. None if the operator will show that instead."""
+    def module_input(self, layer: int, arguments: Arguments) -> Tensor | None:
+        """What a hand-written layer is about to normalise. None if the operator will show that instead."""
         norm, x = self.norms[layer], next((t for t in tensors(arguments) if t.is_floating_point()), None)
         if x is None or not x.numel() or self.is_hidden(layer, x):
             return None
-        if not self._by_module:
-            if layer not in self._uses or self._uses[layer].selected:  # The next call may select others.
-                self._uses[layer] = use_of_statistics(norm, x, arguments)
-            direct, selected = self._uses[layer]
-            if direct or selected:
-                return (selected, x) if selected else None
+        if layer not in self._reach_operator:
+            self._reach_operator[layer] = not self._by_module and reaches_operator(norm, arguments)
+        if self._reach_operator[layer]:
+            return None
         if (layer, x.ndim) not in self._axes:
             self._axes[layer, x.ndim] = channel_axis(norm, x, arguments)
         axis = self._axes[layer, x.ndim]
         if axis is None or axis >= x.ndim or x.shape[axis] != norm.size:
             self.unmeasured[layer] = "its running statistics describe no axis of its input"
             return None
-        return range(norm.size), x.movedim(axis, 1)
+        return x.movedim(axis, 1)
 
 
 class Watch(TorchFunctionMode):
@@ -160,6 +164,7 @@ class Watch(TorchFunctionMode):
         self.branches = self._branches = self.reads_ahead = self.in_aten = False
         self._inside: set[int] = set()  # Hand-written layers that are running, and may read their own statistics.
         self._read: set[int] = set()
+        self._selections = Selections()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operators.operator_name(func)
@@ -176,29 +181,38 @@ class Watch(TorchFunctionMode):
         result = func(*args, **kwargs)
         if self._samples and operators.reduces_first_axis(name, args, kwargs):
             self._branches |= args[0].size(0) % self._samples == 0
-        self._note(name, operators.operands(args, kwargs), result)
+        given = operators.operands(args, kwargs)
+        source = self._statistic(args[0]) if given and args and given[0] is args[0] else None
+        picked = source is not None and self._selections.follow(func, name, args, kwargs, result, source)
+        self._note(name, given[1:] if picked else given, result)
         return result
 
     def end(self) -> None:
         """The visitor may keep this watch, and that cycle would hold its batches until the next collection."""
         del self._visit
 
+    def _statistic(self, tensor: Tensor) -> Tensor | None:
+        """The watched mean or variance that this is a view or a selection of."""
+        if (layer := self._hooks.owners.get(storage := storage_of(tensor))) is None:
+            return self._selections.source(tensor)
+        return next(t for t in self._hooks.statistics[layer] if storage_of(t) is storage)
+
     def _at_module(self, layer: int, arguments: Arguments) -> None:
-        if found := self._hooks.module_input(layer, arguments):
-            channels, x = found
+        if (x := self._hooks.module_input(layer, arguments)) is not None:
             self._inside.add(self._hooks.owner(layer))
-            self._at_site(Site(self._hooks.owner(layer), channels), x, False)
+            self._at_site(Site(self._hooks.owner(layer), range(x.shape[1])), x, False)
 
     def _at_operator(self, call: BatchNormCall, in_aten: bool) -> bool:
         """Returns whether the call is a use of watched statistics."""
-        layer = self._hooks.owners.get(storage_of(call.mean))
+        source = self._selections.source(call.mean)
+        layer = self._hooks.owners.get(storage_of(call.mean if source is None else source))
         if layer is None and (name := self._hooks.other_buffers.get(storage_of(call.mean))):
             self._hooks.unknown.add(name)
         if layer is None or layer in self._inside:
             return False
         mean, var = self._hooks.statistics[layer]
-        channels = used_channels(call.mean, mean)
-        if channels is None or channels != used_channels(call.var, var):
+        channels = self._selections.channels(call, (mean, var)) or used_channels(call.mean, mean)
+        if channels is None or (source is None and channels != used_channels(call.var, var)):
             return False
         if call.training:
             self._hooks.unmeasured[layer] = "it normalises with each batch's own statistics in eval mode too"
@@ -209,6 +223,9 @@ class Watch(TorchFunctionMode):
             and not self._hooks.is_hidden(layer, call.input)
         ):
             self._at_site(Site(layer, channels), call.input, in_aten)
+            if source is not None:  # The copies were made before the observer acted.
+                call.mean.copy_(mean.view(-1)[list(channels)])
+                call.var.copy_(var.view(-1)[list(channels)])
         return True
 
     def _at_site(self, site: Site, x: Tensor, in_aten: bool) -> None:
@@ -220,9 +237,16 @@ class Watch(TorchFunctionMode):
     def _note(self, name: str, given: list[Tensor], result: object) -> None:
         made = result if isinstance(result, Tensor) else None
         self._branches |= name in _TO_PYTHON or (made is not None and not made.ndim and any(t.ndim for t in given))
-        for storage in map(storage_of, given):
-            layer = self._hooks.owners.get(storage)
-            if layer is not None and layer not in self._inside and (made is None or storage_of(made) is not storage):
+        for tensor in given:
+            storage, source = storage_of(tensor), self._selections.source(tensor)
+            layer = self._hooks.owners.get(storage if source is None else storage_of(source))
+            changed = source is not None and name.endswith("_") and not name.endswith("__")
+            if (
+                layer is not None
+                and layer not in self._inside
+                and (changed or made is None or storage_of(made) is not storage)
+            ):
+                self._selections.forget(tensor)
                 self._read.add(layer)
                 self._hooks.read_directly.add(layer)
 

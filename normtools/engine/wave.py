@@ -15,7 +15,7 @@ from normtools.engine.communicator import Communicator, ShortcutFailed
 from normtools.engine.executors import ObservedModel, Run, run_in_lockstep, run_sequentially
 from normtools.engine.moments import Moments, merge
 from normtools.engine.observers import Input, MomentAccumulator, Observer, Observers
-from normtools.engine.profile import ModelProfile, dependencies
+from normtools.engine.profile import ModelProfile, Profiler, dependencies
 from normtools.engine.sites import Site
 
 _QAT_ROUNDS = 3  # Further ones gain little, and need not settle.
@@ -45,12 +45,16 @@ class Setup:
     observers: Observers[Observer]
     communicator: Communicator
     mode: ExecutionMode
-    profile: ModelProfile
+    profiler: Profiler
     outputs: Outputs | None
     trusted: bool  # The self-check has passed on these very batches.
     outputs_agree: bool  # No replay has shown the layers behind the last site to be misled by lockstep or a shortcut.
     sampler: self_check.Sampler = field(default_factory=self_check.Sampler)
     shortcuts_work: bool = False  # A pass has taken micro-batches and channels-last weights, and was not faulted.
+
+    @property
+    def profile(self) -> ModelProfile:
+        return self.profiler.first
 
     @property
     def may_take_shortcuts(self) -> bool:

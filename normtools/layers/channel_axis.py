@@ -1,67 +1,42 @@
 """Find out how a hand-written BatchNorm uses its statistics. Call these inside a sandbox."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from normtools.layers.operators import BatchNormCall, batch_norm_call, operator_name, storage_of
+from normtools.layers.operators import batch_norm_call, operator_name, storage_of
+from normtools.layers.selections import Selections
 from normtools.layers.state import isolated
 from normtools.layers.trees import map_tensors, tensors
 from normtools.layers.walk import Norm
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_SELECTING = ("__getitem__", "index_select", "masked_select")
 
 
-class Use(NamedTuple):
-    """How a layer's forward gives its statistics to the batch_norm operator, if at all.
-
-    Attributes:
-        direct: It gives them, or a slice of them.
-        selected: It gives a copy of these entries, picked by a mask or an index, along with its own input.
-    """
-
-    direct: bool = False
-    selected: Sequence[int] | None = None
-
-
-def use_of_statistics(norm: Norm, x: Tensor, arguments: Arguments) -> Use:
-    calls: list[BatchNormCall] = []
-    copies: dict[object, tuple[int, list[int]]] = {}  # By storage: of which statistic, and which entries.
+def reaches_operator(norm: Norm, arguments: Arguments) -> bool:
+    """Whether the layer's forward gives its statistics, or some of them, to the batch_norm operator."""
+    used, selections = [], Selections()
 
     class Recorder(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
             if call := batch_norm_call(func, args, kwargs or {}):
-                calls.append(call)
-            elif operator_name(func) in _SELECTING and args:
-                for which, tensor in enumerate(statistics):
-                    if args[0] is tensor:
-                        numbers = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
-                        copies[storage_of(result)] = (
-                            which,
-                            func(numbers, *args[1:], **(kwargs or {})).flatten().tolist(),
-                        )
+                used.append(is_mean(call.mean))
+            elif args and isinstance(args[0], Tensor) and is_mean(args[0]):
+                selections.follow(func, operator_name(func), args, kwargs or {}, result, mean)
             return result
+
+    def is_mean(tensor: Tensor) -> bool:
+        return storage_of(tensor) is storage_of(mean) or selections.source(tensor) is mean
 
     args, kwargs = map_tensors(torch.clone, arguments)
     with isolated(norm.module):
-        statistics = norm.statistics
+        mean = norm.statistics[0]
         with Recorder():
             norm.module.forward(*args, **kwargs)
-    if any(storage_of(call.mean) is storage_of(statistics[0]) for call in calls):
-        return Use(direct=True)
-    if len(calls) != 1 or calls[0].training or calls[0].input.shape != x.shape:
-        return Use()
-    picks = [copies.get(storage_of(t), (-1, [])) for t in (calls[0].mean, calls[0].var)]
-    entries = picks[0][1]
-    if picks != [(0, entries), (1, entries)] or not torch.allclose(calls[0].input.to(x), x, 0, 0, equal_nan=True):
-        return Use()
-    run = range(entries[0], entries[0] + len(entries))
-    return Use(selected=run if entries == list(run) else tuple(entries))
+    return any(used)
 
 
 def channel_axis(norm: Norm, x: Tensor, arguments: Arguments) -> int | None:
