@@ -492,8 +492,10 @@ def test_a_layer_that_replaces_its_buffers_is_not_called_exact():
         (nn.utils.rnn.pack_sequence([torch.zeros(n, 2) for n in range(1, 6)], False), torch.zeros(5)),
         [torch.zeros(5, 2)] * 3,
         [{"x": torch.zeros(5, 2)}] * 2,
+        [[torch.zeros(5, 2), torch.zeros(5)]] * 2,
+        {"size": [8, 8], "x": torch.zeros(5, 2)},
     ],
-    ids=["pairs", "records", "column", "texts", "array", "sequences", "packed", "triplet", "views"],
+    ids=["pairs", "records", "column", "texts", "array", "sequences", "packed", "triplet", "views", "zipped", "size"],
 )
 def test_other_lists_are_counted(batch):
     x = pictures(5)

@@ -1,6 +1,6 @@
 """Count the samples of batches that do not hold one on each row of a tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,8 +40,7 @@ def listed_samples(node: Any) -> int | None:
     if isinstance(node, PackedSequence):
         return int(node.batch_sizes[0])
     if isinstance(node, Mapping):
-        columns = (value for value in node.values() if tensors(value) or isinstance(value, (list, tuple, np.ndarray)))
-        return listed_samples(next(columns, None))
+        return _in_columns(list(node.values()))
     if isinstance(node, np.ndarray):  # Of strings or objects, since numbers have become tensors.
         return len(node) if node.ndim else None
     if not isinstance(node, (list, tuple)) or not node:
@@ -49,13 +48,28 @@ def listed_samples(node: Any) -> int | None:
     alike = len(set(map(_kind, node))) == 1
     if alike and isinstance(node[0], Tensor):  # Two may as well be an input and its target.
         return len(node) if len({t.shape[:1] for t in node}) > 1 and len(node) > 2 else None
-    if alike and isinstance(node[0], (list, tuple)):  # Columns are of one length, and each holds one kind.
-        records = all(len(set(map(_kind, item))) > 1 for item in node) and len(set(map(len, node))) == 1
-        if records or (len(set(map(len, node))) > 1 and not tensors(node)):
+    if alike and isinstance(node[0], (list, tuple)):
+        ragged = len(set(map(len, node))) > 1
+        if not tensors(node) if ragged else any(map(_is_record, node)):
             return len(node)
     elif alike and not tensors(node):
         return len(node)
-    return listed_samples(node[0]) if not isinstance(node[0], Tensor) else None
+    return _in_columns(node)
+
+
+def _in_columns(columns: Sequence[Any]) -> int | None:
+    """One with tensors is the surer guide, since a list of numbers may as well be a size."""
+    lists = (column for column in columns if isinstance(column, (list, tuple, np.ndarray)))
+    return listed_samples(next((column for column in columns if tensors(column)), next(lists, None)))
+
+
+def _is_record(item: Sequence[Any]) -> bool:
+    """One sample's fields. Not a column, which holds one kind, nor a batch, whose fields have one length."""
+    fields = [next(iter(tensors(field)), field) if isinstance(field, Mapping) else field for field in item]
+    lengths = {
+        f.shape[:1] if isinstance(f, Tensor) else (len(f),) if isinstance(f, (list, tuple)) else () for f in fields
+    }
+    return len(set(map(_kind, item))) > 1 and (len(lengths) > 1 or () in lengths)
 
 
 def _kind(item: object) -> object:

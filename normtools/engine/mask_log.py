@@ -9,6 +9,7 @@ from normtools.errors import some
 from normtools.layers.walk import Norm
 from normtools.reports.base import label
 
+# A layer with one value for each sample is `apart` if all count, and `without empty` if wholly padded ones do not.
 Remark = Literal["masked", "time first", "tie", "guessed", "unmasked", "apart", "without empty", "unconfirmed"]
 
 _CHECKED_SAMPLES = 16  # For each way in which the masks were applied, in whole batches.

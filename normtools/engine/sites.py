@@ -83,9 +83,8 @@ class ObserverHooks:
                     stack.callback(vars(module).pop, "forward")
             yield
         for layer, (mean, _) in enumerate(self.statistics):
-            if self._reach_operator.get(layer, True) and storage_of(self.norms[layer].statistics[0]) is not storage_of(
-                mean
-            ):
+            replaced = storage_of(self.norms[layer].statistics[0]) is not storage_of(mean)
+            if replaced and self._reach_operator.get(layer, True):
                 self.unmeasured[layer] = "the forward replaces its buffers, which hides their later uses"
 
     def _notice_thread(self, layer: int, thread: int, module: nn.Module, args: Any) -> None:
@@ -241,11 +240,8 @@ class Watch(TorchFunctionMode):
             storage, source = storage_of(tensor), self._selections.source(tensor)
             layer = self._hooks.owners.get(storage if source is None else storage_of(source))
             changed = source is not None and name.endswith("_") and not name.endswith("__")
-            if (
-                layer is not None
-                and layer not in self._inside
-                and (changed or made is None or storage_of(made) is not storage)
-            ):
+            only_viewed = made is not None and storage_of(made) is storage and not changed
+            if layer is not None and layer not in self._inside and not only_viewed:
                 self._selections.forget(tensor)
                 self._read.add(layer)
                 self._hooks.read_directly.add(layer)
