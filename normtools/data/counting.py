@@ -50,7 +50,7 @@ def listed_samples(node: Any) -> int | None:
         return len(node) if len({t.shape[:1] for t in node}) > 1 and len(node) > 2 else None
     if alike and isinstance(node[0], (list, tuple)):
         ragged = len(set(map(len, node))) > 1
-        if not tensors(node) if ragged else any(map(_is_record, node)):
+        if (ragged and not tensors(node)) or (not ragged and any(map(_is_record, node))):
             return len(node)
     elif alike and not tensors(node):
         return len(node)
@@ -65,11 +65,17 @@ def _in_columns(columns: Sequence[Any]) -> int | None:
 
 def _is_record(item: Sequence[Any]) -> bool:
     """One sample's fields. Not a column, which holds one kind, nor a batch, whose fields have one length."""
-    fields = [next(iter(tensors(field)), field) if isinstance(field, Mapping) else field for field in item]
-    lengths = {
-        f.shape[:1] if isinstance(f, Tensor) else (len(f),) if isinstance(f, (list, tuple)) else () for f in fields
-    }
+    lengths = set(map(_length, item))
     return len(set(map(_kind, item))) > 1 and (len(lengths) > 1 or () in lengths)
+
+
+def _length(field: object) -> tuple[int, ...]:
+    """Empty if it has none."""
+    if isinstance(field, Mapping):
+        field = next(iter(tensors(field)), None)
+    if isinstance(field, Tensor):
+        return tuple(field.shape[:1])
+    return (len(field),) if isinstance(field, (list, tuple)) else ()
 
 
 def _kind(item: object) -> object:

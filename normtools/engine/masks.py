@@ -107,12 +107,16 @@ class Masks(TorchFunctionMode):
         if found and found.axes:
             if found.guessed or (padding.mixed and not (own and size in self._anywhere.masks)):
                 return found.mask, "guessed"
-            return found.mask, "tie" if self._square else "masked" if size else _FLATTENED[padding.time_first]
+            if self._square:
+                return found.mask, "tie"
+            return found.mask, "masked" if size else _FLATTENED[padding.time_first]
         if found or padding.pooled or not padding.masks:
             mask = found.mask if found and not padding.mixed else None
             if len(x) * x[0, 0].numel() > self._anywhere.samples:
                 return mask, "unmasked"
-            return mask, "apart" if mask is None or padding.joined else None if mask.all() else "without empty"
+            if mask is None or padding.joined:
+                return mask, "apart"
+            return mask, None if mask.all() else "without empty"
         picture = padding.mixed and size and all(len(known) != len(size) for known in padding.masks)
         # Positions seem to last if this batch's length is by chance another axis's. Then the other batches tell.
         if picture or ("unmasked", layer) in self._log.remarks:

@@ -190,6 +190,11 @@ class Watch(TorchFunctionMode):
         """The visitor may keep this watch, and that cycle would hold its batches until the next collection."""
         del self._visit
 
+    def _owner(self, tensor: Tensor) -> tuple[int | None, bool]:
+        """The layer whose statistics this holds, and whether it is a copy of them."""
+        source = self._selections.source(tensor)
+        return self._hooks.owners.get(storage_of(tensor if source is None else source)), source is not None
+
     def _statistic(self, tensor: Tensor) -> Tensor | None:
         """The watched mean or variance that this is a view or a selection of."""
         if (layer := self._hooks.owners.get(storage := storage_of(tensor))) is None:
@@ -203,15 +208,14 @@ class Watch(TorchFunctionMode):
 
     def _at_operator(self, call: BatchNormCall, in_aten: bool) -> bool:
         """Returns whether the call is a use of watched statistics."""
-        source = self._selections.source(call.mean)
-        layer = self._hooks.owners.get(storage_of(call.mean if source is None else source))
+        layer, copied = self._owner(call.mean)
         if layer is None and (name := self._hooks.other_buffers.get(storage_of(call.mean))):
             self._hooks.unknown.add(name)
         if layer is None or layer in self._inside:
             return False
         mean, var = self._hooks.statistics[layer]
         channels = self._selections.channels(call, (mean, var)) or used_channels(call.mean, mean)
-        if channels is None or (source is None and channels != used_channels(call.var, var)):
+        if channels is None or (not copied and channels != used_channels(call.var, var)):
             return False
         if call.training:
             self._hooks.unmeasured[layer] = "it normalises with each batch's own statistics in eval mode too"
@@ -222,7 +226,7 @@ class Watch(TorchFunctionMode):
             and not self._hooks.is_hidden(layer, call.input)
         ):
             self._at_site(Site(layer, channels), call.input, in_aten)
-            if source is not None:  # The copies were made before the observer acted.
+            if copied:  # The copies were made before the observer acted.
                 call.mean.copy_(mean.view(-1)[list(channels)])
                 call.var.copy_(var.view(-1)[list(channels)])
         return True
@@ -237,11 +241,11 @@ class Watch(TorchFunctionMode):
         made = result if isinstance(result, Tensor) else None
         self._branches |= name in _TO_PYTHON or (made is not None and not made.ndim and any(t.ndim for t in given))
         for tensor in given:
-            storage, source = storage_of(tensor), self._selections.source(tensor)
-            layer = self._hooks.owners.get(storage if source is None else storage_of(source))
-            changed = source is not None and name.endswith("_") and not name.endswith("__")
-            only_viewed = made is not None and storage_of(made) is storage and not changed
-            if layer is not None and layer not in self._inside and not only_viewed:
+            layer, copied = self._owner(tensor)
+            if layer is None or layer in self._inside:
+                continue
+            changed = copied and name.endswith("_") and not name.endswith("__")
+            if changed or made is None or storage_of(made) is not storage_of(tensor):
                 self._selections.forget(tensor)
                 self._read.add(layer)
                 self._hooks.read_directly.add(layer)
