@@ -14,8 +14,8 @@ from normtools.data.sampling import Sample
 from normtools.data.source import BatchQueue, BatchSource, MaxSamples
 from normtools.engine.communicator import Communicator
 from normtools.engine.executors import Done, ObservedModel, Run, run_sequentially
-from normtools.engine.mask_check import check_masks
-from normtools.engine.mask_log import MaskNotes, mask_notes
+from normtools.engine.masking.check import check_masks
+from normtools.engine.masking.log import MaskNotes, mask_notes
 from normtools.engine.moments import Moments
 from normtools.engine.observers import Input, Observer, Observers
 from normtools.engine.plan import ALWAYS_KEPT, Plan, Sweep, Task

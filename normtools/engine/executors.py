@@ -15,7 +15,7 @@ from torch import Tensor
 
 from normtools.data.batches import Batch, ModelRunner
 from normtools.engine.communicator import ShortcutFailed
-from normtools.engine.masks import Masks
+from normtools.engine.masking.following import Masks
 from normtools.engine.observers import Input
 from normtools.engine.sites import ObserverHooks, Site, Watch
 from normtools.layers.devices import DEVICE_TYPES

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
-from normtools.engine.mask_log import MaskLog
+from normtools.engine.masking.log import MaskLog
 from normtools.formats.keys import STATISTICS
 from normtools.layers import operators
 from normtools.layers.channel_axis import Arguments, channel_axis, reaches_operator

@@ -13,7 +13,7 @@ from normtools.data.source import MaxSamples
 from normtools.engine.communicator import Communicator
 from normtools.engine.engine import Engine, engine_for
 from normtools.engine.executors import Run
-from normtools.engine.mask_log import MaskNotes
+from normtools.engine.masking.log import MaskNotes
 from normtools.engine.moments import Moments, as_statistics, merge
 from normtools.engine.observers import Observers, RunningStatsObserver, SamplingObserver, StoredStatistics
 from normtools.engine.plan import Sweep, Task

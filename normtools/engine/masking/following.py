@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
-from normtools.engine.mask_log import MaskLog, Remark
-from normtools.engine.padding import Match, Padding, combined, window_of
-from normtools.engine.padding_rules import ATTENTION, after_operator
+from normtools.engine.masking.log import MaskLog, Remark
+from normtools.engine.masking.padding import Match, Padding, combined, window_of
+from normtools.engine.masking.rules import ATTENTION, after_operator
 from normtools.errors import DataError
 from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, operands, operator_name, storage_of
 from normtools.layers.trees import tensors

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normtools.engine.padding import Padding, Size
+from normtools.engine.masking.padding import Padding, Size
 from normtools.layers.operators import REDUCTIONS
 
 _RESAMPLING = ("conv", "max_pool", "avg_pool", "lp_pool", "interpolate", "upsample", "pixel_")

@@ -18,7 +18,7 @@ from torch import Tensor
 from normtools.data.batches import Batch
 from normtools.data.signature import MASK_KEYS
 from normtools.engine.executors import ObservedModel, Run, run_sequentially
-from normtools.engine.masks import described_inputs, is_mask, position_axes, sample_axis
+from normtools.engine.masking.following import described_inputs, is_mask, position_axes, sample_axis
 from normtools.engine.observers import Input
 from normtools.engine.self_check import tolerance
 from normtools.engine.sites import Site
