@@ -55,10 +55,10 @@ class ObservedModel:
 
     def run(self, batch: Batch, visit: Visit, done: Done | None) -> None:
         def at_site(watch: Watch, site: Site, x: Tensor) -> None:
-            mask, lengths = masks.at_layer(x, site.layer, label(self.hooks.norms[site.layer].name))
+            mask, lengths, moves = masks.at_layer(x, site.layer, label(self.hooks.norms[site.layer].name))
             if lengths is None and batch.lengths is not None and x.ndim == 2 and batch.lengths.sum() == len(x):
                 lengths = batch.lengths.to(x.device)
-            visit(Run(batch, watch), site, Input(x, mask, batch.samples, lengths))
+            visit(Run(batch, watch), site, Input(x, mask, batch.samples, lengths, moves))
 
         run = Run(batch, Watch(self.hooks, at_site, batch.samples))
         payload = self.runner.place(batch)

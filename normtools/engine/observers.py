@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from normtools.engine.communicator import Communicator
+from normtools.engine.masking.moves import Move
 from normtools.engine.moments import Moments, measure, merge, of_samples
 from normtools.engine.noise import SampleNoise, sample_moments
 from normtools.engine.sites import ObserverHooks, Site
@@ -22,13 +23,14 @@ _MOST_PARTS = 512
 class Input(NamedTuple):
     """What a site receives in one call. `x` has its channels on axis 1, and `mask` marks real positions.
 
-    `lengths` are the samples', if x holds just their real positions.
+    `lengths` are the samples', if x holds just their real positions. `moves` are for the check of the mask.
     """
 
     x: Tensor
     mask: Tensor | None
     samples: int
     lengths: Tensor | None = None
+    moves: frozenset[Move] = frozenset()
 
 
 class Observer:
@@ -161,7 +163,7 @@ class SamplingObserver(RunningStatsObserver):
         self.noise = SampleNoise(layer.norm.eps)
 
     def observe(self, given: Input) -> Moments:
-        x, (mean, var, sizes) = given.x, sample_moments(*given)
+        x, (mean, var, sizes) = given.x, sample_moments(given.x, given.mask, given.samples, given.lengths)
         self.noise.add(mean, var, sizes)
         whole = given.mask is None and given.lengths is None and len(x) % len(mean) == 0
         return of_samples(x, mean, var) if whole and x.is_cpu else self.measure(given)

@@ -97,7 +97,7 @@ class _Balance(Observer):
         self._signs: Tensor | None = None
 
     def observe(self, given: Input) -> Moments:
-        x, mask, samples, _ = given
+        x, mask, samples = given.x, given.mask, given.samples
         if self._signs is None and sum(map(len, self._rows)) < _MOST_ROWS:
             if self._layer.step.edit.to == "layer":
                 positions = x.movedim(1, -1).flatten(0, -2)

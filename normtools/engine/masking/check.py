@@ -6,10 +6,10 @@ Masks follow the operations by rules, and a model can do what no rule foresees. 
 import copy
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -19,8 +19,10 @@ from normtools.data.batches import Batch
 from normtools.data.signature import MASK_KEYS
 from normtools.engine.executors import ObservedModel, Run, run_sequentially
 from normtools.engine.masking.following import described_inputs, is_mask, position_axes, sample_axis
+from normtools.engine.masking.moves import Move, Moves
+from normtools.engine.moments import Moments, measure, merge
 from normtools.engine.observers import Input
-from normtools.engine.self_check import tolerance
+from normtools.engine.self_check import gap, tolerance
 from normtools.engine.sites import Site
 from normtools.layers.devices import CPU
 from normtools.layers.trees import map_tensors, tensors
@@ -32,18 +34,22 @@ _CLEARLY_OTHER = 10  # In tolerances.
 Extent = dict[str, list[Tensor]]  # For each mask, the real positions along each of its axes.
 
 
-class _Positions:
-    """How many each site has received, and the values at a few."""
+@dataclass
+class _Received:
+    """What one site gets from samples without padding.
 
-    def __init__(self) -> None:
-        self.counts: Counter[Site] = Counter()
-        self.probes: dict[Site, list[Tensor]] = defaultdict(list)
+    Attributes:
+        probes: The values at a few positions.
+        moves: Those that all their forwards make, whatever their size.
+    """
 
-    def visit(self, run: Run, site: Site, given: Input) -> None:
-        rows = _rows(given.x)
-        self.counts[site] += len(rows)
-        if site not in self.probes:
-            self.probes[site] += rows[[(len(rows) - 1) * i // (_PROBES - 1) for i in range(_PROBES)]]
+    parts: list[Moments] = field(default_factory=list)
+    probes: list[Tensor] = field(default_factory=list)
+    moves: set[Move] = field(default_factory=set)
+
+    @property
+    def count(self) -> int:
+        return round(sum(float(part.size) for part in self.parts))
 
 
 def check_masks(model: ObservedModel) -> None:
@@ -55,62 +61,92 @@ def check_masks(model: ObservedModel) -> None:
 
 
 def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
-    """Those where the masks select another number of positions than the samples have, or leave one of theirs out."""
+    """Equal moments confirm a site. Where the model mixes padding into real positions, they cannot be equal.
+
+    Then nothing may have moved the positions, and the mask must select as many as the samples have and omit none.
+    """
     inputs = {id(t): min(names) for _, t, names in described_inputs(batch.masks, batch.payload) if names}
     samples = len(next(iter(batch.masks.values())))
     extents = [{name: _real_positions(mask[row]) for name, mask in batch.masks.items()} for row in range(samples)]
-    if not _is_padding(batch, inputs, extents):
-        return set()
+    region = False
+    for name in batch.masks.keys() - set(MASK_KEYS):
+        mask = batch.masks[name]
+        if not any(id(t) in inputs and position_axes(t, mask) for t in tensors(batch.payload)):
+            return set()  # The user's own mask, for a later layer.
+        if region := sum(math.prod(map(len, extent[name])) for extent in extents) != int(mask.sum()):
+            # It cannot be cut out. A smaller sample still shows which moves concern the channels only.
+            extents = [{name: [torch.arange(-(-length // 2)) for length in mask.shape[1:]]}]
     alone = _without_padding(model, batch, inputs, extents)
-    counts, misplaced = Counter[Site](), set[Site]()
+    masked, moved, misplaced = defaultdict[Site, list[Moments]](list), set[Site](), set[Site]()
 
     def visit(run: Run, site: Site, given: Input) -> None:
-        counts[site] += given.x[:, 0].numel() if given.mask is None else int(given.mask.sum())
-        if given.mask is not None and (probes := alone.probes[site][:_MOST_PROBES]):
+        masked[site].append(measure(given.x, given.mask))
+        if not given.moves <= alone[site].moves:
+            moved.add(site)
+        if given.mask is not None and (probes := alone[site].probes[:_MOST_PROBES]):
             rows, real = _rows(given.x), given.mask.flatten().to(CPU)
             if _leaves_out(rows, real, torch.stack(probes), tolerance(model)):
                 misplaced.add(site)
 
     run_sequentially(model, [batch], visit)
-    # One value for each sample cannot be padding, so the head of a model that takes only one length needs no proof.
-    whole = (samples, sum(any(len(axes[0]) for axes in extent.values()) for extent in extents))
-    return misplaced | {site for site, count in counts.items() if count not in (*whole, alone.counts[site])}
+    if region:
+        return moved
+    filled = sum(any(len(axes[0]) for axes in extent.values()) for extent in extents)
 
+    def confirmed(site: Site, moments: Moments) -> bool:
+        size, expected = int(moments.size), alone[site]
+        if expected.parts and gap(moments, merge(expected.parts)) <= tolerance(model):
+            return True
+        # One value for each sample cannot be padding, so the head of a model that takes only one length needs no proof.
+        counted = size in (samples, expected.count) or size == filled <= expected.count
+        return counted and site not in moved | misplaced
 
-def _is_padding(batch: Batch, inputs: Mapping[int, str], extents: list[Extent]) -> bool:
-    """The user's own mask may instead select a region, or describe a later layer. It is then taken at its word."""
-    for name, mask in batch.masks.items():
-        if name not in MASK_KEYS:
-            fits = any(id(t) in inputs and position_axes(t, mask) for t in tensors(batch.payload))
-            return fits and sum(math.prod(map(len, extent[name])) for extent in extents) == int(mask.sum())
-    return True
+    return {site for site, parts in masked.items() if not confirmed(site, merge(parts))}
 
 
 def _without_padding(
     model: ObservedModel, batch: Batch, inputs: Mapping[int, str], extents: list[Extent]
-) -> _Positions:
-    """One sample of each size stands for all that have it."""
-    sizes = [tuple(len(axis) for axes in extent.values() for axis in axes) for extent in extents]
-    total = _Positions()
-    for size, number in Counter(sizes).items():
-        row, best, copies = sizes.index(size), _Positions(), 1
-        for sample in _unpadded(batch, inputs, row, extents[row]):
-            found, finished = _Positions(), False
-            with suppress(Exception):  # Too short for a kernel, say. It then has no positions behind that.
-                run_sequentially(model, [sample], found.visit)
-                finished = True
-            if finished or len(found.counts) > len(best.counts):
-                best, copies = found, sample.samples
+) -> dict[Site, _Received]:
+    """Samples whose real positions are the same run together."""
+    alike = defaultdict[object, list[int]](list)
+    for row, extent in enumerate(extents):
+        alike[tuple(tuple(axis.tolist()) for axes in extent.values() for axis in axes)].append(row)
+    total = defaultdict[Site, _Received](_Received)
+    for rows in alike.values():
+        extent, best = extents[rows[0]], dict[Site, _Received]()
+        for sample in _unpadded(batch, inputs, rows, extent):
+            found, finished = _attempt(model, sample, sample.samples // len(rows))
+            if finished or len(found) > len(best):
+                best = found
             if finished:
                 break
-        for site, count in best.counts.items():
-            total.counts[site] += count * number // copies
-            total.probes[site] += best.probes[site] if all(size) else []
+        for site, received in best.items():
+            total[site].moves = total[site].moves & received.moves if total[site].parts else received.moves
+            total[site].parts += received.parts
+            total[site].probes += received.probes if all(len(axes[0]) for axes in extent.values()) else []
     return total
 
 
-def _unpadded(batch: Batch, inputs: Mapping[int, str], row: int, extent: Extent) -> Iterator[Batch]:
-    """Ways to cut one sample out. Several axes may have the mask's length, and a bare squeeze() needs two samples."""
+def _attempt(model: ObservedModel, sample: Batch, copies: int) -> tuple[dict[Site, _Received], bool]:
+    """Also whether the forward came to its end."""
+    moves = Moves()
+    found = defaultdict[Site, _Received](lambda: _Received(moves=moves.seen))
+
+    def visit(run: Run, site: Site, given: Input) -> None:
+        moments = measure(given.x)
+        found[site].parts.append(moments._replace(size=moments.size / copies))
+        if not found[site].probes:
+            rows = _rows(given.x)
+            found[site].probes += [rows[(len(rows) - 1) * i // (_PROBES - 1)].clone() for i in range(_PROBES)]
+
+    with suppress(Exception), moves:  # Too short for a kernel, say. It then has no positions behind that.
+        run_sequentially(model, [sample], visit)
+        return found, True
+    return found, False
+
+
+def _unpadded(batch: Batch, inputs: Mapping[int, str], rows: list[int], extent: Extent) -> Iterator[Batch]:
+    """Ways to cut samples out. Several axes may have the mask's length, and a bare squeeze() needs two samples."""
     samples = len(next(iter(batch.masks.values())))
 
     def cut(choice: int | None, copies: int, t: Tensor) -> Tensor:
@@ -121,34 +157,33 @@ def _unpadded(batch: Batch, inputs: Mapping[int, str], row: int, extent: Extent)
             for axis, real in {a: r for axes in chosen for a, r in zip(axes, extent[name], strict=True)}.items():
                 t = t.index_select(axis, real.to(t.device))
         if first is not None:
-            return t.index_select(first, torch.full((copies,), row, device=t.device))
+            return t.index_select(first, torch.tensor(rows * copies, device=t.device))
         for real, mask in ((extent[name][0], mask) for name, mask in batch.masks.items() if mask.ndim == 2):
             for axis in (a for a, n in enumerate(t.shape) if n == mask.shape[1] and choice is None):  # As position ids.
                 t = t.index_select(axis, real.to(t.device))
         return t
 
     tried = set()
-    for copies, choice in itertools.product((1, 2), (None, -1, 0)):
+    for copies, choice in itertools.product((1, 2) if len(rows) == 1 else (1,), (None, -1, 0)):
         payload = map_tensors(partial(cut, choice, copies), batch.payload)
-        sample = replace(
-            batch, payload=_one_entry(payload, samples, row, copies), samples=copies, masks={}, labels=None
-        )
+        payload = _entries(payload, samples, rows * copies)
+        sample = replace(batch, payload=payload, samples=len(rows) * copies, masks={}, labels=None)
         if sample.shapes not in tried:
             tried.add(sample.shapes)
             yield sample
 
 
-def _one_entry(tree: object, samples: int, row: int, copies: int) -> object:
+def _entries(tree: object, samples: int, rows: list[int]) -> object:
     """Of each list that has a number for each sample, such as its length."""
     if isinstance(tree, dict):
         twin = copy.copy(tree)
-        twin.update({key: _one_entry(value, samples, row, copies) for key, value in tree.items()})
+        twin.update({key: _entries(value, samples, rows) for key, value in tree.items()})
         return twin
     if not isinstance(tree, (list, tuple)) or type(tree) not in (list, tuple):
         return tree
     if len(tree) == samples and all(isinstance(item, int) for item in tree):
-        return type(tree)([tree[row]] * copies)
-    return type(tree)(_one_entry(item, samples, row, copies) for item in tree)
+        return type(tree)(tree[row] for row in rows)
+    return type(tree)(_entries(item, samples, rows) for item in tree)
 
 
 def _real_positions(mask: Tensor) -> list[Tensor]:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
 from normtools.engine.masking.log import MaskLog, Remark
+from normtools.engine.masking.moves import Move, Moves
 from normtools.engine.masking.padding import Match, Padding, combined, window_of
 from normtools.engine.masking.rules import ATTENTION, after_operator
 from normtools.errors import DataError
@@ -21,6 +22,21 @@ from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, operands, 
 from normtools.layers.trees import tensors
 
 _FLATTENED: dict[bool | None, Remark] = {False: "masked", True: "time first", None: "tie"}
+_SUMS = ("add", "add_")
+
+
+class Placement(NamedTuple):
+    """Where the real positions of a layer's input are.
+
+    Attributes:
+        mask: None if all of the input counts.
+        lengths: The samples', if the model has dropped the padding itself, as a PackedSequence does.
+        moves: The mask is right only if none of these has moved samples or positions.
+    """
+
+    mask: Tensor | None = None
+    lengths: Tensor | None = None
+    moves: frozenset[Move] = frozenset()
 
 
 class Masks(TorchFunctionMode):
@@ -36,7 +52,8 @@ class Masks(TorchFunctionMode):
         unpadded = all(name in MASK_KEYS and mask.all() for name, mask in given.items())
         self._given = {} if unpadded else {name: mask.to(device) for name, mask in given.items()}
         # For an activation that has left torch on its way, as through a scripted function.
-        self._anywhere = Padding({tuple(mask.shape[1:]): mask for mask in self._given.values()})
+        sized = {tuple(mask.shape[1:]): mask for mask in self._given.values()}
+        self._anywhere, self._moves = Padding(sized, moves=frozenset([Move("unseen", ())])), Moves()
         self._by_tensor = WeakIdKeyDictionary()
         self._by_storage: WeakKeyDictionary[Any, Padding] = WeakKeyDictionary()  # For what is written through a view.
         inputs = described_inputs(given, payload) if self._given else []
@@ -65,21 +82,22 @@ class Masks(TorchFunctionMode):
             if name in ATTENTION and self._get(given[0]):  # The result has the query's positions.
                 given = given[:1]
             window = window_of(name, args, kwargs)
-            if parts := [padding for t in given if (padding := self._get(t))] or ([self._anywhere] if window else []):
-                padding = combined(parts)
+            known = [(t, padding) for t in given if (padding := self._get(t))]
+            if parts := [padding for _, padding in known] or ([self._anywhere] if window else []):
+                terms = [padding for t, padding in known if name in _SUMS and _same_shape(t, made[0])]
+                padding, moves = combined(parts, terms), self._moves.made_by(func, args, kwargs, result)
                 for t in made:
-                    live = padding.masks and not (t.is_nested or given[0].is_nested)
-                    new = after_operator(padding, name, (*args, *kwargs.values()), given, t) if live else padding
-                    self._set(t, new.through(window, given[0].shape, t.shape) if live and window else new)
+                    new = padding
+                    if padding.masks and not (t.is_nested or given[0].is_nested):
+                        new = after_operator(padding, name, (*args, *kwargs.values()), given, t).after(moves, padding)
+                        new = new.through(window, given[0].shape, t.shape) if window else new
+                    self._set(t, new)
         return result
 
-    def at_layer(self, x: Tensor, layer: int, name: str) -> tuple[Tensor | None, Tensor | None]:
-        """A mask for x, whose channels are on axis 1, or None if all of x counts.
-
-        Also the samples' lengths, if the model has dropped the padding itself, as a PackedSequence does.
-        """
+    def at_layer(self, x: Tensor, layer: int, name: str) -> Placement:
+        """For an input whose channels are on axis 1."""
         if not self._given:
-            return None, None
+            return Placement()
         padding = self._get(x) or self._anywhere
         found = padding.match(x) if padding.masks else None
         rows = (
@@ -90,8 +108,10 @@ class Masks(TorchFunctionMode):
         if remark:
             self._log.remarks.add((remark, layer))
         known = tuple(x.shape[2:]) in padding.masks
-        self.way.add((layer, remark, known, *(length in self._anywhere.lengths for length in x.shape)))
-        return mask, lengths
+        moves = padding.moves if mask is not None and found and found.axes and not padding.fixed else frozenset()
+        movers = frozenset((move.operator, move.axis) for move in moves)
+        self.way.add((layer, remark, known, movers, *(length in self._anywhere.lengths for length in x.shape)))
+        return Placement(mask, lengths, moves)
 
     def _match(
         self, x: Tensor, padding: Padding, found: Match | None, layer: int, name: str
@@ -136,6 +156,10 @@ class Masks(TorchFunctionMode):
         self._by_tensor[tensor] = padding
         if (storage := storage_of(tensor)) is not None:
             self._by_storage[storage] = padding
+
+
+def _same_shape(one: Tensor, other: Tensor) -> bool:
+    return not (one.is_nested or other.is_nested) and one.shape == other.shape
 
 
 def _keyed(tree: object, key: object = "") -> Iterator[tuple[str, Tensor]]:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Size = tuple[int, ...]
+from normtools.engine.masking.moves import Move, Size
+
 _WINDOW_ARGUMENTS = {
     f"{kind}{n}d": names
     for n in (1, 2, 3)
@@ -76,6 +77,8 @@ class Padding:
         axis: The one that a mask of fewer axes covered at the last window.
         narrow: The size that the latest mask had before F.pad, if that made it.
         fixed: The masks fit no input, so they already have the order of some later layer.
+        moves: What lies behind it that the masks have not followed. Most of it concerns the channels only.
+        order: A new object whenever the masks are rearranged.
     """
 
     masks: dict[Size, Tensor] = field(default_factory=dict)
@@ -90,6 +93,8 @@ class Padding:
     axis: int | None = None
     narrow: Size | None = None
     fixed: bool = False
+    moves: frozenset[Move] = frozenset()
+    order: object = None
 
     @property
     def samples(self) -> int:
@@ -108,7 +113,14 @@ class Padding:
         if self.fixed:
             return self
         masks = {size: function(mask) for size, mask in self.masks.items()}
-        return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed)
+        return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed, order=object())
+
+    def after(self, moves: set[Move], earlier: "Padding") -> "Padding":
+        """With the moves of an operation, but for those by which it has rearranged the masks since `earlier`."""
+        if self.order is not earlier.order:
+            followed = {self.samples}.union(*self.masks)
+            moves = {move for move in moves if not followed.issuperset(move.sizes)}
+        return self if moves <= self.moves else replace(self, moves=self.moves | moves)
 
     def through(self, window: Window, old: Size, new: Size) -> "Padding":
         """Each sample keeps the length that it would have had alone."""
@@ -184,16 +196,24 @@ class Padding:
         return None
 
 
-def combined(parts: Sequence[Padding]) -> Padding:
-    """Of an operation's result, from those of its operands."""
+def combined(parts: Sequence[Padding], terms: Sequence[Padding]) -> Padding:
+    """Of an operation's result, from those of its operands.
+
+    If it is a sum of `terms`, one that has stayed in place keeps the positions, whatever the others mix into them.
+    """
     if all(part is parts[0] for part in parts):
         return parts[0]
     *earlier, last = sorted(parts, key=lambda part: (bool(part.masks), not part.pooled, part.steps))
     earlier = [part for part in earlier if part.pooled == last.pooled]
     masks = {size: mask for part in earlier for size, mask in part.masks.items() if size not in last.masks}
     clash = any(part.names.isdisjoint(last.names) and part.masks.keys() & last.masks.keys() for part in earlier)
+    moves = last.moves.union(*(part.moves for part in earlier if part.masks))
+    moves = moves.intersection(*(term.moves for term in terms if term.masks and not term.pooled))
+    if any(part.order is not last.order and _differ(part, last) for part in earlier):
+        moves |= {Move("two orders", ())}
     return replace(
         last,
+        moves=moves,
         masks=masks | last.masks,
         names=last.names.union(*(part.names for part in earlier)),
         resampled=last.resampled.union(*(part.resampled for part in earlier)),
@@ -201,6 +221,10 @@ def combined(parts: Sequence[Padding]) -> Padding:
         mixed=any(part.mixed for part in parts),
         guessed=clash or last.guessed or any(part.guessed for part in earlier),
     )
+
+
+def _differ(one: Padding, other: Padding) -> bool:
+    return any(not mask.equal(other.masks[size]) for size, mask in one.masks.items() if size in other.masks)
 
 
 def _resize(mask: Tensor, size: tuple[int, ...]) -> Tensor | None:

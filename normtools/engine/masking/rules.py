@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normtools.engine.masking.padding import Padding, Size
-from normtools.layers.operators import REDUCTIONS
+from normtools.engine.masking.moves import Move, Size
+from normtools.engine.masking.padding import Padding
+from normtools.layers.operators import REDUCTIONS, storage_of
 
 _RESAMPLING = ("conv", "max_pool", "avg_pool", "lp_pool", "interpolate", "upsample", "pixel_")
 ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
@@ -44,6 +45,8 @@ def after_operator(
         return replace(padding, resampled=padding.resampled | {after for before, after in pairs if before in lengths})
     if name == "pad" and old != new:
         return padding.widened(arguments[1], old, new)
+    if any(_transposes(size, given[0], result) for size in padding.masks if len(size) > 1):
+        return replace(padding, moves=padding.moves | {Move("transpose", ())})
     if name == "flip" and old:
         axes = [a for value in arguments[1:] for a in (value if isinstance(value, (list, tuple)) else [value])]
         flipped = {old[axis] for axis in axes}
@@ -74,6 +77,17 @@ def _row_order(
     if rows.shape != (samples,):
         return None
     return rows.argsort() if name == "__setitem__" or name.rstrip("_") in _SCATTERING else rows
+
+
+def _transposes(size: Size, old: Tensor, new: Tensor) -> bool:
+    """Whether a view swaps two axes of a mask that are equally long. With other lengths, the size shows it."""
+    if storage_of(old) is None or storage_of(old) is not storage_of(new):
+        return False
+    for length in {length for length in size if length > 1 and size.count(length) > 1}:
+        before, after = ([t.stride(axis) for axis in range(1, t.ndim) if t.shape[axis] == length] for t in (old, new))
+        if before != after and len(before) == size.count(length) and sorted(before) == sorted(after):
+            return True
+    return False
 
 
 def _besides_samples(shape: tuple[int, ...], samples: int) -> tuple[int, ...]:
