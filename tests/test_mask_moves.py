@@ -91,7 +91,22 @@ def channels_written(x):
     return result
 
 
+def shifted(x):
+    result = torch.zeros_like(x)
+    result[..., 1:] = mixed(x)[..., :-1]
+    return result
+
+
+def cleared(x):
+    result = mixed(x)
+    result[x > 4] = 0
+    return result
+
+
 IN_PLACE = {
+    "shifted as a decoder's input": shifted,
+    "a token put in front": lambda x: mixed(torch.cat([x.new_ones(len(x), 4, 1), x], 2))[..., 1:],
+    "some values cleared": cleared,
     "channels picked": lambda x: mixed(x)[:, [2, 0, 3, 1]],
     "channels rolled": lambda x: mixed(x).roll(1, 1).flip(1),
     "channels joined": lambda x: torch.cat([mixed(x)[:, 2:], x[:, :2]], 1),

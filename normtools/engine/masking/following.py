@@ -85,7 +85,7 @@ class Masks(TorchFunctionMode):
             known = [(t, padding) for t in given if (padding := self._get(t))]
             if parts := [padding for _, padding in known] or ([self._anywhere] if window else []):
                 terms = [padding for t, padding in known if name in _SUMS and _same_shape(t, made[0])]
-                padding, moves = combined(parts, terms), self._moves.made_by(func, args, kwargs, result)
+                padding, moves = combined(parts, terms), self._moves.made_by(func, args, kwargs, result, self._get)
                 for t in made:
                     new = padding
                     if padding.masks and not (t.is_nested or given[0].is_nested):

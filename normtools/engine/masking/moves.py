@@ -5,7 +5,7 @@ and a move of samples or positions is not.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -52,10 +52,13 @@ class Moves(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.seen |= self.made_by(func, args, kwargs or {}, result)
+        self.seen |= self.made_by(func, args, kwargs or {}, result, torch.is_tensor)
         return result
 
-    def made_by(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> set[Move]:
+    def made_by(
+        self, func: Any, args: Any, kwargs: Any, result: Any, from_batch: Callable[[Tensor], object]
+    ) -> set[Move]:
+        """To put one tensor that comes from the batch among constants is to pad it, which is no move."""
         name, given = operator_name(func).strip("_"), operands(args, kwargs)
         made = given[:1] if name == "setitem" else operands([result], {})
         if not (given and made) or any(t.is_nested for t in (*given, *made)):
@@ -67,8 +70,15 @@ class Moves(TorchFunctionMode):
             return set(self._splits(old, new))
         if name in _PRODUCTS:  # A matrix made for this length may put any position anywhere.
             return {Move(name, tuple(t.shape)) for t in given if t.ndim == 2 and not isinstance(t, nn.Parameter)}
+        if name in (*_JOINING, "copy") and sum(bool(from_batch(t)) for t in given) < 2:
+            return set()
+        if name == "setitem" and not (isinstance(args[2], Tensor) and from_batch(args[2])):
+            return set()
         shape = new if name in _JOINING else old
-        axes = _axes(func, name, args, kwargs, given, new)
+        if name in _INDEXING and len(args) > 1:
+            axes = _indexed_axes(name, args, writes=name == "setitem" and bool(from_batch(given[0])))
+        else:
+            axes = _axes(func, name, args, kwargs, given, new)
         return {Move(name, (shape[axis],), axis % len(shape) - len(shape)) for axis in axes if shape}
 
     def _splits(self, old: Size, new: Size) -> Iterator[Move]:
@@ -76,6 +86,8 @@ class Moves(TorchFunctionMode):
         for before, after in _regrouped(old, new):
             if len(after) == 1:
                 self._merged.add(before)
+            elif len(before) == len(after):  # As in stacking frames. The outermost axis keeps its order.
+                yield Move("reshape", before[1:] + after[1:])
             elif len(before) > 1 or after not in self._merged:
                 yield Move("reshape", before + after)
 
@@ -88,10 +100,6 @@ def _axes(func: Any, name: str, args: Any, kwargs: dict[str, Any], given: list[T
         values = named or args[position : None if name == "flip" else position + 1]
         axes = [a for value in values for a in (value if isinstance(value, (list, tuple)) else [value])]
         return [a for a in axes if type(a) is int] or (every if default is None else [default])
-    if name in _INDEXING and len(args) > 1:
-        index = args[1] if isinstance(args[1], tuple) or name.startswith("index") else args[1:2]
-        index = [slice(None) if part is None and name.startswith("index") else part for part in index]
-        return _indexed_axes(index, len(every), writes=name == "setitem" and len(given) > 1)
     if name in ("repeat", "tile"):
         return [axis for axis in every if given[0].shape[axis] not in (1, new[axis - len(every)])]
     if name == "copy":  # Into a part of another tensor.
@@ -100,9 +108,12 @@ def _axes(func: Any, name: str, args: Any, kwargs: dict[str, Any], given: list[T
     return every if foreign or name in _ALONG_ANY_AXIS or name.startswith("fft_") else []
 
 
-def _indexed_axes(index: list[Any], ndim: int, writes: bool) -> list[int]:
-    """Reading a slice keeps the order. Writing to one puts the values elsewhere."""
-    parts = [part for part in index if part is not None]
+def _indexed_axes(name: str, args: Any, writes: bool) -> list[int]:
+    """Reading a slice keeps the order. Writing to one puts the values beside others."""
+    ndim, index = args[0].ndim, args[1]
+    if name.startswith("index"):  # In a graph, None stands for a whole axis.
+        index = tuple(slice(None) if part is None else part for part in index)
+    parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not None]
     spans = [part.ndim if isinstance(part, Tensor) and part.dtype == torch.bool else 1 for part in parts]
     spans = [ndim - sum(spans) + 1 if part is ... else span for part, span in zip(parts, spans, strict=True)]
     axes: list[int] = []
