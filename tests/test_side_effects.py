@@ -125,7 +125,8 @@ def test_a_flag_that_train_sets_is_off_during_the_work():
 def settings():
     cuda = torch.backends.cuda
     backends = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, cuda.flash_sdp_enabled()
-    return backends, torch.empty(0).device, torch.is_autocast_cache_enabled(), sys.stdout, id(warnings.filters)
+    anomaly = torch.is_anomaly_enabled()
+    return backends, torch.empty(0).device, torch.is_autocast_cache_enabled(), sys.stdout, id(warnings.filters), anomaly
 
 
 LOCK, SEMAPHORE = threading.Lock(), threading.Semaphore()
@@ -149,6 +150,7 @@ def locked(lock):
         lambda: torch.autocast("cpu", enabled=False, cache_enabled=False),
         lambda: redirect_stdout(io.StringIO()),
         warnings.catch_warnings,
+        lambda: torch.autograd.set_detect_anomaly(True),
         lambda: locked(LOCK),
         lambda: locked(SEMAPHORE),
     ],
@@ -166,6 +168,77 @@ def test_a_context_around_a_norm_neither_leaks_nor_blocks(context):
     assert nt.recalibrate(model, batches).exact
     assert (settings(), entered) == (before, [])
     assert_exact(model, batches)
+
+
+class Flags:
+    scale = 1
+
+
+LOCAL, CONFIG, SCALE = threading.local(), {"scale": 1}, 1
+LOCAL.scale = 1
+
+
+def by_class(value):
+    before, Flags.scale = Flags.scale, value
+    return before
+
+
+def by_thread(value):
+    before, LOCAL.scale = LOCAL.scale, value
+    return before
+
+
+def by_key(value):
+    before, CONFIG["scale"] = CONFIG["scale"], value
+    return before
+
+
+def by_global(value):
+    global SCALE
+    before, SCALE = SCALE, value
+    return before
+
+
+def by_backend(value):
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, value == 1
+    return 1 if before else 3
+
+
+def by_lock(value):
+    assert LOCK.acquire(timeout=5) if value == 3 else LOCK.release() is None
+    return 1
+
+
+@pytest.mark.parametrize("operation", [nt.recalibrate, nt.drift])
+@pytest.mark.parametrize("switch", [by_class, by_thread, by_key, by_global, by_backend, by_lock])
+def test_what_a_forward_sets_and_puts_back_without_finally(switch, operation):
+    def forward(self, x):
+        before = switch(3)
+        y = self.body(x * before)
+        switch(before)
+        return y
+
+    model, batches = Net(forward, body=cnn()), pictures().split(8)
+    report = operation(model, batches)
+    assert (Flags.scale, LOCAL.scale, CONFIG["scale"], SCALE) == (1, 1, 1, 1)
+    assert torch.backends.cudnn.enabled and not LOCK.locked()
+    if operation is nt.recalibrate:
+        assert report.exact
+        assert_exact(model, batches)
+
+
+def test_a_counter_on_a_class_costs_nothing():
+    class Calls:
+        count = 0
+
+    entered = []
+
+    def forward(self, x):
+        Calls.count += bool(entered)
+        entered.append(None)
+        return self.body(x)
+
+    assert nt.recalibrate(Net(forward, body=cnn()), pictures().split(8)).passes == 1
 
 
 def test_a_lock_that_is_not_held_across_a_norm_costs_nothing():
@@ -478,6 +551,20 @@ def test_images_that_the_model_resizes_cost_what_they_become():
         return nt.recalibrate(nn.Sequential(nn.Upsample(32), cnn()), batches, memory=2**24).waves
 
     assert waves(40) >= waves(6) > 1
+
+
+def test_a_small_first_image_that_the_model_resizes_does_not_make_the_others_dear():
+    batches = [pictures(1, 2), *pictures(40, 32).split(4)]
+    assert nt.recalibrate(nn.Sequential(nn.Upsample(32), cnn()), batches, memory=2**24).waves == 1
+
+
+def test_a_cost_for_each_forward_counts_when_later_batches_are_smaller():
+    def forward(self, x):
+        prototypes = torch.ones(2**16, 4)
+        return self.norm(x) @ prototypes[:3].T
+
+    batches = [torch.randn(256, 4), *torch.randn(80, 4).split(2)]
+    assert nt.recalibrate(Net(forward, norm=nn.BatchNorm1d(4)), batches, memory=2**24).waves >= 3
 
 
 def test_texts_cost_by_their_length():

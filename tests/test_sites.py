@@ -3,12 +3,15 @@
 import copy
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torch.ao.quantization import MovingAverageMinMaxObserver
+from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -347,6 +350,16 @@ def test_a_last_batch_of_one_spectrogram_is_no_list_of_images(labelled):
     assert_exact(model, [x])
 
 
+@pytest.mark.parametrize(("channels", "fields", "size"), [(1, 1, 4), (1, 3, 4), (1, 3, 1), (3, 3, 3), (3, 4, 6)])
+def test_batches_as_large_as_the_channels_that_a_model_adds(channels, fields, size):
+    def forward(self, images):
+        return self.norm(self.conv(images[:, None].expand(-1, channels, -1, -1)))
+
+    model, x = Net(forward, conv=nn.Conv2d(channels, 4, 1), norm=nn.BatchNorm2d(4)), torch.randn(9, 8, 8)
+    model = nn.Sequential(model) if size == 3 else model  # The name `images` would decide that one.
+    assert nt.recalibrate(model, DataLoader(TensorDataset(*[x] * fields), size)).samples == 9
+
+
 def test_a_domain_that_the_forward_function_sets_on_the_model():
     def forward(model, batch):
         model.domain = batch[1]
@@ -410,6 +423,57 @@ def test_a_view_of_the_statistics_follows_them():
     model.view, batches = model.a.running_mean.view(3, 1, 1), (pictures() + 2).split(8)
     assert nt.recalibrate(model, batches).exact
     assert_exact(model, batches)
+
+
+def test_slices_that_a_supernet_keeps_are_its_statistics():
+    model, x = Net(lambda self, x: F.batch_norm(x, *self.active), wide=nn.BatchNorm2d(8)), pictures()
+    model.active = model.wide.running_mean[2:5], model.wide.running_var[2:5]
+    assert nt.recalibrate(model, x.split(8)).exact
+    torch.testing.assert_close(model.active[1], x.double().var((0, 2, 3)).float())
+
+
+def cached(self, x):
+    if not hasattr(self, "picked"):
+        self.picked = self.norm.running_mean[[0, 1, 2]], self.norm.running_var[[0, 1, 2]]
+    return F.batch_norm(x, *self.picked)
+
+
+def folded_for_short_batches(self, x):
+    scale = self.norm.running_var.rsqrt()
+    return self.norm(x) if len(x) > 4 else F.conv2d(x, scale.diag()[..., None, None], -self.norm.running_mean * scale)
+
+
+def on_copies_too(self, x):
+    return self.norm(x) + F.batch_norm(x * 2, self.norm.running_mean.clone(), self.norm.running_var.clone())
+
+
+def picked_by_variance(self, x):
+    index = self.norm.running_var.topk(2).indices
+    return F.batch_norm(x[:, index] / 9, self.norm.running_mean[index], self.norm.running_var[index])
+
+
+@pytest.mark.parametrize("forward", [cached, folded_for_short_batches, on_copies_too, picked_by_variance])
+def test_a_layer_that_is_measured_in_only_some_of_its_uses_is_not_called_exact(forward):
+    model = Net(forward, norm=nn.BatchNorm2d(3))
+    model.norm.running_var.copy_(torch.tensor([5.0, 4, 3]))
+    assert not nt.recalibrate(model, pictures(20).split(8)).exact
+
+
+def test_statistics_that_are_only_logged_stay_exact():
+    def forward(self, x):
+        return self.norm(x), (self.norm.running_mean - x.mean((0, 2, 3))).norm()
+
+    assert nt.recalibrate(Net(forward, norm=nn.BatchNorm2d(3)), pictures().split(8)).exact
+
+
+def test_a_learnable_quantiser_does_not_observe():
+    quantiser = _LearnableFakeQuantize(MovingAverageMinMaxObserver, 0, 15, dtype=torch.quint8)
+    model, batches = nn.Sequential(quantiser, nn.BatchNorm2d(3)), pictures().split(8)
+    model(batches[0] / 3)
+    assert nt.recalibrate(model, batches).exact
+    assert_statistics(
+        model[1], quantiser.toggle_observer_update(False)(torch.cat(batches)).movedim(1, -1).flatten(0, 2)
+    )
 
 
 def test_other_norms_in_an_exported_graph_are_listed():
@@ -480,23 +544,38 @@ def test_a_layer_that_replaces_its_buffers_is_not_called_exact():
     assert not nt.recalibrate(Rebinding(3), pictures().split(8)).exact
 
 
-@pytest.mark.parametrize(
-    "batch",
-    [
-        [(torch.zeros(3, 4, 4), {"boxes": torch.zeros(2, 4)})] * 5,
-        [("text", 1)] * 5,
-        {"id": 7, "text": ["a"] * 5},
-        (("a",) * 5, torch.zeros(5)),
-        np.array(["a"] * 5),
-        [torch.zeros(n) for n in range(1, 6)],
-        (nn.utils.rnn.pack_sequence([torch.zeros(n, 2) for n in range(1, 6)], False), torch.zeros(5)),
-        [torch.zeros(5, 2)] * 3,
-        [{"x": torch.zeros(5, 2)}] * 2,
-        [[torch.zeros(5, 2), torch.zeros(5)]] * 2,
-        {"size": [8, 8], "x": torch.zeros(5, 2)},
-    ],
-    ids=["pairs", "records", "column", "texts", "array", "sequences", "packed", "triplet", "views", "zipped", "size"],
-)
+def graphs(count):
+    owners = torch.arange(count).repeat_interleave(4)
+    return SimpleNamespace(x=torch.zeros(len(owners), 2), edge_index=torch.zeros(2, 3).long(), batch=owners)
+
+
+FIVE_SAMPLES = {
+    "pairs": [(torch.zeros(3, 4, 4), {"boxes": torch.zeros(2, 4)})] * 5,
+    "pairs of pictures": [(torch.zeros(3, 4, 4), torch.zeros(1, 4, 4))] * 5,
+    "records": [("text", 1)] * 5,
+    "column": {"id": 7, "text": ["a"] * 5},
+    "texts": (("a",) * 5, torch.zeros(5)),
+    "array": np.array(["a"] * 5),
+    "sequences": [torch.zeros(n) for n in range(1, 6)],
+    "sequences of one length": ((torch.zeros(9, 2),) * 5, (0,) * 5),
+    "rows": ([[0.5, 0.5]] * 5, [0] * 5),
+    "tokens": [[1, 2]] * 5,
+    "packed": (nn.utils.rnn.pack_sequence([torch.zeros(n, 2) for n in range(1, 6)], False), torch.zeros(5)),
+    "triplet": [torch.zeros(5, 2)] * 3,
+    "episode": (torch.zeros(5, 2), torch.zeros(9, 2), torch.zeros(7, 2)),
+    "views": [{"x": torch.zeros(5, 2)}] * 2,
+    "zipped": [[torch.zeros(5, 2), torch.zeros(5)]] * 2,
+    "size": {"size": [8, 8], "x": torch.zeros(5, 2)},
+    "boxes first": {"boxes": torch.zeros(9, 4), "files": ("a",) * 5, "pictures": torch.zeros(5, 3, 4, 4)},
+    "graphs under a key": {"id": 7, "graph": graphs(5), "y": torch.zeros(5)},
+    "two batches of graphs": ([graphs(5), graphs(5)], torch.zeros(5)),
+    "graphs as a tuple": tuple(vars(graphs(5)).values()),
+    "single graphs": [graphs(1)] * 5,
+    "points": {"points": torch.zeros(40, 4), "batch_size": 5},
+}
+
+
+@pytest.mark.parametrize("batch", FIVE_SAMPLES.values(), ids=FIVE_SAMPLES)
 def test_other_lists_are_counted(batch):
     x = pictures(5)
     assert nt.recalibrate(cnn(), [batch] * 2, forward=lambda model, _: model(x)).samples == 10

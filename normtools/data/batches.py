@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normtools.data.counting import graph_count, listed_samples, sample_lengths
+from normtools.data.counting import graph_count, in_columns, leading_graph, listed_samples, sample_lengths
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS, Signature
 from normtools.errors import DataError
 from normtools.layers.devices import CPU, copy_to
@@ -91,17 +91,17 @@ class ModelRunner:
         raw = map_tensors(lambda t: t, raw, _from_numpy)
         head = self._signature.head(raw)
         payload = raw if self._forward else self._signature.arguments(raw, head)
-        listed = graph_count(head) or self._signature.listed_images(head)
-        listed = listed or listed_samples(
-            raw if self._forward else next(iter((*payload[0], *payload[1].values())), None)
-        )
+        given = raw if self._forward else (*payload[0], *payload[1].values())
+        graph = next((found for part in (head, given) if (found := leading_graph(part)) is not None), None)
+        listed = self._listed(raw, head, given) or graph_count(graph)
         samples = listed or self._count(payload)
         if samples is None:
             raise DataError(f"batch {index} is a {type(raw).__name__} with no batch of tensors in it; pass forward=")
         masks, labels = self._masks(raw, head), self._labels(raw, head)
         sliceable = not listed and bool(tensors(payload)) and _one_row_each((payload, masks), samples)
         labels = labels if isinstance(labels, Tensor) and labels.shape[:1] == (samples,) else None
-        return Batch(index, payload, samples, masks, labels, sliceable, lengths=sample_lengths(head))
+        lengths = sample_lengths(head if graph is None else graph)
+        return Batch(index, payload, samples, masks, labels, sliceable, lengths=lengths)
 
     def __call__(self, batch: Batch) -> Any:
         return self.call(self.place(batch))
@@ -119,6 +119,17 @@ class ModelRunner:
 
     def call(self, payload: Any) -> Any:
         return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
+
+    def _listed(self, raw: Any, head: Any, given: Any) -> int | None:
+        """`given` is what the user's `forward` gets, or else the model's arguments."""
+        pairs = self._signature.listed_pairs(raw) if self._forward else None
+        if images := pairs or self._signature.listed_images(head):
+            return images
+        if self._forward:
+            fields = type(raw) is tuple and all(isinstance(item, Tensor) for item in raw)
+            return None if fields else listed_samples(raw)
+        first = next(iter(given), None)
+        return in_columns(raw) if first is head is not raw else listed_samples(first)
 
     def _count(self, payload: Any) -> int | None:
         inputs = tensors(payload)

@@ -13,13 +13,20 @@ from normtools.layers.trees import tensors
 
 def graph_count(node: Any) -> int | None:
     """How many graphs or point clouds a batch joins. Its axis 0 counts their nodes instead."""
-    if isinstance(node, Mapping):
-        owners = node.get("batch") if "edge_index" in node else None
-        return int(owners.max()) + 1 if isinstance(owners, Tensor) and owners.numel() else None
-    for name in ("num_graphs", "batch_size"):  # As in PyTorch Geometric; as in DGL and spconv.
-        if isinstance(number := getattr(node, name, None), int):
+    for name in ("num_graphs", "batch_size"):  # As in PyTorch Geometric; as in DGL, spconv and OpenPCDet.
+        if isinstance(number := node.get(name) if isinstance(node, dict) else getattr(node, name, None), int):
             return number
+    if (owners := _owners(node)) is not None and owners.numel():
+        return int(owners.max()) + 1
     return 1 if hasattr(node, "edge_index") else None
+
+
+def leading_graph(node: Any) -> Any:
+    """The batch of graphs that comes before any other tensor, or None."""
+    if graph_count(node):
+        return node
+    columns = node.values() if isinstance(node, Mapping) else node if isinstance(node, (list, tuple)) else ()
+    return next((leading_graph(column) for column in columns if graph_count(column) or tensors(column)), None)
 
 
 def sample_lengths(node: Any) -> Tensor | None:
@@ -27,12 +34,24 @@ def sample_lengths(node: Any) -> Tensor | None:
     if isinstance(node, PackedSequence):
         steps = node.batch_sizes
         return (steps[:, None] > torch.arange(int(steps[0]), device=steps.device)).sum(0)
-    if not (graphs := graph_count(node)):
-        return None
-    owners = node.get("batch") if isinstance(node, Mapping) else getattr(node, "batch", None)
-    if isinstance(owners, Tensor) and owners.ndim == 1 and owners.dtype == torch.long:
-        return owners.bincount(minlength=graphs)
-    return None
+    graphs, owners = graph_count(node), _owners(node)
+    return owners.bincount(minlength=graphs) if graphs and owners is not None else None
+
+
+def _owners(node: Any) -> Tensor | None:
+    """The number of each node's graph."""
+    if isinstance(node, Mapping):
+        found = [node.get("batch")] if "edge_index" in node else []
+    elif isinstance(node, (list, tuple)):  # As (x, edge_index, batch).
+        nodes = _length(node[0]) if len(node) > 2 and _is_index(node[1], 2) and len(node[1]) == 2 else ()
+        found = [t for t in node[2:] if _is_index(t, 1) and t.shape == nodes > (2,) and (t.diff() >= 0).all()]
+    else:
+        found = [getattr(node, "batch", None)]
+    return next((t for t in found if _is_index(t, 1)), None)
+
+
+def _is_index(value: object, ndim: int) -> bool:
+    return isinstance(value, Tensor) and value.ndim == ndim and value.dtype in (torch.long, torch.int)
 
 
 def listed_samples(node: Any) -> int | None:
@@ -40,7 +59,7 @@ def listed_samples(node: Any) -> int | None:
     if isinstance(node, PackedSequence):
         return int(node.batch_sizes[0])
     if isinstance(node, Mapping):
-        return _in_columns(list(node.values()))
+        return in_columns(list(node.values()))
     if isinstance(node, np.ndarray):  # Of strings or objects, since numbers have become tensors.
         return len(node) if node.ndim else None
     if not isinstance(node, (list, tuple)) or not node:
@@ -50,17 +69,33 @@ def listed_samples(node: Any) -> int | None:
         return len(node) if len({t.shape[:1] for t in node}) > 1 and len(node) > 2 else None
     if alike and isinstance(node[0], (list, tuple)):
         ragged = len(set(map(len, node))) > 1
-        if (ragged and not tensors(node)) or (not ragged and any(map(_is_record, node))):
+        rows = type(node) is type(node[0]) is list and len(node) > 2  # Collating gives columns as tuples.
+        if ((ragged or rows) and not tensors(node)) or (not ragged and any(map(_is_record, node))):
             return len(node)
-    elif alike and not tensors(node):
+    elif alike and (not tensors(node) or (isinstance(node, list) and all(map(_is_one_graph, node)))):
         return len(node)
-    return _in_columns(node)
+    return in_columns(node)
 
 
-def _in_columns(columns: Sequence[Any]) -> int | None:
-    """One with tensors is the surer guide, since a list of numbers may as well be a size."""
+def in_columns(columns: Sequence[Any]) -> int | None:
+    """One with tensors is the surer guide, since a list of numbers may as well be a size.
+
+    A list that is as long as the labels beside it holds samples, whatever their shapes.
+    """
     lists = (column for column in columns if isinstance(column, (list, tuple, np.ndarray)))
-    return listed_samples(next((column for column in columns if tensors(column)), next(lists, None)))
+    first = next((column for column in columns if tensors(column)), next(lists, None))
+    labels = (column for column in columns if isinstance(column, Tensor) or not tensors(column))
+    if type(first) in (list, tuple) and any(each is not first and _length(each) == _length(first) for each in labels):
+        return _length(first)[0] or None
+    pictures = {len(column) for column in columns if isinstance(column, Tensor) and column.ndim > 3}
+    names = (column for column in columns if type(column) in (list, tuple) and len(column) in pictures)
+    # Boxes may come first, as in the batches of Ultralytics. The pictures' file names then tell.
+    return listed_samples(next((column for column in names if column and isinstance(column[0], str)), first))
+
+
+def _is_one_graph(item: object) -> bool:
+    """Rather than a batch that happens to hold one."""
+    return graph_count(item) == 1 and not isinstance(getattr(item, "num_graphs", None), int)
 
 
 def _is_record(item: Sequence[Any]) -> bool:

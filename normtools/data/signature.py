@@ -34,19 +34,31 @@ class Signature:
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
         main = next(iter(parameters), None)
         hints = f"{main.name} {main.annotation}".lower() if main else ""
-        self._takes_list = any(word in hints for word in ("images", "list", "sequence", "batched_inputs"))
         first = first_layer(model)
         self._image_channels = first.in_channels if isinstance(first, nn.Conv2d) else None
+        self._takes_list = any(word in hints for word in ("list", "sequence", "batched_inputs"))
+        self._takes_list |= "images" in hints and self._image_channels != 1
+        self._adds_channels = False
 
     def head(self, raw: Any) -> Any:
         """The first item of a sequence, unless the whole sequence is a list of images."""
         if not isinstance(raw, (list, tuple)) or not raw or isinstance(raw, PackedSequence):
             return raw
-        if len(self.required) > 1 or not (images := self._images(raw)) or not self._alike(images):
+        if len(self.required) > 1 or not (images := self._images(raw)):
             return raw[0]
-        # One or two items may as well be (x,) or (x, y), for a model that adds the channel axis itself.
-        self._takes_list |= len(images) > 2
-        return raw if self._takes_list else raw[0]
+        # A few may as well be (x, y) or a triplet, in a batch as large as the channels that the model adds itself.
+        self._adds_channels |= not self._alike(images)
+        self._takes_list |= not self._adds_channels and len(images) + (len({t.shape for t in images}) > 1) > 3
+        return raw if self._takes_list and not self._adds_channels else raw[0]
+
+    def listed_pairs(self, raw: Any) -> int | None:
+        """In a list of (image, target). One or two tuples of images may as well be columns."""
+        if not (isinstance(raw, list) and all(isinstance(pair, tuple) and pair for pair in raw)):
+            return None
+        if not (images := self._images([pair[0] for pair in raw])) or not self._alike(images):
+            return None
+        fields = self._images(raw[0])
+        return None if len(raw) <= 2 and fields and self._alike(fields) else len(raw)
 
     def listed_images(self, head: Any) -> int | None:
         """Detectors take a list of images of different sizes, perhaps under a key or beside its targets."""

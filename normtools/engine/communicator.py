@@ -18,8 +18,8 @@ from normtools.layers.devices import CPU, float64_device
 Message = TypeVar("Message")
 
 
-class ShortcutFailed(BaseException):
-    """A fast way of running this model is unsafe. Not an Exception, so that the model's own handlers let it by."""
+class ShortcutFailed(Exception):
+    """A fast way of running this model is unsafe."""
 
 
 class Failure(NamedTuple):

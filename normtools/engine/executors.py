@@ -54,18 +54,32 @@ class ObservedModel:
             yield
 
     def run(self, batch: Batch, visit: Visit, done: Done | None) -> None:
+        """What `visit` raises waits for the end of the forward, which may have a lock or a setting to give back."""
+        errors: list[Exception] = []
+
         def at_site(watch: Watch, site: Site, x: Tensor) -> None:
-            mask, lengths, moves = masks.at_layer(x, site.layer, label(self.hooks.norms[site.layer].name))
-            if lengths is None and batch.lengths is not None and x.ndim == 2 and batch.lengths.sum() == len(x):
-                lengths = batch.lengths.to(x.device)
-            visit(Run(batch, watch), site, Input(x, mask, batch.samples, lengths, moves))
+            if errors:
+                return
+            try:
+                mask, lengths, moves = masks.at_layer(x, site.layer, label(self.hooks.norms[site.layer].name))
+                if lengths is None and batch.lengths is not None and x.ndim == 2 and batch.lengths.sum() == len(x):
+                    lengths = batch.lengths.to(x.device)
+                visit(Run(batch, watch), site, Input(x, mask, batch.samples, lengths, moves))
+            except Exception as error:
+                errors.append(error)
 
         run = Run(batch, Watch(self.hooks, at_site, batch.samples))
         payload = self.runner.place(batch)
         masks = Masks(batch.masks, payload, self.runner.device, self.hooks.mask_log)
-        with run.watch, masks.following():
-            output = self.runner.call(payload)
+        try:
+            with run.watch, masks.following():
+                output = self.runner.call(payload)
+        except Exception:
+            if not errors:
+                raise
         run.watch.end()
+        if errors:
+            raise errors.pop()
         self.hooks.mask_log.offer(batch, frozenset(masks.way))
         if done:
             done(run, output)

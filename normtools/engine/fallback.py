@@ -32,7 +32,7 @@ class Fallback:
         try:
             with self._communicator.together():
                 self._run(step)
-        except (Exception, ShortcutFailed) as error:
+        except Exception as error:
             if not self._adapt(error, cost):
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the failed attempt's activations.

@@ -12,7 +12,7 @@ from normtools.data.batches import Batch, ModelRunner
 from normtools.engine.executors import ObservedModel, Run
 from normtools.engine.observers import Input
 from normtools.engine.sites import Site
-from normtools.layers.devices import float64
+from normtools.layers.devices import CPU, float64
 from normtools.layers.flow import Flow, Value
 from normtools.layers.locks import recording_locks
 from normtools.layers.state import isolated
@@ -78,26 +78,35 @@ class Profiler:
     def __init__(self, model: ObservedModel, first: Batch | None, in_pieces: bool) -> None:
         self._model, self._in_pieces = model, in_pieces
         self.first = self._trace(first) if first else ModelProfile()
-        self._factors = {_rough_size(first): 1.0} if first else {}
+        self._factors = {self._rough_size(first): 1.0} if first else {}
 
     def weigh(self, batch: Batch) -> int:
-        """Its bytes, or as many more as would cost the same in batches like the first."""
-        if (size := _rough_size(batch)) not in self._factors:
+        """Its bytes, or as many as would cost the same in batches like the first."""
+        if (size := self._rough_size(batch)) not in self._factors:
             self._factors[size] = 1.0
             with suppress(Exception):  # Its wave will meet this again, where the fallback can tell the cause.
-                self._factors[size] = max(self._trace(batch).per_byte() / self.first.per_byte(), 1)
-        return round(batch.nbytes * self._factors[size])
+                self._factors[size] = self._factor(self._trace(batch))
+        return max(round(batch.nbytes * self._factors[size]), 1)
 
-    def _trace(self, batch: Batch) -> ModelProfile:
+    def _factor(self, other: ModelProfile) -> float:
+        """Less than 1 only on the CPU. Elsewhere the weight also stands for the bytes that wait on the host."""
+        least = min((other.peak + 1) / (self.first.peak + 1), 1) if self._model.runner.device == CPU else 1
+        return max(other.per_byte() / self.first.per_byte(), least)
+
+    def _traced_samples(self, batch: Batch) -> int:
         # Kernels are compiled for each batch size, and the probe of independence has run with 2.
         part = max(2, batch.samples * _PROFILED_BYTES // batch.nbytes)
-        return profile(self._model, batch.split(part if self._in_pieces else None)[0])
+        return min(part, batch.samples) if self._in_pieces and batch.sliceable else batch.samples
 
+    def _trace(self, batch: Batch) -> ModelProfile:
+        return profile(self._model, batch.split(self._traced_samples(batch))[0])
 
-def _rough_size(batch: Batch) -> tuple[int, ...]:
-    """Of one sample, and of each of its inputs: a text may grow beside a picture that is far larger."""
-    inputs = [t.numel() for t in tensors(batch.payload) if t.ndim > 1 and not t.is_nested and len(t) == batch.samples]
-    return tuple(round(math.log(max(size / batch.samples, 1), _SIZE_STEP)) for size in (batch.nbytes, *inputs[:4]))
+    def _rough_size(self, batch: Batch) -> tuple[int, ...]:
+        """Of the trace, of one sample, and of each of its inputs: a text may grow beside a far larger picture."""
+        dense = (t for t in tensors(batch.payload) if t.ndim > 1 and not t.is_nested)
+        inputs = [t.numel() for t in dense if len(t) == batch.samples]
+        sizes = (self._traced_samples(batch), *(size / batch.samples for size in (batch.nbytes, *inputs[:4])))
+        return tuple(round(math.log(max(size, 1), _SIZE_STEP)) for size in sizes)
 
 
 def profile(model: ObservedModel, batch: Batch) -> ModelProfile:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, wrap_torch_function
@@ -24,6 +25,7 @@ from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped, label
 
+_READ_ELSEWHERE = "its buffers are read by other code than the layer or batch_norm, so their input is unknown"
 _TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
 
 
@@ -32,6 +34,13 @@ class Site(NamedTuple):
 
     layer: int
     channels: Sequence[int]  # A range, unless a mask or an index picks them.
+
+
+class _Mean(NamedTuple):
+    """A layer's running mean, as a copy or a vector computed from it holds it."""
+
+    layer: int
+    negated: bool
 
 
 class ObserverHooks:
@@ -44,6 +53,7 @@ class ObserverHooks:
         owners: The layer that each storage of statistics belongs to. Of layers that share one, the first.
         unmeasured: For each layer that was used in a way that cannot be measured, how.
         read_directly: Layers whose statistics took part in other arithmetic.
+        from_means: Vectors computed from running means, by their storage. A model may keep one for its later forwards.
         tried: Layers that no pass has shown to be used, and whose influence on the output has been tried.
         unknown: Buffers that batch_norm used as a running mean, though they belong to no layer that we know.
     """
@@ -54,6 +64,7 @@ class ObserverHooks:
         self.owners = {storage_of(t): layer for layer, pair in list(enumerate(self.statistics))[::-1] for t in pair}
         self.unmeasured: dict[int, str] = {}
         self.read_directly: set[int] = set()
+        self.from_means: WeakKeyDictionary[Any, _Mean] = WeakKeyDictionary()
         self.tried: set[int] = set()
         self.mask_log = MaskLog()
         self.unknown: set[str] = set()
@@ -112,7 +123,7 @@ class ObserverHooks:
         if self.owner(layer) != layer:
             return f"it shares the statistics of {label(self.norms[self.owner(layer)].name)}"
         if layer in self.read_directly and layer not in self.unmeasured:
-            return "its buffers are read by other code than the layer or batch_norm, so their input is unknown"
+            return _READ_ELSEWHERE
         if layer not in self.unmeasured and self.mask_log.has_met(layer):
             return "the mask leaves none of its positions"
         return self.unmeasured.get(layer, "not reached by the data in eval mode")
@@ -136,7 +147,7 @@ class ObserverHooks:
             self._axes[layer, x.ndim] = channel_axis(norm, x, arguments)
         axis = self._axes[layer, x.ndim]
         if axis is None or axis >= x.ndim or x.shape[axis] != norm.size:
-            self.unmeasured[layer] = "its running statistics describe no axis of its input"
+            self.unmeasured[layer] = "probing found no axis of its input that it normalises with the stored values"
             return None
         return x.movedim(axis, 1)
 
@@ -183,6 +194,7 @@ class Watch(TorchFunctionMode):
         given = operators.operands(args, kwargs)
         source = self._statistic(args[0]) if given and args and given[0] is args[0] else None
         picked = source is not None and self._selections.follow(func, name, args, kwargs, result, source)
+        self._follow_means(name, given, result)
         self._note(name, given[1:] if picked else given, result)
         return result
 
@@ -237,6 +249,25 @@ class Watch(TorchFunctionMode):
         self._visit(self, site, x)
         self.calls.append(site)
 
+    def _follow_means(self, name: str, given: list[Tensor], result: object) -> None:
+        """A mean that meets an activation away from a site normalises it, unless it is merely added back."""
+        sources = [self._mean_behind(tensor) for tensor in given]
+        if not (means := [mean for mean in sources if mean and mean.layer not in self._inside]):
+            return
+        negated = name.strip("_") in ("sub", "rsub", "subtract", "neg") or any(mean.negated for mean in means)
+        if any(mean is None and _is_activation(tensor) for mean, tensor in zip(sources, given, strict=True)):
+            for mean in means if negated or name.strip("_") not in ("add", "addcmul") else ():
+                self._hooks.unmeasured.setdefault(mean.layer, _READ_ELSEWHERE)
+        elif isinstance(result, Tensor) and result.ndim and (storage := storage_of(result)) is not None:
+            self._hooks.from_means[storage] = _Mean(means[0].layer, negated)
+
+    def _mean_behind(self, tensor: Tensor) -> _Mean | None:
+        if (storage := storage_of(tensor)) is None:
+            return None
+        if (layer := self._hooks.owners.get(storage)) is None:
+            return self._hooks.from_means.get(storage)
+        return _Mean(layer, False) if storage is storage_of(self._hooks.statistics[layer][0]) else None
+
     def _note(self, name: str, given: list[Tensor], result: object) -> None:
         made = result if isinstance(result, Tensor) else None
         self._branches |= name in _TO_PYTHON or (made is not None and not made.ndim and any(t.ndim for t in given))
@@ -249,6 +280,11 @@ class Watch(TorchFunctionMode):
                 self._selections.forget(tensor)
                 self._read.add(layer)
                 self._hooks.read_directly.add(layer)
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    """Rather than a vector of one value for each channel, in whatever shape."""
+    return tensor.is_nested or tensor.numel() > max(tensor.shape, default=1)
 
 
 # torch hands a call of such a function to the innermost mode, which is the Watch of the pass in hand.

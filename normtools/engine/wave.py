@@ -90,6 +90,7 @@ class Wave:
         self._order = self._communicator.union(setup.profile.calls)
         self._calls = max(setup.profile.calls.total(), 1)
         self._final: set[Site] = set()
+        self._written: set[Site] = set()
         self._moments: dict[Site, Moments] = {}
         self._examples: dict[int, Batch] = {}  # A batch for each path through the model.
         self._needs_proof = self._reads_ahead = False
@@ -240,10 +241,12 @@ class Wave:
         self._reads_ahead = any(self._communicator.exchange(self._reads_ahead))
         self._extend_order([tuple(gathered)])
         found = {site: self._merged(site, gathered[site]) for site in self._order}
+        layers = {site.layer for site in self._moments}
         return {
             site: self_check.gap(self._moments[site], moments) if moments and site in self._moments else math.inf
             for site, moments in found.items()
-            if moments or site in self._moments
+            # A site that its layer no longer uses has still been written to, and the finished model will lack that.
+            if moments or site in self._moments or (site in self._written and site.layer in layers)
         }
 
     def _reorder(self) -> None:
@@ -278,6 +281,7 @@ class Wave:
 
     def _act(self, site: Site, moments: Moments) -> None:
         self._moments[site] = moments
+        self._written.add(site)
         self._observers[site].finalize(self._total(site))
         if self._setup.outputs:
             self._setup.outputs.clear()

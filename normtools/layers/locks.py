@@ -7,12 +7,13 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
 
 from normtools.layers.snapshot import stores
+from normtools.layers.switches import Switch, switches
 
 _LOCKS = (type(threading.Lock()), threading.Semaphore, multiprocessing.synchronize.SemLock)
 _QUEUES = (queue.Queue, queue.SimpleQueue)
@@ -39,10 +40,13 @@ def _visible_locks(model: nn.Module) -> list[Any]:
 
 @contextmanager
 def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
-    """Add the locks that the model can see, and any other that the block releases."""
+    """Add the locks that the model can see, any other that the block releases, and the switches that it puts back."""
     found.update(_visible_locks(model))
+    written: dict[CodeType, list[Switch]] = {}
 
     def note(frame: FrameType, event: str, function: Any) -> None:
+        if event == "call" and frame.f_code not in written:
+            written[frame.f_code] = list(switches(frame))
         owner = None
         if event == "c_call" and function.__name__ in _RELEASES:
             owner = function.__self__
@@ -59,9 +63,12 @@ def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(None)
+    found.update(switch for each in written.values() for switch in each if not switch.is_set())
 
 
 def is_held(lock: Any) -> bool:
+    if isinstance(lock, Switch):
+        return lock.is_set()
     if isinstance(lock, _QUEUES):
         return lock.empty()
     if lock.acquire(False):

@@ -89,6 +89,8 @@ def backend_settings() -> tuple[object, ...]:
         if hasattr(cudnn, "conv")
         else (cudnn.allow_tf32, cuda.matmul.allow_tf32),
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        (torch.is_anomaly_enabled(), torch.backends.mha.get_fastpath_enabled()),
+        torch._C._get_graph_executor_optimize(),  # What torch.jit.optimized_execution sets. It has no public getter.
         torch.cuda.current_stream() if torch.cuda.is_initialized() else None,
     )
 

@@ -42,7 +42,8 @@ def sandbox(model: nn.Module, device: Device = None) -> Iterator[None]:
             if exported_graph(module):
                 run_as_in_eval(module)
             if "observer_enabled" in module._buffers:  # A fake quantiser moves its range in eval mode too.
-                module.get_buffer("observer_enabled").zero_()
+                for flag in module._buffers.keys() & {"observer_enabled", "static_enabled"}:
+                    module.get_buffer(flag).zero_()
         set_mode(model, training=False)
         yield
 
@@ -52,6 +53,8 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
     huge = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters()) > _HUGE_MODEL
     # Module.to() would not move a tensor in a list either.
     movable = {id(value) for m in model.modules() for value in (*vars(m).values(), *_registered(m))}
+    registered = {id(tensor) for m in model.modules() for tensor in _registered(m)}
+    whole = {storage_of(t): t for t in model.buffers() if _is_plain(t) and t.nbytes == t.untyped_storage().nbytes()}
     by_memory: dict[object, Tensor] = {}
     generators: dict[int, object] = {}
     redirected: list[tuple[Tensor, Tensor]] = []
@@ -60,7 +63,10 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
         target = device if id(tensor) in movable else None
         if not _is_plain(tensor):
             return _scratch(tensor, target, huge)
-        # Tensors over the very same memory, such as a reshaped view of a buffer, keep sharing it.
+        base = None if id(tensor) in registered else whole.get(storage_of(tensor))
+        if base is not None and base.dtype == tensor.dtype and base.is_contiguous():  # A slice that a supernet keeps.
+            return convert(base).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        # Tensors over the very same memory keep sharing it.
         key = (tensor.data_ptr(), tensor.numel(), tensor.dtype, target) if tensor.is_contiguous() else id(tensor)
         if key in by_memory:
             scratch = by_memory[key].view(tensor.shape)
