@@ -189,8 +189,8 @@ class _Original(Observer):
 
 def output_moments(
     engine: Engine, batches: Iterable[Batch], norms: Sequence[Norm]
-) -> tuple[dict[Norm, Moments], list[str]]:
-    """Of the original layers that the data reaches, and any doubts about the mask. This needs no lockstep."""
+) -> tuple[dict[Norm, Moments], ObserverHooks]:
+    """Of the original layers that the data reaches, and the hooks, which know about the masks. This needs no lockstep."""
     originals, seen = [_Original(norm) for norm in norms], dict[int, Moments]()
 
     def note(site: Site, moments: Moments) -> None:
@@ -199,7 +199,7 @@ def output_moments(
     observers = Observers(ObserverHooks(norms, by_module=True), lambda site: originals[site.layer])
     engine.each_batch(observers, batches, note, "Measuring the original")
     found = {norms[index]: originals[index].output(moments) for index, moments in seen.items()}
-    return found, engine.mask_notes(observers.hooks).doubts
+    return found, observers.hooks
 
 
 def fit(

@@ -171,8 +171,8 @@ class _Swap:
         self._run = lambda: engine.runner(example)
         if not self.proposal.steps or (self.dry_run and self.groups != "auto"):
             return
-        targets, doubts = output_moments(engine, holdout, [step.norm for step in self.proposal.steps])
-        self.notes += doubts
+        targets, hooks = output_moments(engine, holdout, [step.norm for step in self.proposal.steps])
+        self.notes += engine.mask_notes(hooks).doubts
         judge = judge_for(engine, predictor, validator)
         if self.groups == "auto":
             self._try_out()
