@@ -367,7 +367,8 @@ UNFORESEEN = {
     ),
     "time mixed into as many features": lambda self, x: self.norm(F.linear(x, x.new_ones(24, 24).tril())),
     "a call for each step": each_step,
-    "one length only": lambda self, x: self.norm(x + x.new_ones(24)),
+    "one length only, and a stride": lambda self, x: self.norm(F.max_pool1d(x + x.new_ones(24), 2)),
+    "one length only, and a move": lambda self, x: self.norm((x + x.new_ones(24)).roll(1, 2)),
 }
 
 
@@ -386,6 +387,69 @@ def test_a_late_batch_whose_length_is_by_chance_another_is_checked():
     model = Net(lambda self, x: self.norm(x.flip(2) if x.shape[2] != 6 else x.roll(2, 2)), norm=nn.BatchNorm1d(3))
     assert nt.recalibrate(model, of_lengths(*[9] * 8)).exact
     assert not nt.recalibrate(model, of_lengths(*[9] * 8, 6, 9)).exact
+
+
+def test_a_model_of_one_length_that_moves_nothing_is_exact():
+    model = Net(lambda self, x: self.norm(self.conv(x + self.positions)), conv=nn.Conv1d(3, 3, 3, padding=1))
+    model.norm, model.positions, (x, mask) = nn.BatchNorm1d(3), nn.Parameter(torch.randn(3, 24)), padded(0)
+    assert nt.recalibrate(model, [{"x": x, "attention_mask": mask}]).exact
+    assert_statistics(model.norm, model.conv(x + model.positions).detach().mT[mask])
+
+
+def test_the_users_own_mask_is_taken_at_its_word_at_a_layer_of_its_size():
+    model, (x, mask) = nn.Sequential(nn.MaxPool1d(2), nn.Upsample(scale_factor=2), nn.BatchNorm1d(3)), padded(0)
+    assert not nt.recalibrate(model, [{"input": x, "attention_mask": mask}]).exact
+    assert nt.recalibrate(model, [x], mask=lambda _: mask).exact
+    assert_statistics(model[2], model[:2](x).mT[mask])
+
+
+def test_lengths_that_round_differently_are_checked_however_late_they_come():
+    model = nn.Sequential(nn.MaxPool1d(2), nn.Upsample(scale_factor=2), nn.BatchNorm1d(3))
+    masks = [(torch.arange(24) < length).expand(32, -1) for length in (4, 8, 12, 13)]
+    batches = [{"input": torch.randn(32, 3, 24), "attention_mask": mask} for mask in masks]
+    assert nt.recalibrate(model, batches[:-1]).exact and not nt.recalibrate(model, batches).exact
+
+
+def test_the_check_of_a_large_batch_runs_a_few_of_its_samples():
+    def forward(model, batch):
+        sizes.append(len(batch["x"]))
+        return model(batch["x"])
+
+    sizes, mask = [], torch.arange(300) < torch.randint(1, 300, (256, 1))
+    batch = {"x": torch.randn(256, 3, 300), "attention_mask": mask}
+    assert nt.recalibrate(nn.BatchNorm1d(3), [batch], forward=forward).exact
+    assert len(sizes) < 40
+
+
+def test_a_slices_own_step_counts_and_not_what_the_sizes_suggest():
+    model, (x, mask) = Net(lambda self, x: self.norm(x[..., ::10]), norm=nn.BatchNorm1d(3)), padded()
+    assert nt.recalibrate(model, [{"x": x, "attention_mask": mask}]).exact
+    assert_statistics(model.norm, x[..., ::10].mT[mask[:, ::10]])
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS.roll(1), LENGTHS - 2, torch.full((6,), 24)])
+def test_a_second_input_with_lengths_of_its_own(lengths):
+    def forward(model, batch):
+        return model["first"](batch["x"]), model["second"](batch["other"])
+
+    model, (x, mask) = nn.ModuleDict({name: nn.BatchNorm1d(3) for name in ("first", "second")}), padded(0)
+    own = torch.arange(24) < lengths[:, None]
+    batch = {"x": x, "attention_mask": mask, "other": torch.randn(6, 3, 24) * own[:, None]}
+    assert "positions: second." in nt.recalibrate(model, [batch], forward=forward).notes[0]
+    if not own.all():
+        assert nt.recalibrate(model, [batch | {"decoder_attention_mask": own}], forward=forward).exact
+        assert_statistics(model["first"], x.mT[mask])
+        assert_statistics(model["second"], batch["other"].mT[own])
+
+
+@pytest.mark.parametrize("blank", [True, False])
+def test_a_spectrogram_beside_an_input_of_just_the_masks_shape(blank):
+    layer, (x, mask) = nn.BatchNorm2d(1), padded(0)
+    x = (x if blank else x + torch.rand(x.shape))[:, None]
+    batch = {"x": x, "frames": torch.randint(1, 9, (6, 24)) * mask, "attention_mask": mask}
+    assert nt.recalibrate(layer, [batch], forward=lambda model, batch: model(batch["x"])).exact == blank
+    if blank:
+        assert_statistics(layer, x[:, 0].mT[mask].reshape(-1, 1))
 
 
 def test_the_head_of_a_model_that_takes_one_length_needs_no_confirming():

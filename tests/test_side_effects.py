@@ -199,6 +199,19 @@ def by_global(value):
     return before
 
 
+UNSET, NESTED = threading.local(), SimpleNamespace(model=SimpleNamespace(backbone=SimpleNamespace(scale=1)))
+
+
+def by_default(value):
+    before, UNSET.scale = getattr(UNSET, "scale", 1), value
+    return before
+
+
+def by_nesting(value):
+    before, NESTED.model.backbone.scale = NESTED.model.backbone.scale, value
+    return before
+
+
 def by_backend(value):
     before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, value == 1
     return 1 if before else 3
@@ -210,7 +223,9 @@ def by_lock(value):
 
 
 @pytest.mark.parametrize("operation", [nt.recalibrate, nt.drift])
-@pytest.mark.parametrize("switch", [by_class, by_thread, by_key, by_global, by_backend, by_lock])
+@pytest.mark.parametrize(
+    "switch", [by_class, by_thread, by_key, by_global, by_default, by_nesting, by_backend, by_lock]
+)
 def test_what_a_forward_sets_and_puts_back_without_finally(switch, operation):
     def forward(self, x):
         before = switch(3)
@@ -219,12 +234,45 @@ def test_what_a_forward_sets_and_puts_back_without_finally(switch, operation):
         return y
 
     model, batches = Net(forward, body=cnn()), pictures().split(8)
+    vars(UNSET).clear()
     report = operation(model, batches)
-    assert (Flags.scale, LOCAL.scale, CONFIG["scale"], SCALE) == (1, 1, 1, 1)
+    assert {Flags.scale, LOCAL.scale, CONFIG["scale"], SCALE, NESTED.model.backbone.scale, *vars(UNSET).values()} == {1}
     assert torch.backends.cudnn.enabled and not LOCK.locked()
     if operation is nt.recalibrate:
         assert report.exact
         assert_exact(model, batches)
+
+
+def test_objects_that_a_forward_builds_are_not_touched_half_built():
+    class Proxy:
+        __slots__ = ("inner",)
+
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    assert nt.recalibrate(Net(lambda self, x: self.body(Proxy(x).clone()), body=cnn()), pictures().split(8)).exact
+
+
+def test_a_lock_that_the_caller_holds_costs_nothing():
+    model = Net(lambda self, x: self.body(x), body=cnn())
+    model.lock = threading.Lock()
+    with model.lock:
+        assert nt.recalibrate(model, pictures().split(8)).passes == 1
+
+
+def test_a_forward_that_writes_to_a_view_of_its_buffer():
+    def forward(self, x):
+        self.current.copy_(x.mean((0, 2, 3)))
+        return self.norm(x * self.history[0].view(3, 1, 1))
+
+    model, x = Net(forward, norm=nn.BatchNorm2d(3)), pictures() + 2
+    model.register_buffer("history", torch.zeros(2, 3))
+    model.current = model.history[0]
+    assert nt.recalibrate(model, [x]).exact and not model.history.any()
+    assert_exact(model, [x])
 
 
 def test_a_counter_on_a_class_costs_nothing():

@@ -461,7 +461,7 @@ def test_a_layer_that_is_measured_in_only_some_of_its_uses_is_not_called_exact(f
 
 def test_statistics_that_are_only_logged_stay_exact():
     def forward(self, x):
-        return self.norm(x), (self.norm.running_mean - x.mean((0, 2, 3))).norm()
+        return self.norm(x.to(self.norm.running_mean)), (self.norm.running_mean - x.mean((0, 2, 3))).norm()
 
     assert nt.recalibrate(Net(forward, norm=nn.BatchNorm2d(3)), pictures().split(8)).exact
 
@@ -553,6 +553,8 @@ FIVE_SAMPLES = {
     "pairs": [(torch.zeros(3, 4, 4), {"boxes": torch.zeros(2, 4)})] * 5,
     "pairs of pictures": [(torch.zeros(3, 4, 4), torch.zeros(1, 4, 4))] * 5,
     "records": [("text", 1)] * 5,
+    "dicts": [{"audio": torch.zeros(9), "text": "a"}] * 5,
+    "views and their names": [[torch.zeros(5, 2)] * 2, [("left",) * 5, ("right",) * 5]],
     "column": {"id": 7, "text": ["a"] * 5},
     "texts": (("a",) * 5, torch.zeros(5)),
     "array": np.array(["a"] * 5),
@@ -579,6 +581,11 @@ FIVE_SAMPLES = {
 def test_other_lists_are_counted(batch):
     x = pictures(5)
     assert nt.recalibrate(cnn(), [batch] * 2, forward=lambda model, _: model(x)).samples == 10
+
+
+def test_a_short_last_list_of_records_is_counted_like_the_others():
+    x, record = pictures(5), {"audio": torch.zeros(9), "text": "a"}
+    assert nt.recalibrate(cnn(), [[record] * 5, [record] * 2], forward=lambda model, _: model(x)).samples == 7
 
 
 @pytest.mark.parametrize("form", [np.asarray, Image.fromarray])

@@ -85,6 +85,7 @@ class ModelRunner:
     ) -> None:
         self.model, self.device, self._forward, self._mask = model, device, forward, mask
         self._signature = Signature(model)
+        self._listed_kind: type | None = None
         self._dtype = next((t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), None)
 
     def adapt(self, index: int, raw: Any) -> Batch:
@@ -126,10 +127,20 @@ class ModelRunner:
         if images := pairs or self._signature.listed_images(head):
             return images
         if self._forward:
-            fields = type(raw) is tuple and all(isinstance(item, Tensor) for item in raw)
-            return None if fields else listed_samples(raw)
+            return self._listed_for_forward(raw)
         first = next(iter(given), None)
         return in_columns(raw) if first is head is not raw else listed_samples(first)
+
+    def _listed_for_forward(self, raw: Any) -> int | None:
+        if type(raw) is tuple and all(isinstance(item, Tensor) for item in raw):
+            return None
+        number = listed_samples(raw)
+        if isinstance(raw, list) and raw:
+            if number == len(raw) > 2:
+                self._listed_kind = type(raw[0])
+            elif len(raw) <= 2 and type(raw[0]) is self._listed_kind:  # A short last batch, not a pair of fields.
+                return len(raw)
+        return number
 
     def _count(self, payload: Any) -> int | None:
         inputs = tensors(payload)

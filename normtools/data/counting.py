@@ -72,7 +72,7 @@ def listed_samples(node: Any) -> int | None:
         rows = type(node) is type(node[0]) is list and len(node) > 2  # Collating gives columns as tuples.
         if ((ragged or rows) and not tensors(node)) or (not ragged and any(map(_is_record, node))):
             return len(node)
-    elif alike and (not tensors(node) or (isinstance(node, list) and all(map(_is_one_graph, node)))):
+    elif alike and (not tensors(node) or _are_records(node) or _are_graphs(node)):
         return len(node)
     return in_columns(node)
 
@@ -84,7 +84,7 @@ def in_columns(columns: Sequence[Any]) -> int | None:
     """
     lists = (column for column in columns if isinstance(column, (list, tuple, np.ndarray)))
     first = next((column for column in columns if tensors(column)), next(lists, None))
-    labels = (column for column in columns if isinstance(column, Tensor) or not tensors(column))
+    labels = filter(_holds_labels, columns)
     if type(first) in (list, tuple) and any(each is not first and _length(each) == _length(first) for each in labels):
         return _length(first)[0] or None
     pictures = {len(column) for column in columns if isinstance(column, Tensor) and column.ndim > 3}
@@ -93,15 +93,29 @@ def in_columns(columns: Sequence[Any]) -> int | None:
     return listed_samples(next((column for column in names if column and isinstance(column[0], str)), first))
 
 
-def _is_one_graph(item: object) -> bool:
-    """Rather than a batch that happens to hold one."""
-    return graph_count(item) == 1 and not isinstance(getattr(item, "num_graphs", None), int)
+def _holds_labels(column: object) -> bool:
+    numbers = isinstance(column, (list, tuple)) and all(isinstance(item, (int, float)) for item in column)
+    return numbers or isinstance(column, Tensor)
+
+
+def _are_graphs(items: Sequence[Any]) -> bool:
+    """Rather than batches that happen to hold one each."""
+    declared = isinstance(getattr(items[0], "num_graphs", None), int) and len(items) <= 2
+    return isinstance(items, list) and not declared and all(graph_count(item) == 1 for item in items)
 
 
 def _is_record(item: Sequence[Any]) -> bool:
     """One sample's fields. Not a column, which holds one kind, nor a batch, whose fields have one length."""
     lengths = set(map(_length, item))
     return len(set(map(_kind, item))) > 1 and (len(lengths) > 1 or () in lengths)
+
+
+def _are_records(items: Sequence[Any]) -> bool:
+    """Dicts of one sample each. In batches, all fields would have one length."""
+    if len(items) <= 2 or not isinstance(items[0], Mapping):
+        return False
+    lengths = {_length(field) for item in items for field in item.values()}
+    return len(lengths) > 1 or () in lengths
 
 
 def _length(field: object) -> tuple[int, ...]:

@@ -52,7 +52,10 @@ class Signature:
         return raw if self._takes_list and not self._adds_channels else raw[0]
 
     def listed_pairs(self, raw: Any) -> int | None:
-        """In a list of (image, target). One or two tuples of images may as well be columns."""
+        """In a list of (image, target), or of dicts. One or two tuples of images may as well be columns."""
+        if isinstance(raw, list) and all(isinstance(record, Mapping) for record in raw):
+            images = self._images(raw)
+            return len(raw) if images and self._alike(images) and not self._adds_channels else None
         if not (isinstance(raw, list) and all(isinstance(pair, tuple) and pair for pair in raw)):
             return None
         if not (images := self._images([pair[0] for pair in raw])) or not self._alike(images):

@@ -19,7 +19,7 @@ from normtools.engine.masking.log import MaskLog
 from normtools.formats.keys import STATISTICS
 from normtools.layers import operators
 from normtools.layers.channel_axis import Arguments, channel_axis, reaches_operator
-from normtools.layers.operators import BatchNormCall, storage_of, used_channels
+from normtools.layers.operators import FIRST_ARGUMENT_ONLY, BatchNormCall, storage_of, used_channels
 from normtools.layers.selections import Selections
 from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm
@@ -191,7 +191,7 @@ class Watch(TorchFunctionMode):
         result = func(*args, **kwargs)
         if self._samples and operators.reduces_first_axis(name, args, kwargs):
             self._branches |= args[0].size(0) % self._samples == 0
-        given = operators.operands(args, kwargs)
+        given = operators.operands(args[:1], {}) if name in FIRST_ARGUMENT_ONLY else operators.operands(args, kwargs)
         source = self._statistic(args[0]) if given and args and given[0] is args[0] else None
         picked = source is not None and self._selections.follow(func, name, args, kwargs, result, source)
         self._follow_means(name, given, result)

@@ -41,11 +41,15 @@ def _visible_locks(model: nn.Module) -> list[Any]:
 @contextmanager
 def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
     """Add the locks that the model can see, any other that the block releases, and the switches that it puts back."""
-    found.update(_visible_locks(model))
+    found.update(lock for lock in _visible_locks(model) if not is_held(lock))  # The others are the caller's.
+    importing = 0
     written: dict[CodeType, list[Switch]] = {}
 
     def note(frame: FrameType, event: str, function: Any) -> None:
-        if event == "call" and frame.f_code not in written:
+        nonlocal importing
+        if frame.f_code.co_name == "<module>":
+            importing += (event == "call") - (event == "return")
+        elif event == "call" and not importing and frame.f_code not in written:
             written[frame.f_code] = list(switches(frame))
         owner = None
         if event == "c_call" and function.__name__ in _RELEASES:
@@ -63,7 +67,7 @@ def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(None)
-    found.update(switch for each in written.values() for switch in each if not switch.is_set())
+    found.update(switch for each in written.values() for switch in each if switch.was_put_back())
 
 
 def is_held(lock: Any) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from normtools.formats.keys import STATISTICS
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, run_as_in_eval
 from normtools.layers.operators import storage_of
@@ -53,8 +54,6 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
     huge = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters()) > _HUGE_MODEL
     # Module.to() would not move a tensor in a list either.
     movable = {id(value) for m in model.modules() for value in (*vars(m).values(), *_registered(m))}
-    registered = {id(tensor) for m in model.modules() for tensor in _registered(m)}
-    whole = {storage_of(t): t for t in model.buffers() if _is_plain(t) and t.nbytes == t.untyped_storage().nbytes()}
     by_memory: dict[object, Tensor] = {}
     generators: dict[int, object] = {}
     redirected: list[tuple[Tensor, Tensor]] = []
@@ -63,9 +62,6 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
         target = device if id(tensor) in movable else None
         if not _is_plain(tensor):
             return _scratch(tensor, target, huge)
-        base = None if id(tensor) in registered else whole.get(storage_of(tensor))
-        if base is not None and base.dtype == tensor.dtype and base.is_contiguous():  # A slice that a supernet keeps.
-            return convert(base).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         # Tensors over the very same memory keep sharing it.
         key = (tensor.data_ptr(), tensor.numel(), tensor.dtype, target) if tensor.is_contiguous() else id(tensor)
         if key in by_memory:
@@ -95,6 +91,11 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
         _to_the_end(undo)
 
 
+def _fills_its_storage(tensor: Tensor) -> bool:
+    storage = storage_of(tensor)
+    return storage is not None and tensor.nbytes == storage.nbytes()
+
+
 def _is_plain(tensor: Tensor) -> bool:
     special = nn.parameter.is_lazy(tensor) or tensor.is_inference() or tensor.is_quantized or tensor.is_meta
     return not special and type(tensor.detach()) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
@@ -120,12 +121,27 @@ def set_mode(model: nn.Module, *, training: bool) -> None:
 
 
 def substitute(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """Inside a sandbox, give the model converted tensors wherever it holds one. Tied tensors stay tied."""
+    """Inside a sandbox, give the model converted tensors wherever it holds one. Tied tensors stay tied.
+
+    So does a view of a buffer, such as the slice that a supernet keeps, unless it is itself a layer's statistic.
+    """
     done: dict[Tensor, Tensor] = {}
+    buffers = [(name, t) for name, t in model.named_buffers() if type(t) is Tensor and not t.is_nested]
+    whole = {storage_of(t): t for _, t in reversed(buffers) if _fills_its_storage(t)}
+    statistics = {id(t) for name, t in buffers if name.endswith(STATISTICS)}
+
+    def as_view(value: Tensor) -> Tensor | None:
+        base = whole.get(storage_of(value), value) if type(value) is Tensor and id(value) not in statistics else value
+        if base is value or base.dtype != value.dtype or value.is_conj() or value.is_neg() or not _is_plain(base):
+            return None
+        new = converted(base)
+        if new is base or new.stride() != base.stride():
+            return None
+        return new.as_strided(value.shape, value.stride(), new.storage_offset() + value.storage_offset())
 
     def converted(value: Tensor) -> Tensor:
         if value not in done:
-            new = convert(value)
+            new = view if (view := as_view(value)) is not None else convert(value)
             done[value] = value if new is value else _like(value, new)
         return done[value]
 

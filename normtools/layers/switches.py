@@ -6,30 +6,41 @@ A pass that paused meanwhile would show its value to the others, and those would
 import dis
 import functools
 import itertools
+import os
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any
 
 from torch import Tensor, nn
 
-_KNOWN_PACKAGES = {"torch", "normtools", *sys.stdlib_module_names}  # `backend_settings` has their flags.
-_DEPTH = 2  # As in config.model.domain.
+_KNOWN_PACKAGES = {"torch", "normtools", *sys.stdlib_module_names} - {"logging"}  # See `backend_settings`.
+_DEPTH = 5  # As in self.config.model.backbone.domain.
+_ABSENT = object()
 _PLAIN = (bool, int, float, str)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Switch:
-    """An entry of a namespace, and the value that it has between forwards."""
+    """An attribute of an object, or an entry of a dict, and the value that it has between forwards."""
 
-    namespace: Mapping[str, Any]
+    owner: object
     name: str
     rest: object
 
     def is_set(self) -> bool:
-        now = self.namespace.get(self.name)
-        return now is not self.rest and not (type(now) is type(self.rest) in _PLAIN and now == self.rest)
+        now = _read(self.owner, self.name)
+        same = now is self.rest or (type(now) is type(self.rest) in _PLAIN and now == self.rest)
+        return not same and now is not _ABSENT
+
+    def was_put_back(self) -> bool:
+        """After the forward. A flag that did not exist before it now holds its default."""
+        if self.rest is _ABSENT and type(now := _read(self.owner, self.name)) in _PLAIN:
+            self.rest = now
+        return not self.is_set()
 
 
 def switches(frame: FrameType) -> Iterator[Switch]:
@@ -38,23 +49,36 @@ def switches(frame: FrameType) -> Iterator[Switch]:
         return
     if not (written := _written(frame.f_code)):
         return
-    names = frame.f_code.co_names
-    namespaces: list[Mapping[str, Any]] = [frame.f_globals]
-    owners = [*frame.f_locals.values(), *(frame.f_globals[name] for name in names if name in frame.f_globals)]
-    owners += [type(owner) for owner in owners if isinstance(owner, nn.Module)]
+    owners: dict[int, object] = {}
+    found = [frame.f_globals, *frame.f_locals.values(), *map(type, frame.f_locals.values())]
     for _ in range(_DEPTH):
-        found = [_namespace(owner) for owner in owners]
-        namespaces += found
-        owners = [namespace[name] for namespace in found for name in names if name in namespace]
-    for namespace in namespaces:
-        yield from (Switch(namespace, name, namespace[name]) for name in written if name in namespace)
+        new = {id(owner): owner for owner in found if id(owner) not in owners and type(owner) not in _PLAIN}
+        owners |= new
+        found = [_read(owner, name) for owner in new.values() for name in frame.f_code.co_names]
+    for owner in owners.values():
+        # A module's own attributes are restored after each pass, and the self-check shows whether they mislead one.
+        if not issubclass(type(owner), (nn.Module, Tensor)):
+            each = (Switch(owner, name, _read(owner, name)) for name in written)
+            yield from (s for s in each if s.rest is not _ABSENT or issubclass(type(owner), threading.local))
 
 
-def _namespace(owner: object) -> Mapping[str, Any]:
-    """A module's own attributes are restored after each pass, and the self-check shows whether they mislead one."""
-    if isinstance(owner, (nn.Module, Tensor)):
-        return {}
-    return owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
+def _read(owner: Any, name: str) -> object:
+    """Without running any of the owner's code, since it may be half built."""
+    kind = type(owner)
+    if owner is os.environ:
+        return owner.get(name)
+    if issubclass(kind, dict):
+        return dict.get(owner, name, _ABSENT)
+    with suppress(AttributeError):
+        own = (threading.local if issubclass(kind, threading.local) else object).__getattribute__(owner, "__dict__")
+        if name in own:
+            return own[name]
+    classes = owner.__mro__ if issubclass(kind, type) else kind.__mro__
+    value = next((vars(cls)[name] for cls in classes if name in vars(cls)), _ABSENT)
+    if type(value) is MemberDescriptorType and not issubclass(kind, type):  # A slot.
+        with suppress(AttributeError):
+            return value.__get__(owner)
+    return value
 
 
 @functools.lru_cache(1024)

@@ -190,7 +190,7 @@ class _Original(Observer):
 def output_moments(
     engine: Engine, batches: Iterable[Batch], norms: Sequence[Norm]
 ) -> tuple[dict[Norm, Moments], ObserverHooks]:
-    """Of the original layers that the data reaches, and the hooks, which know about the masks. This needs no lockstep."""
+    """Of the original layers that the data reaches, and the hooks with their log of masks. It needs no lockstep."""
     originals, seen = [_Original(norm) for norm in norms], dict[int, Moments]()
 
     def note(site: Site, moments: Moments) -> None:

@@ -3,7 +3,6 @@
 Masks follow the operations by rules, and a model can do what no rule foresees. This uses none of the rules.
 """
 
-import copy
 import itertools
 import math
 from collections import defaultdict
@@ -18,14 +17,14 @@ from torch import Tensor
 from normtools.data.batches import Batch
 from normtools.data.signature import MASK_KEYS
 from normtools.engine.executors import ObservedModel, Run, run_sequentially
-from normtools.engine.masking.following import described_inputs, is_mask, position_axes, sample_axis
+from normtools.engine.masking.inputs import described_inputs, is_mask, position_axes, sample_axis, select
 from normtools.engine.masking.moves import Move, Moves
 from normtools.engine.moments import Moments, measure, merge
 from normtools.engine.observers import Input
 from normtools.engine.self_check import gap, tolerance
 from normtools.engine.sites import Site
 from normtools.layers.devices import CPU
-from normtools.layers.trees import map_tensors, tensors
+from normtools.layers.trees import tensors
 
 _PROBES, _MOST_PROBES = 5, 64  # Positions whose values are looked for: of each sample, and of all.
 _MOST_CHANNELS, _CHUNK = 32, 2**16
@@ -41,11 +40,13 @@ class _Received:
     Attributes:
         probes: The values at a few positions.
         moves: Those that all their forwards make, whatever their size.
+        shortened: One of them had padding.
     """
 
     parts: list[Moments] = field(default_factory=list)
     probes: list[Tensor] = field(default_factory=list)
     moves: set[Move] = field(default_factory=set)
+    shortened: bool = False
 
     @property
     def count(self) -> int:
@@ -55,8 +56,13 @@ class _Received:
 def check_masks(model: ObservedModel) -> None:
     """On the examples in the hooks' log, which gets a remark on each layer that fails."""
     log = model.hooks.mask_log
-    for batch in dict.fromkeys(log.unchecked.values()):
-        log.remarks.update(("unconfirmed", site.layer) for site in _unconfirmed(model, batch))
+    remarks, failed = set(log.remarks), set[int]()
+    for batch in list(log.unchecked):
+        try:
+            failed |= {site.layer for site in _unconfirmed(model, batch)}
+        except Exception:  # The model takes only whole batches.
+            failed |= {layer for remark, layer in remarks if remark in ("masked", "time first", "tie")}
+    log.remarks = remarks | {("unconfirmed", layer) for layer in failed}  # What the examples' own sizes add is void.
     log.unchecked.clear()
 
 
@@ -65,10 +71,10 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
 
     Then nothing may have moved the positions, and the mask must select as many as the samples have and omit none.
     """
-    inputs = {id(t): min(names) for _, t, names in described_inputs(batch.masks, batch.payload) if names}
+    inputs = {id(t): min(names) for t, names, *_ in described_inputs(batch.masks, batch.payload) if names}
     samples = len(next(iter(batch.masks.values())))
     extents = [{name: _real_positions(mask[row]) for name, mask in batch.masks.items()} for row in range(samples)]
-    region = False
+    region, own = False, not batch.masks.keys() & MASK_KEYS
     for name in batch.masks.keys() - set(MASK_KEYS):
         mask = batch.masks[name]
         if not any(id(t) in inputs and position_axes(t, mask) for t in tensors(batch.payload)):
@@ -79,7 +85,13 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
     alone = _without_padding(model, batch, inputs, extents)
     masked, moved, misplaced = defaultdict[Site, list[Moments]](list), set[Site](), set[Site]()
 
+    on_trust: dict[Site, bool] = {}
+
     def visit(run: Run, site: Site, given: Input) -> None:
+        as_given = given.mask is not None and any(_same(given.mask, mask) for mask in batch.masks.values())
+        # A model of one fixed length runs no shorter sample. Nothing needs proof if it has moved nothing at all.
+        fixed = not (given.moves or alone[site].shortened or given.x.shape[1] in given.x.shape[2:])
+        on_trust[site] = on_trust.get(site, True) and as_given and (own or fixed)
         masked[site].append(measure(given.x, given.mask))
         if not given.moves <= alone[site].moves:
             moved.add(site)
@@ -96,6 +108,8 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
     def confirmed(site: Site, moments: Moments) -> bool:
         size, expected = int(moments.size), alone[site]
         if expected.parts and gap(moments, merge(expected.parts)) <= tolerance(model):
+            return True
+        if on_trust[site] and site not in moved:
             return True
         # One value for each sample cannot be padding, so the head of a model that takes only one length needs no proof.
         counted = size in (samples, expected.count) or size == filled <= expected.count
@@ -123,6 +137,7 @@ def _without_padding(
         for site, received in best.items():
             total[site].moves = total[site].moves & received.moves if total[site].parts else received.moves
             total[site].parts += received.parts
+            total[site].shortened |= not all(mask[rows[0]].all() for mask in batch.masks.values())
             total[site].probes += received.probes if all(len(axes[0]) for axes in extent.values()) else []
     return total
 
@@ -149,41 +164,28 @@ def _unpadded(batch: Batch, inputs: Mapping[int, str], rows: list[int], extent: 
     """Ways to cut samples out. Several axes may have the mask's length, and a bare squeeze() needs two samples."""
     samples = len(next(iter(batch.masks.values())))
 
-    def cut(choice: int | None, copies: int, t: Tensor) -> Tensor:
+    def cut(choice: int | None, t: Tensor) -> Tensor:
         name = inputs.get(id(t)) or next((n for n, mask in batch.masks.items() if is_mask(t, mask)), None)
-        first, choices = sample_axis(t, samples), position_axes(t, batch.masks[name]) if name else []
-        if name and choices:
+        if name and (choices := position_axes(t, batch.masks[name])):
             chosen = choices if choice is None else [choices[choice]]
             for axis, real in {a: r for axes in chosen for a, r in zip(axes, extent[name], strict=True)}.items():
                 t = t.index_select(axis, real.to(t.device))
-        if first is not None:
-            return t.index_select(first, torch.tensor(rows * copies, device=t.device))
-        for real, mask in ((extent[name][0], mask) for name, mask in batch.masks.items() if mask.ndim == 2):
-            for axis in (a for a, n in enumerate(t.shape) if n == mask.shape[1] and choice is None):  # As position ids.
-                t = t.index_select(axis, real.to(t.device))
+        elif choice is None and sample_axis(t, samples) is None:  # As position ids.
+            for real, mask in ((extent[name][0], mask) for name, mask in batch.masks.items() if mask.ndim == 2):
+                for axis in (a for a, n in enumerate(t.shape) if n == mask.shape[1]):
+                    t = t.index_select(axis, real.to(t.device))
         return t
 
     tried = set()
     for copies, choice in itertools.product((1, 2) if len(rows) == 1 else (1,), (None, -1, 0)):
-        payload = map_tensors(partial(cut, choice, copies), batch.payload)
-        payload = _entries(payload, samples, rows * copies)
-        sample = replace(batch, payload=payload, samples=len(rows) * copies, masks={}, labels=None)
+        sample = replace(select(batch, rows * copies, partial(cut, choice)), masks={})
         if sample.shapes not in tried:
             tried.add(sample.shapes)
             yield sample
 
 
-def _entries(tree: object, samples: int, rows: list[int]) -> object:
-    """Of each list that has a number for each sample, such as its length."""
-    if isinstance(tree, dict):
-        twin = copy.copy(tree)
-        twin.update({key: _entries(value, samples, rows) for key, value in tree.items()})
-        return twin
-    if not isinstance(tree, (list, tuple)) or type(tree) not in (list, tuple):
-        return tree
-    if len(tree) == samples and all(isinstance(item, int) for item in tree):
-        return type(tree)(tree[row] for row in rows)
-    return type(tree)(_entries(item, samples, rows) for item in tree)
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and one.equal(other.to(one.device))
 
 
 def _real_positions(mask: Tensor) -> list[Tensor]:

@@ -1,7 +1,6 @@
 """Follow a batch's padding masks through a forward pass, to the layers whose input they describe."""
 
-import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,14 +11,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from normtools.data.signature import LABEL_KEYS, MASK_KEYS
+from normtools.data.signature import MASK_KEYS
+from normtools.engine.masking.inputs import described_inputs, position_axes
 from normtools.engine.masking.log import MaskLog, Remark
-from normtools.engine.masking.moves import Move, Moves
+from normtools.engine.masking.moves import PRODUCTS, Move, Moves
 from normtools.engine.masking.padding import Match, Padding, combined, window_of
 from normtools.engine.masking.rules import ATTENTION, after_operator
 from normtools.errors import DataError
 from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, operands, operator_name, storage_of
-from normtools.layers.trees import tensors
 
 _FLATTENED: dict[bool | None, Remark] = {False: "masked", True: "time first", None: "tie"}
 _SUMS = ("add", "add_")
@@ -58,17 +57,14 @@ class Masks(TorchFunctionMode):
         self._by_storage: WeakKeyDictionary[Any, Padding] = WeakKeyDictionary()  # For what is written through a view.
         inputs = described_inputs(given, payload) if self._given else []
         # Then features and positions cannot be told apart.
-        self._square = any(names for _, _, names in inputs) and all(
-            len(position_axes(t, given[name])) > 1 for _, t, names in inputs for name in names
-        )
-        for _, t, names in inputs:
+        axes = [position_axes(each.tensor, given[name]) for each in inputs for name in each.names]
+        self._square = bool(axes) and all(len(choices) > 1 for choices in axes)
+        for t, names, doubtful, perhaps in inputs:
             masks = {tuple(self._given[name].shape[1:]): self._given[name] for name in sorted(names)}
             vector = t.ndim == 1 or (t.ndim == 2 and (t.is_floating_point() or len(t) == 1))  # As for a speaker.
-            guessed = any(_is_rival(key, other, mask) for key, other, _ in inputs for mask in masks.values())
             fixed = bool(masks) and not any(position_axes(t, mask) for mask in masks.values())
-            self._set(
-                t, Padding(masks, names, joined=not masks, mixed=not (masks or vector), guessed=guessed, fixed=fixed)
-            )
+            padding = Padding(masks, names, joined=not masks, mixed=not (masks or vector), fixed=fixed)
+            self._set(t, replace(padding, doubtful=doubtful, perhaps=perhaps and not vector))
 
     def following(self) -> AbstractContextManager[object]:
         return self if self._given else nullcontext()
@@ -86,6 +82,8 @@ class Masks(TorchFunctionMode):
             if parts := [padding for _, padding in known] or ([self._anywhere] if window else []):
                 terms = [padding for t, padding in known if name in _SUMS and _same_shape(t, made[0])]
                 padding, moves = combined(parts, terms), self._moves.made_by(func, args, kwargs, result, self._get)
+                if name.strip("_") in PRODUCTS and any(part.doubtful and not part.pooled for part in parts):
+                    padding = replace(padding, doubtful=True)  # The positions may be either factor's.
                 for t in made:
                     new = padding
                     if padding.masks and not (t.is_nested or given[0].is_nested):
@@ -125,7 +123,7 @@ class Masks(TorchFunctionMode):
             padding = replace(padding, pooled=False)
             found = padding.match(x)
         if found and found.axes:
-            if found.guessed or (padding.mixed and not (own and size in self._anywhere.masks)):
+            if found.guessed or padding.doubtful or (padding.mixed and not (own and size in self._anywhere.masks)):
                 return found.mask, "guessed"
             if self._square:
                 return found.mask, "tie"
@@ -133,7 +131,7 @@ class Masks(TorchFunctionMode):
         if found or padding.pooled or not padding.masks:
             mask = found.mask if found and not padding.mixed else None
             if len(x) * x[0, 0].numel() > self._anywhere.samples:
-                return mask, "unmasked"
+                return mask, "perhaps" if padding.perhaps and not padding.masks else "unmasked"
             if mask is None or padding.joined:
                 return mask, "apart"
             return mask, None if mask.all() else "without empty"
@@ -160,62 +158,3 @@ class Masks(TorchFunctionMode):
 
 def _same_shape(one: Tensor, other: Tensor) -> bool:
     return not (one.is_nested or other.is_nested) and one.shape == other.shape
-
-
-def _keyed(tree: object, key: object = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(tree, (Mapping, list, tuple)):
-        for inner, value in tree.items() if isinstance(tree, Mapping) else ((key, item) for item in tree):
-            yield from _keyed(value, inner)
-    else:
-        yield from ((str(key), t) for t in tensors(tree))
-
-
-def described_inputs(masks: dict[str, Tensor], payload: object) -> list[tuple[str, Tensor, frozenset[str]]]:
-    """Each input that may have positions, with its key and the names of the masks that describe it."""
-    inputs = [(key, t) for key, t in _keyed(payload) if t.ndim and not t.is_nested and storage_of(t) is not None]
-    inputs = [(key, t) for key, t in inputs if not any(is_mask(t, mask) for mask in masks.values())]
-    found = {name: _described(name, mask, inputs) for name, mask in masks.items()}
-    return [(key, t, frozenset(name for name in masks if i in found[name])) for i, (key, t) in enumerate(inputs)]
-
-
-def sample_axis(t: Tensor, samples: int) -> int | None:
-    """Axis 1 if time comes first."""
-    dense = t.layout == torch.strided and not t.is_nested
-    return t.shape.index(samples) if dense and samples in t.shape[:2] else None
-
-
-def position_axes(t: Tensor, mask: Tensor) -> list[tuple[int, ...]]:
-    """Each choice of axes that have the mask's lengths."""
-    first = sample_axis(t, len(mask))
-    choices = itertools.combinations((axis for axis in range(t.ndim) if axis != first), mask.ndim - 1)
-    return [] if first is None else [axes for axes in choices if tuple(t.shape[a] for a in axes) == mask.shape[1:]]
-
-
-def is_mask(tensor: Tensor, mask: Tensor) -> bool:
-    """Or the lengths that it gives."""
-    if tensor.is_nested or tensor.shape not in (mask.shape, mask.shape[:1]):
-        return False
-    return tensor.equal((mask if tensor.ndim > 1 else mask.flatten(1).sum(1)).to(tensor))
-
-
-def _described(name: str, mask: Tensor, inputs: list[tuple[str, Tensor]]) -> set[int]:
-    """The inputs that have the mask's shape, give or take a channel axis, or else its length on one axis."""
-    default = name in MASK_KEYS
-    shapes = {i: t.shape for i, (key, t) in enumerate(inputs) if not default or _of_decoder(key) == _of_decoder(name)}
-    shapes = {i: shape for i, shape in shapes.items() if len(shape) > 1}
-    fitting = {i for i, shape in shapes.items() if mask.shape in (shape, shape[:-1], shape[:1] + shape[2:])}
-    loosely = {i for i, shape in shapes.items() if mask.ndim == 2 and shape[1:].count(mask.shape[1]) == 1}
-    return (fitting if default and fitting else fitting | loosely) or set(list(shapes)[:1])
-
-
-def _is_rival(key: str, tensor: Tensor, mask: Tensor) -> bool:
-    """Whether this is another padding mask of the same shape, as for the second text of a pair."""
-    if "mask" not in key or tensor.shape != mask.shape or is_mask(tensor, ~mask):
-        return False
-    steps = tensor.bool().int().diff()
-    return "attention_mask" in key or bool((steps <= 0).all() or (steps >= 0).all())
-
-
-def _of_decoder(key: str) -> bool:
-    """By the names of transformers, which makes a decoder's input from the labels."""
-    return key.startswith("decoder_") or key in LABEL_KEYS

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from normtools.layers.operators import is_aten, operands, operator_name
+from normtools.layers.operators import LINEAR_OPERATORS, is_aten, operands, operator_name
 
 Size = tuple[int, ...]
 _RESHAPING = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as", "unsafe_view")
@@ -33,7 +33,8 @@ _ALONG_ANY_AXIS = {
     *("grid_sampler", "hstack", "vstack", "dstack", "column_stack", "pad_sequence"),
 }
 _INDEXING = ("getitem", "setitem", "index", "index_put")
-_PRODUCTS = ("matmul", "rmatmul", "mm", "bmm", "einsum", "tensordot")
+LINEAR = "linear"  # Its sizes are those of weights, which matter only if the positions are as many.
+PRODUCTS = ("matmul", "rmatmul", "mm", "bmm", "einsum", "tensordot")
 
 
 class Move(NamedTuple):
@@ -68,8 +69,11 @@ class Moves(TorchFunctionMode):
             return {Move(name, old)}  # It may be meant to swap two axes that are equally long.
         if name in _RESHAPING:
             return set(self._splits(old, new))
-        if name in _PRODUCTS:  # A matrix made for this length may put any position anywhere.
-            return {Move(name, tuple(t.shape)) for t in given if t.ndim == 2 and not isinstance(t, nn.Parameter)}
+        if name in PRODUCTS:  # A matrix made for this length may put any position anywhere.
+            matrices = {Move(name, tuple(t.shape)) for t in given if t.ndim == 2 and not isinstance(t, nn.Parameter)}
+            return matrices | {Move(LINEAR, (n,)) for t in given if isinstance(t, nn.Parameter) for n in t.shape}
+        if name in LINEAR_OPERATORS and len(given) > 1:
+            return {Move(LINEAR, (n,)) for n in given[1].shape[:2]}
         if name in (*_JOINING, "copy") and sum(bool(from_batch(t)) for t in given) < 2:
             return set()
         if name == "setitem" and not (isinstance(args[2], Tensor) and from_batch(args[2])):

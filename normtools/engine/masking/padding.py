@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normtools.engine.masking.moves import Move, Size
+from normtools.engine.masking.moves import LINEAR, Move, Size
 
 _WINDOW_ARGUMENTS = {
     f"{kind}{n}d": names
@@ -73,6 +73,7 @@ class Padding:
         pooled: The positions are gone, as after a mean over them.
         joined: An input that no mask describes has gone into it. `mixed`: one that has positions of its own.
         guessed: Two axes, or two masks, had the same length, and one was taken.
+        doubtful: As all the `Described` inputs that it comes from are. `perhaps`: as any is.
         time_first: It was last flattened from (T, N). None if T and N were equal.
         axis: The one that a mask of fewer axes covered at the last window.
         narrow: The size that the latest mask had before F.pad, if that made it.
@@ -89,6 +90,8 @@ class Padding:
     joined: bool = False
     mixed: bool = False
     guessed: bool = False
+    doubtful: bool = False
+    perhaps: bool = False
     time_first: bool | None = False
     axis: int | None = None
     narrow: Size | None = None
@@ -120,6 +123,7 @@ class Padding:
         if self.order is not earlier.order:
             followed = {self.samples}.union(*self.masks)
             moves = {move for move in moves if not followed.issuperset(move.sizes)}
+        moves = {move for move in moves if move.operator != LINEAR or move.sizes[0] in self.lengths}
         return self if moves <= self.moves else replace(self, moves=self.moves | moves)
 
     def through(self, window: Window, old: Size, new: Size) -> "Padding":
@@ -217,6 +221,8 @@ def combined(parts: Sequence[Padding], terms: Sequence[Padding]) -> Padding:
         masks=masks | last.masks,
         names=last.names.union(*(part.names for part in earlier)),
         resampled=last.resampled.union(*(part.resampled for part in earlier)),
+        doubtful=last.doubtful and all(part.doubtful for part in earlier if part.masks),
+        perhaps=any(part.perhaps for part in parts),
         joined=any(part.joined for part in parts),
         mixed=any(part.mixed for part in parts),
         guessed=clash or last.guessed or any(part.guessed for part in earlier),

@@ -39,9 +39,12 @@ def after_operator(
     if name in _POOLING or (any(not isinstance(part, _KEEP_AXES) for part in index) and old != new):
         had = any(not lengths.isdisjoint(_besides_samples(tuple(t.shape), samples)) for t in given)
         return replace(padding, pooled=True) if had and lengths.isdisjoint(_besides_samples(new, samples)) else padding
-    strided = any(isinstance(part, slice) and part.step not in (None, 1) for part in index)
+    strided = [part for part in index if isinstance(part, slice) and part.step not in (None, 1)]
     if (strided or name.startswith(_RESAMPLING)) and len(old) == len(new):
         pairs = list(zip(old, new, strict=True))[1 if strided else 2 :]
+        changed = [(before,) for before, after in pairs if before != after]
+        if len(strided) == len(changed) == 1 and changed[0] in padding.masks and strided[0].stop is None:
+            return padding.with_mask(padding.masks[changed[0]][:, strided[0]], False)
         return replace(padding, resampled=padding.resampled | {after for before, after in pairs if before in lengths})
     if name == "pad" and old != new:
         return padding.widened(arguments[1], old, new)
