@@ -466,6 +466,17 @@ def test_statistics_that_are_only_logged_stay_exact():
     assert nt.recalibrate(Net(forward, norm=nn.BatchNorm2d(3)), pictures().split(8)).exact
 
 
+def test_a_border_that_is_filled_with_what_the_layer_makes_of_zero():
+    def forward(self, x):
+        y = F.pad(self.a(x), (1, 0))
+        y[..., 0] = (self.a.bias - self.a.running_mean * self.a.running_var.rsqrt()).view(3, 1)
+        return self.b(y)
+
+    model, batches = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)), (pictures() + 2).split(8)
+    assert nt.recalibrate(model, batches).exact
+    assert_exact(model, batches)
+
+
 def test_a_learnable_quantiser_does_not_observe():
     quantiser = _LearnableFakeQuantize(MovingAverageMinMaxObserver, 0, 15, dtype=torch.quint8)
     model, batches = nn.Sequential(quantiser, nn.BatchNorm2d(3)), pictures().split(8)

@@ -26,6 +26,7 @@ from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped, label
 
 _READ_ELSEWHERE = "its buffers are read by other code than the layer or batch_norm, so their input is unknown"
+_FILLING = {"setitem", "copy", "cat", "where"}
 _TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
 
 
@@ -250,13 +251,14 @@ class Watch(TorchFunctionMode):
         self.calls.append(site)
 
     def _follow_means(self, name: str, given: list[Tensor], result: object) -> None:
-        """A mean that meets an activation away from a site normalises it, unless it is merely added back."""
+        """A mean that meets an activation away from a site normalises it, unless it is added back or fills a border."""
         sources = [self._mean_behind(tensor) for tensor in given]
         if not (means := [mean for mean in sources if mean and mean.layer not in self._inside]):
             return
         negated = name.strip("_") in ("sub", "rsub", "subtract", "neg") or any(mean.negated for mean in means)
         if any(mean is None and _is_activation(tensor) for mean, tensor in zip(sources, given, strict=True)):
-            for mean in means if negated or name.strip("_") not in ("add", "addcmul") else ():
+            harmless = name.strip("_") in _FILLING or (name.strip("_") in ("add", "addcmul") and not negated)
+            for mean in () if harmless else means:
                 self._hooks.unmeasured.setdefault(mean.layer, _READ_ELSEWHERE)
         elif isinstance(result, Tensor) and result.ndim and (storage := storage_of(result)) is not None:
             self._hooks.from_means[storage] = _Mean(means[0].layer, negated)

@@ -136,7 +136,7 @@ def substitute(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
             return None
         new = converted(base)
         if new is base or new.stride() != base.stride():
-            return None
+            return value if new is base else None
         return new.as_strided(value.shape, value.stride(), new.storage_offset() + value.storage_offset())
 
     def converted(value: Tensor) -> Tensor:

@@ -51,7 +51,8 @@ def described_inputs(masks: dict[str, Tensor], payload: object) -> list[Describe
         doubtful = len({masks[name].shape for name in names}) < len(names) and own[min(names)] < _Agreement.SAME_EDGE
         for name in names:
             best = max(found[name].values())
-            unsettled = best < _Agreement.SAME_EDGE and any(_is_rival(*other, masks[name]) for other in inputs)
+            others = (other for other in inputs if other[0] not in MASK_KEYS)  # The user's own mask overrules those.
+            unsettled = best < _Agreement.SAME_EDGE and any(_is_rival(*other, masks[name]) for other in others)
             pairwise = len(position_axes(t, masks[name])) > 1  # As an adjacency matrix, which is padded otherwise.
             doubtful |= (own[name] < best and not pairwise) or unsettled
         perhaps = not names and any(_has_length(t, mask) for mask in masks.values())
