@@ -320,6 +320,7 @@ def test_other_batches_settle_one_that_is_as_long_as_it_is_large():
 def test_lengths_that_are_a_pooled_size_or_the_width_by_chance():
     model = Net(lambda self, x: self.norm(F.adaptive_max_pool1d(x, 4)), norm=nn.BatchNorm1d(3))
     assert not nt.recalibrate(model, of_lengths(9, 4)).exact
+    assert not nt.recalibrate(model, of_lengths(4), mask=lambda batch: batch["attention_mask"]).exact
     batches = of_lengths(9, 3)
     assert nt.recalibrate(model, batches).exact
     assert_exact(model, [batch["x"] for batch in batches])

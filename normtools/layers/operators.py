@@ -83,6 +83,11 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
+def fills_its_storage(tensor: Tensor) -> bool:
+    storage = storage_of(tensor)
+    return storage is not None and tensor.nbytes == storage.nbytes()
+
+
 def used_channels(part: Tensor, whole: Tensor) -> range | None:
     """Which entries of a contiguous tensor this view of it holds."""
     if storage_of(part) is not storage_of(whole) or part.ndim != 1 or not whole.is_contiguous():

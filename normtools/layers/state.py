@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from normtools.formats.keys import STATISTICS
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, run_as_in_eval
-from normtools.layers.operators import storage_of
+from normtools.layers.operators import fills_its_storage, storage_of
 from normtools.layers.process import GENERATORS, exclusive, running_eagerly
 from normtools.layers.snapshot import Slot, Snapshot, slots, stores
 from normtools.layers.walk import require_network, unwrap, wrapped_child
@@ -91,11 +91,6 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
         _to_the_end(undo)
 
 
-def _fills_its_storage(tensor: Tensor) -> bool:
-    storage = storage_of(tensor)
-    return storage is not None and tensor.nbytes == storage.nbytes()
-
-
 def _is_plain(tensor: Tensor) -> bool:
     special = nn.parameter.is_lazy(tensor) or tensor.is_inference() or tensor.is_quantized or tensor.is_meta
     return not special and type(tensor.detach()) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
@@ -127,7 +122,7 @@ def substitute(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """
     done: dict[Tensor, Tensor] = {}
     buffers = [(name, t) for name, t in model.named_buffers() if type(t) is Tensor and not t.is_nested]
-    whole = {storage_of(t): t for _, t in reversed(buffers) if _fills_its_storage(t)}
+    whole = {storage_of(t): t for _, t in reversed(buffers) if fills_its_storage(t)}
     statistics = {id(t) for name, t in buffers if name.endswith(STATISTICS)}
 
     def as_view(value: Tensor) -> Tensor | None:

@@ -5,7 +5,7 @@ Masks follow the operations by rules, and a model can do what no rule foresees. 
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -85,13 +85,14 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
     alone = _without_padding(model, batch, inputs, extents)
     masked, moved, misplaced = defaultdict[Site, list[Moments]](list), set[Site](), set[Site]()
 
-    on_trust: dict[Site, bool] = {}
+    on_trust, positions = dict[Site, bool](), Counter[Site]()
 
     def visit(run: Run, site: Site, given: Input) -> None:
         as_given = given.mask is not None and any(_same(given.mask, mask) for mask in batch.masks.values())
         # A model of one fixed length runs no shorter sample. Nothing needs proof if it has moved nothing at all.
         fixed = not (given.moves or alone[site].shortened or given.x.shape[1] in given.x.shape[2:])
         on_trust[site] = on_trust.get(site, True) and as_given and (own or fixed)
+        positions[site] += given.x[:, 0].numel()
         masked[site].append(measure(given.x, given.mask))
         if not given.moves <= alone[site].moves:
             moved.add(site)
@@ -109,7 +110,8 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
         size, expected = int(moments.size), alone[site]
         if expected.parts and gap(moments, merge(expected.parts)) <= tolerance(model):
             return True
-        if on_trust[site] and site not in moved:
+        pooled = expected.shortened and expected.count == positions[site]  # Into as many as the mask has, by chance.
+        if on_trust[site] and site not in moved and not pooled:
             return True
         # One value for each sample cannot be padding, so the head of a model that takes only one length needs no proof.
         counted = size in (samples, expected.count) or size == filled <= expected.count

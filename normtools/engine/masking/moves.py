@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from normtools.layers.operators import LINEAR_OPERATORS, is_aten, operands, operator_name
+from normtools.layers.operators import LINEAR_OPERATORS, fills_its_storage, is_aten, operands, operator_name
 
 Size = tuple[int, ...]
 _RESHAPING = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as", "unsafe_view")
@@ -107,7 +107,7 @@ def _axes(func: Any, name: str, args: Any, kwargs: dict[str, Any], given: list[T
     if name in ("repeat", "tile"):
         return [axis for axis in every if given[0].shape[axis] not in (1, new[axis - len(every)])]
     if name == "copy":  # Into a part of another tensor.
-        return every if given[0].nbytes < given[0].untyped_storage().nbytes() else []
+        return [] if fills_its_storage(given[0]) else every
     foreign = str(getattr(func, "__module__", "")).startswith("torch._ops.") and not is_aten(func)
     return every if foreign or name in _ALONG_ANY_AXIS or name.startswith("fft_") else []
 
