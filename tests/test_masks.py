@@ -443,6 +443,45 @@ def test_a_second_input_with_lengths_of_its_own(lengths):
         assert_statistics(model["second"], batch["other"].mT[own])
 
 
+@pytest.mark.parametrize("summary", [lambda x: x[..., -1:], lambda x: F.max_pool1d(x, x.shape[2])])
+def test_a_summary_of_the_source_does_not_settle_a_targets_positions(summary):
+    x, mask = padded(0)
+    batch = {"x": x, "attention_mask": mask, "other": x.roll(1, 0)}
+    assert not nt.recalibrate(nn.BatchNorm1d(3), [batch], forward=lambda m, b: m(b["other"] + summary(b["x"]))).exact
+
+
+def test_a_second_mask_in_a_tuple():
+    mask = padded()[1]
+    batch = torch.randn(6, 3, 24), mask, torch.randn(6, 3, 24), mask.roll(1, 0)
+    assert not nt.recalibrate(nn.BatchNorm1d(3), [batch], forward=lambda m, b: m(b[2]), mask=lambda b: b[1]).exact
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_a_horizon_as_long_as_the_fixed_history(own):
+    model = Net(lambda self, x: self.norm((x + x.new_ones(24)).mean(2, True).repeat(1, 1, 24)), norm=nn.BatchNorm1d(3))
+    x, mask = padded(0)
+    assert not nt.recalibrate(model, [{"x": x, "attention_mask": mask}], mask=(lambda _: mask) if own else None).exact
+
+
+def test_side_inputs_cast_no_doubt():
+    def forward(model, batch):
+        scale = torch.tensor([len(name) for name in batch["languages"]])[:, None, None]
+        return model(batch["x"] * scale + F.embedding(batch["fields"], table).sum(1)[..., None])
+
+    layer, table, (x, mask) = nn.BatchNorm1d(3), torch.randn(9, 3), padded(0)
+    batch = {"x": x - x.mean(2, True), "attention_mask": mask, "fields": torch.randint(9, (6, 2))}
+    batch |= {"times": torch.rand(6, 24) * mask, "languages": ["en"] * 6}
+    assert nt.recalibrate(layer, [batch], forward=forward).exact
+    assert_statistics(layer, forward(torch.clone, batch).mT[mask])
+
+
+def test_time_first_batches_of_which_one_is_as_long_as_it_is_large():
+    layer, batches = nn.BatchNorm1d(3), of_lengths(6, 7)
+    given = [(batch["x"].permute(2, 0, 1), batch["attention_mask"]) for batch in batches]
+    assert nt.recalibrate(layer, given, forward=lambda m, b: m(b[0].permute(1, 2, 0)), mask=lambda b: b[1]).exact
+    assert_statistics(layer, torch.cat([batch["x"].mT[batch["attention_mask"]] for batch in batches]))
+
+
 @pytest.mark.parametrize("blank", [True, False])
 def test_a_spectrogram_beside_an_input_of_just_the_masks_shape(blank):
     layer, (x, mask) = nn.BatchNorm2d(1), padded(0)

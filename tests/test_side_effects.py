@@ -275,6 +275,26 @@ def test_a_forward_that_writes_to_a_view_of_its_buffer():
     assert_exact(model, [x])
 
 
+def test_state_that_only_later_batches_change_costs_nothing():
+    def forward(self, x):
+        meter.last = len(x)
+        return self.body(x)
+
+    meter = SimpleNamespace(last=8)
+    assert nt.recalibrate(Net(forward, body=cnn()), pictures(20).split(8)).passes == 1
+
+
+def test_a_lock_that_another_thread_holds_for_a_moment_costs_nothing():
+    def forward(self, x):
+        self.lock.acquire()
+        threading.Timer(0.01, self.lock.release).start()
+        return self.body(x)
+
+    model = Net(forward, body=cnn())
+    model.lock = threading.Lock()
+    assert nt.recalibrate(model, pictures(16).split(8)).passes == 1
+
+
 def test_a_counter_on_a_class_costs_nothing():
     class Calls:
         count = 0

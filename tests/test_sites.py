@@ -594,6 +594,28 @@ def test_other_lists_are_counted(batch):
     assert nt.recalibrate(cnn(), [batch] * 2, forward=lambda model, _: model(x)).samples == 10
 
 
+def test_file_names_that_the_model_never_gets_leave_a_batch_divisible():
+    loader = DataLoader([(x, 0, "a.png") for x in pictures(20)], 16)
+    assert nt.recalibrate(cnn(), loader, max_samples=10).samples == 10
+
+
+def test_a_nominal_batch_size_and_two_captions_do_not_mislead():
+    batches = [{"x": x, "batch_size": 8} for x in pictures(20).split(8)]
+    assert nt.recalibrate(cnn(), batches).samples == 20
+
+    class Captioned(nn.BatchNorm2d):
+        def forward(self, texts, images):
+            return super().forward(images)
+
+    assert nt.recalibrate(Captioned(3), DataLoader([("a", x) for x in pictures(6)], 4)).samples == 6
+
+
+@pytest.mark.parametrize("lookup", [dict.get, dict.__getitem__])
+def test_a_dict_whose_keys_are_attributes(lookup):
+    batch = type("Batch", (dict,), {"__getattr__": lookup, "__copy__": lambda self: type(self)(self)})(x=pictures(5))
+    assert nt.recalibrate(cnn(), [batch]).samples == 5
+
+
 def test_a_short_last_list_of_records_is_counted_like_the_others():
     x, record = pictures(5), {"audio": torch.zeros(9), "text": "a"}
     assert nt.recalibrate(cnn(), [[record] * 5, [record] * 2], forward=lambda model, _: model(x)).samples == 7

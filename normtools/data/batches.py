@@ -129,7 +129,8 @@ class ModelRunner:
         if self._forward:
             return self._listed_for_forward(raw)
         first = next(iter(given), None)
-        return in_columns(raw) if first is head is not raw else listed_samples(first)
+        beside_labels = first is head is not raw and isinstance(head, (list, tuple))
+        return in_columns(raw) if beside_labels else listed_samples(first)
 
     def _listed_for_forward(self, raw: Any) -> int | None:
         if type(raw) is tuple and all(isinstance(item, Tensor) for item in raw):

@@ -13,12 +13,16 @@ from normtools.layers.trees import tensors
 
 def graph_count(node: Any) -> int | None:
     """How many graphs or point clouds a batch joins. Its axis 0 counts their nodes instead."""
-    for name in ("num_graphs", "batch_size"):  # As in PyTorch Geometric; as in DGL, spconv and OpenPCDet.
-        if isinstance(number := node.get(name) if isinstance(node, dict) else getattr(node, name, None), int):
+    owners = _owners(node)
+    owned = int(owners.max()) + 1 if owners is not None and owners.numel() else None
+    if isinstance(node, Mapping):  # Some answer to any attribute.
+        # As in OpenPCDet. Elsewhere it may be the loader's setting, which a last batch falls short of.
+        number = node.get("batch_size") if isinstance(node, dict) else None
+        return number if isinstance(number, int) and _length(node) > (number,) else owned
+    for name in ("num_graphs", "batch_size"):  # As in PyTorch Geometric; as in DGL and spconv.
+        if isinstance(number := getattr(node, name, None), int):
             return number
-    if (owners := _owners(node)) is not None and owners.numel():
-        return int(owners.max()) + 1
-    return 1 if hasattr(node, "edge_index") else None
+    return owned or (1 if hasattr(node, "edge_index") else None)
 
 
 def leading_graph(node: Any) -> Any:
@@ -100,8 +104,8 @@ def _holds_labels(column: object) -> bool:
 
 def _are_graphs(items: Sequence[Any]) -> bool:
     """Rather than batches that happen to hold one each."""
-    declared = isinstance(getattr(items[0], "num_graphs", None), int) and len(items) <= 2
-    return isinstance(items, list) and not declared and all(graph_count(item) == 1 for item in items)
+    single = isinstance(items, list) and all(graph_count(item) == 1 for item in items)
+    return single and (len(items) > 2 or not hasattr(type(items[0]), "num_graphs"))
 
 
 def _is_record(item: Sequence[Any]) -> bool:
@@ -129,4 +133,4 @@ def _length(field: object) -> tuple[int, ...]:
 
 def _kind(item: object) -> object:
     """PIL has a class for each file format."""
-    return (item.ndim, item.dtype) if isinstance(item, Tensor) else hasattr(item, "getbands") or type(item)
+    return (item.ndim, item.dtype) if isinstance(item, Tensor) else hasattr(type(item), "getbands") or type(item)

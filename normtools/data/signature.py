@@ -81,7 +81,7 @@ class Signature:
             return (), {name: value for name in self._names if (value := getattr(head, name, None)) is not None}
         if not isinstance(raw, (list, tuple)):
             return (head,), {}
-        nested = isinstance(head, (list, tuple)) and len(head) == len(self.required)
+        nested = isinstance(head, (list, tuple)) and len(head) == len(self.required) and not isinstance(head[0], str)
         return tuple(head if nested else raw[: len(self.required)]), {}
 
     def _from_mapping(self, batch: Mapping[str, Any]) -> Arguments:

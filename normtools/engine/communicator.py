@@ -22,6 +22,10 @@ class ShortcutFailed(Exception):
     """A fast way of running this model is unsafe."""
 
 
+class FalseAlarm(ShortcutFailed):
+    """It seemed unsafe for a reason that is now ruled out, so it may be tried again."""
+
+
 class Failure(NamedTuple):
     """An exception in the terms on which all ranks decide alike whether to try again."""
 
@@ -102,7 +106,7 @@ class Communicator:
         return messages
 
 
-_KINDS = ("fatal", "memory", "shortcut", "unknown")
+_KINDS = ("fatal", "memory", "shortcut", "again", "unknown")
 _OUT_OF_MEMORY = (
     "DefaultCPUAllocator",
     "_STATUS_ALLOC_FAILED",
@@ -113,7 +117,7 @@ _OUT_OF_MEMORY = (
 
 def _kind(error: BaseException) -> str:
     if isinstance(error, ShortcutFailed):
-        return "shortcut"
+        return "again" if isinstance(error, FalseAlarm) else "shortcut"
     if isinstance(error, NormToolsError) or not isinstance(error, Exception):
         return "fatal"
     return "memory" if is_out_of_memory(error) else "unknown"

@@ -5,7 +5,7 @@ at a site until all have reached it, so that one pass over the data can finalize
 """
 
 import contextvars
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -14,13 +14,13 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from normtools.data.batches import Batch, ModelRunner
-from normtools.engine.communicator import ShortcutFailed
+from normtools.engine.communicator import FalseAlarm, ShortcutFailed
 from normtools.engine.masking.following import Masks
 from normtools.engine.observers import Input
 from normtools.engine.sites import ObserverHooks, Site, Watch
 from normtools.layers.devices import DEVICE_TYPES
-from normtools.layers.locks import is_held
-from normtools.layers.process import backend_settings
+from normtools.layers.locks import drop_changed, is_held
+from normtools.layers.process import backend_settings, without_compiling
 from normtools.layers.state import isolated, use_channels_last
 from normtools.reports.base import label
 
@@ -47,6 +47,7 @@ class ObservedModel:
         """Every pass over the data starts from the same state: only the statistics carry over."""
         model = self.runner.model
         with ExitStack() as stack:
+            stack.enter_context(without_compiling())  # An earlier forward may have loaded the compiler.
             stack.enter_context(isolated(model, [tensor for pair in self.hooks.statistics for tensor in pair]))
             if channels_last:
                 use_channels_last(model)
@@ -97,7 +98,7 @@ def run_in_lockstep(
     visit: Callable[[Run, Site, Input], bool],
     done: Done,
     release: Callable[[list[Site]], Site | None],
-    locks: Collection[object],
+    locks: set[Any],
     channels_last: bool,
 ) -> None:
     """A forward pauses where `visit` says so. Once all have paused or ended, `release` picks the site to go on from.
@@ -132,6 +133,10 @@ def run_in_lockstep(
             while (site := release(list(waiting))) is not None:
                 for forward in waiting.pop(site, []):
                     forward.switch()
+        except ShortcutFailed:
+            if drop_changed(locks):
+                raise FalseAlarm("the forward has changed its state for good") from None
+            raise
         finally:
             for forward in reversed(started):
                 if forward:  # Still paused: unwind it, which frees its activations.

@@ -59,7 +59,7 @@ class Fallback:
             return False
         elif kind == "unknown" and self._suspect is None:
             self._suspect = error
-        else:
+        elif kind != "again":
             self._step_down()
         return True
 

@@ -15,6 +15,7 @@ from normtools.engine.sites import Site
 from normtools.layers.devices import CPU, float64
 from normtools.layers.flow import Flow, Value
 from normtools.layers.locks import recording_locks
+from normtools.layers.process import can_compile
 from normtools.layers.state import isolated
 from normtools.layers.trees import tensors
 
@@ -99,7 +100,14 @@ class Profiler:
         return min(part, batch.samples) if self._in_pieces and batch.sliceable else batch.samples
 
     def _trace(self, batch: Batch) -> ModelProfile:
-        return profile(self._model, batch.split(self._traced_samples(batch))[0])
+        piece = batch.split(self._traced_samples(batch))[0]
+        if not can_compile():
+            try:
+                return profile(self._model, piece)
+            except Exception:
+                if not can_compile():  # Otherwise the forward has loaded the compiler, which met our hooks.
+                    raise
+        return profile(self._model, piece)
 
     def _rough_size(self, batch: Batch) -> tuple[int, ...]:
         """Of the trace, of one sample, and of each of its inputs: a text may grow beside a far larger picture."""

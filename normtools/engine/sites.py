@@ -256,9 +256,12 @@ class Watch(TorchFunctionMode):
         if not (means := [mean for mean in sources if mean and mean.layer not in self._inside]):
             return
         negated = name.strip("_") in ("sub", "rsub", "subtract", "neg") or any(mean.negated for mean in means)
-        if any(mean is None and _is_activation(tensor) for mean, tensor in zip(sources, given, strict=True)):
-            harmless = name.strip("_") in _FILLING or (name.strip("_") in ("add", "addcmul") and not negated)
-            for mean in () if harmless else means:
+        if name.strip("_") in ("add", "addcmul") and not negated and len(means) < len(given):
+            return
+        channels = self._hooks.statistics[means[0].layer][0].numel()
+        others = (tensor for mean, tensor in zip(sources, given, strict=True) if mean is None)
+        if any(t.is_nested or t.numel() > min(channels, max(t.shape, default=1)) for t in others):  # No mere vector.
+            for mean in () if name.strip("_") in _FILLING else means:
                 self._hooks.unmeasured.setdefault(mean.layer, _READ_ELSEWHERE)
         elif isinstance(result, Tensor) and result.ndim and (storage := storage_of(result)) is not None:
             self._hooks.from_means[storage] = _Mean(means[0].layer, negated)
@@ -282,11 +285,6 @@ class Watch(TorchFunctionMode):
                 self._selections.forget(tensor)
                 self._read.add(layer)
                 self._hooks.read_directly.add(layer)
-
-
-def _is_activation(tensor: Tensor) -> bool:
-    """Rather than a vector of one value for each channel, in whatever shape."""
-    return tensor.is_nested or tensor.numel() > max(tensor.shape, default=1)
 
 
 # torch hands a call of such a function to the innermost mode, which is the Watch of the pass in hand.

@@ -41,16 +41,16 @@ def _visible_locks(model: nn.Module) -> list[Any]:
 @contextmanager
 def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
     """Add the locks that the model can see, any other that the block releases, and the switches that it puts back."""
-    found.update(lock for lock in _visible_locks(model) if not is_held(lock))  # The others are the caller's.
+    found.update(lock for lock in _visible_locks(model) if not is_held(lock, 0))  # The others are the caller's.
     importing = 0
-    written: dict[CodeType, list[Switch]] = {}
+    written: dict[int, tuple[CodeType, list[Switch]]] = {}  # By id, since generated code may have no hash.
 
     def note(frame: FrameType, event: str, function: Any) -> None:
         nonlocal importing
         if frame.f_code.co_name == "<module>":
             importing += (event == "call") - (event == "return")
-        elif event == "call" and not importing and frame.f_code not in written:
-            written[frame.f_code] = list(switches(frame))
+        elif event == "call" and not importing and id(frame.f_code) not in written:
+            written[id(frame.f_code)] = frame.f_code, list(switches(frame))
         owner = None
         if event == "c_call" and function.__name__ in _RELEASES:
             owner = function.__self__
@@ -67,15 +67,23 @@ def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(None)
-    found.update(switch for each in written.values() for switch in each if switch.was_put_back())
+    found.update(switch for _, each in written.values() for switch in each if switch.was_put_back())
 
 
-def is_held(lock: Any) -> bool:
+def drop_changed(locks: set[Any]) -> bool:
+    """After a forward, the switches that it has left set are mere state, as in a progress bar. Returns if any were."""
+    changed = {lock for lock in locks if isinstance(lock, Switch) and lock.is_set()}
+    locks -= changed
+    return bool(changed)
+
+
+def is_held(lock: Any, patience: float = 0.25) -> bool:
+    """Another thread, such as a logger's, gives it back within `patience` seconds."""
     if isinstance(lock, Switch):
         return lock.is_set()
     if isinstance(lock, _QUEUES):
         return lock.empty()
-    if lock.acquire(False):
+    if lock.acquire(True, patience):
         lock.release()
         return False
     return True

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 METADATA = {
     *("__get__", "__len__", "size", "dim", "ndimension", "numel", "stride", "is_contiguous", "is_complex"),
     *("is_floating_point", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_empty"),
-    *("untyped_storage", "sym_size", "_assert_tensor_metadata"),
+    *("new_full", "new_tensor", "untyped_storage", "sym_size", "_assert_tensor_metadata"),
 }
 INFERENCE_ONLY = "_native_batch_norm_legit_no_training"
 BATCH_NORMS = {"batch_norm", "native_batch_norm", "_native_batch_norm_legit_functional", INFERENCE_ONLY}

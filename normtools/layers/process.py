@@ -5,7 +5,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -65,14 +65,20 @@ _first_random_state = _Shared(same_random_state)
 _eager = _Shared(lambda: torch.compiler.set_stance("force_eager"))
 
 
+def can_compile() -> bool:
+    """Importing the compiler takes seconds, so it is left to the model."""
+    return "torch._dynamo" in sys.modules
+
+
+def without_compiling() -> AbstractContextManager[object]:
+    """Compiled code never fires hooks added after its first call."""
+    return _eager if can_compile() else nullcontext()
+
+
 @contextmanager
 def running_eagerly() -> Iterator[None]:
     """Compiled code runs as written, and random numbers drawn in the block are given back."""
-    with ExitStack() as stack:
-        stack.enter_context(_first_random_state)
-        stack.enter_context(same_random_state())
-        if "torch._dynamo" in sys.modules:  # Compiled code never fires hooks added after its first call.
-            stack.enter_context(_eager)
+    with _first_random_state, same_random_state(), without_compiling():
         yield
 
 

@@ -126,7 +126,8 @@ def substitute(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     statistics = {id(t) for name, t in buffers if name.endswith(STATISTICS)}
 
     def as_view(value: Tensor) -> Tensor | None:
-        base = whole.get(storage_of(value), value) if type(value) is Tensor and id(value) not in statistics else value
+        plain = type(value) is Tensor and not value.is_nested and id(value) not in statistics
+        base = whole.get(storage_of(value), value) if plain else value
         if base is value or base.dtype != value.dtype or value.is_conj() or value.is_neg() or not _is_plain(base):
             return None
         new = converted(base)

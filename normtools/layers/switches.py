@@ -4,7 +4,6 @@ A pass that paused meanwhile would show its value to the others, and those would
 """
 
 import dis
-import functools
 import itertools
 import os
 import sys
@@ -81,7 +80,6 @@ def _read(owner: Any, name: str) -> object:
     return value
 
 
-@functools.lru_cache(1024)
 def _written(code: CodeType) -> frozenset[str]:
     """Counters are left out, since they add up in any order."""
     instructions = [each for each in dis.get_instructions(code) if not each.opname.startswith(("SWAP", "ROT_"))]

@@ -17,7 +17,7 @@ from torch import Tensor
 from normtools.data.batches import Batch
 from normtools.data.signature import MASK_KEYS
 from normtools.engine.executors import ObservedModel, Run, run_sequentially
-from normtools.engine.masking.inputs import described_inputs, is_mask, position_axes, sample_axis, select
+from normtools.engine.masking.inputs import Described, described_inputs, is_mask, position_axes, sample_axis, select
 from normtools.engine.masking.moves import Move, Moves
 from normtools.engine.moments import Moments, measure, merge
 from normtools.engine.observers import Input
@@ -57,7 +57,10 @@ def check_masks(model: ObservedModel) -> None:
     """On the examples in the hooks' log, which gets a remark on each layer that fails."""
     log = model.hooks.mask_log
     remarks, failed = set(log.remarks), set[int]()
-    for batch in list(log.unchecked):
+    examples = list(log.unchecked)
+    if any(map(_has_time_first, examples)):  # In a batch as long as it is large, the samples would be cut wrongly.
+        examples = [batch for batch in examples if all(len(m) not in m.shape[1:] for m in batch.masks.values())]
+    for batch in examples:
         try:
             failed |= {site.layer for site in _unconfirmed(model, batch)}
         except Exception:  # The model takes only whole batches.
@@ -66,12 +69,16 @@ def check_masks(model: ObservedModel) -> None:
     log.unchecked.clear()
 
 
+def _has_time_first(batch: Batch) -> bool:
+    return any(sample_axis(t, len(mask)) == 1 for mask in batch.masks.values() for t in tensors(batch.payload))
+
+
 def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
     """Equal moments confirm a site. Where the model mixes padding into real positions, they cannot be equal.
 
     Then nothing may have moved the positions, and the mask must select as many as the samples have and omit none.
     """
-    inputs = {id(t): min(names) for t, names, *_ in described_inputs(batch.masks, batch.payload) if names}
+    inputs = {id(each.tensor): each for each in described_inputs(batch.masks, batch.payload) if each.names}
     samples = len(next(iter(batch.masks.values())))
     extents = [{name: _real_positions(mask[row]) for name, mask in batch.masks.items()} for row in range(samples)]
     region, own = False, not batch.masks.keys() & MASK_KEYS
@@ -88,10 +95,8 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
     on_trust, positions = dict[Site, bool](), Counter[Site]()
 
     def visit(run: Run, site: Site, given: Input) -> None:
-        as_given = given.mask is not None and any(_same(given.mask, mask) for mask in batch.masks.values())
-        # A model of one fixed length runs no shorter sample. Nothing needs proof if it has moved nothing at all.
-        fixed = not (given.moves or alone[site].shortened or given.x.shape[1] in given.x.shape[2:])
-        on_trust[site] = on_trust.get(site, True) and as_given and (own or fixed)
+        trusted = _is_as_given(batch, given) and (own if alone[site].shortened else _has_stayed(batch, given))
+        on_trust[site] = on_trust.get(site, True) and trusted
         positions[site] += given.x[:, 0].numel()
         masked[site].append(measure(given.x, given.mask))
         if not given.moves <= alone[site].moves:
@@ -111,7 +116,7 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
         if expected.parts and gap(moments, merge(expected.parts)) <= tolerance(model):
             return True
         pooled = expected.shortened and expected.count == positions[site]  # Into as many as the mask has, by chance.
-        if on_trust[site] and site not in moved and not pooled:
+        if on_trust[site] and not pooled and not (expected.shortened and site in moved):
             return True
         # One value for each sample cannot be padding, so the head of a model that takes only one length needs no proof.
         counted = size in (samples, expected.count) or size == filled <= expected.count
@@ -121,7 +126,7 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
 
 
 def _without_padding(
-    model: ObservedModel, batch: Batch, inputs: Mapping[int, str], extents: list[Extent]
+    model: ObservedModel, batch: Batch, inputs: Mapping[int, Described], extents: list[Extent]
 ) -> dict[Site, _Received]:
     """Samples whose real positions are the same run together."""
     alike = defaultdict[object, list[int]](list)
@@ -162,12 +167,14 @@ def _attempt(model: ObservedModel, sample: Batch, copies: int) -> tuple[dict[Sit
     return found, False
 
 
-def _unpadded(batch: Batch, inputs: Mapping[int, str], rows: list[int], extent: Extent) -> Iterator[Batch]:
+def _unpadded(batch: Batch, inputs: Mapping[int, Described], rows: list[int], extent: Extent) -> Iterator[Batch]:
     """Ways to cut samples out. Several axes may have the mask's length, and a bare squeeze() needs two samples."""
     samples = len(next(iter(batch.masks.values())))
 
-    def cut(choice: int | None, t: Tensor) -> Tensor:
-        name = inputs.get(id(t)) or next((n for n, mask in batch.masks.items() if is_mask(t, mask)), None)
+    def cut(choice: int | None, doubtful_too: bool, t: Tensor) -> Tensor:
+        name = next((n for n, mask in batch.masks.items() if is_mask(t, mask)), None)
+        if (described := inputs.get(id(t))) and (doubtful_too or not described.doubtful):
+            name = min(described.names)
         if name and (choices := position_axes(t, batch.masks[name])):
             chosen = choices if choice is None else [choices[choice]]
             for axis, real in {a: r for axes in chosen for a, r in zip(axes, extent[name], strict=True)}.items():
@@ -179,15 +186,26 @@ def _unpadded(batch: Batch, inputs: Mapping[int, str], rows: list[int], extent: 
         return t
 
     tried = set()
-    for copies, choice in itertools.product((1, 2) if len(rows) == 1 else (1,), (None, -1, 0)):
-        sample = replace(select(batch, rows * copies, partial(cut, choice)), masks={})
+    for copies, choice, too in itertools.product((1, 2) if len(rows) == 1 else (1,), (None, -1, 0), (True, False)):
+        sample = replace(select(batch, rows * copies, partial(cut, choice, too)), masks={})
         if sample.shapes not in tried:
             tried.add(sample.shapes)
             yield sample
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and one.equal(other.to(one.device))
+def _is_as_given(batch: Batch, given: Input) -> bool:
+    """Whether a layer's mask is one of the batch's, perhaps flattened or repeated along other axes."""
+    if given.mask is None:
+        return False
+    real, size = int(given.mask.sum()), given.mask.numel()
+    return any(size % m.numel() == 0 and real * m.numel() == int(m.sum()) * size for m in batch.masks.values())
+
+
+def _has_stayed(batch: Batch, given: Input) -> bool:
+    """A model of one fixed length runs no shorter sample. Then nothing may have moved that is as long as the mask."""
+    lengths = {length for mask in batch.masks.values() for length in (*mask.shape, mask.numel())}
+    square = given.x.shape[1] in lengths.intersection(given.x.shape[2:])
+    return not square and all(move.sizes and lengths.isdisjoint(move.sizes) for move in given.moves)
 
 
 def _real_positions(mask: Tensor) -> list[Tensor]:

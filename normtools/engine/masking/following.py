@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from normtools.data.signature import MASK_KEYS
 from normtools.engine.masking.inputs import described_inputs, position_axes
 from normtools.engine.masking.log import MaskLog, Remark
-from normtools.engine.masking.moves import PRODUCTS, Move, Moves
+from normtools.engine.masking.moves import PRODUCTS, SPREAD, Move, Moves
 from normtools.engine.masking.padding import Match, Padding, combined, window_of
 from normtools.engine.masking.rules import ATTENTION, after_operator
 from normtools.errors import DataError
@@ -78,19 +78,32 @@ class Masks(TorchFunctionMode):
             if name in ATTENTION and self._get(given[0]):  # The result has the query's positions.
                 given = given[:1]
             window = window_of(name, args, kwargs)
-            known = [(t, padding) for t in given if (padding := self._get(t))]
-            if parts := [padding for _, padding in known] or ([self._anywhere] if window else []):
-                terms = [padding for t, padding in known if name in _SUMS and _same_shape(t, made[0])]
-                padding, moves = combined(parts, terms), self._moves.made_by(func, args, kwargs, result, self._get)
-                if name.strip("_") in PRODUCTS and any(part.doubtful and not part.pooled for part in parts):
-                    padding = replace(padding, doubtful=True)  # The positions may be either factor's.
+            if padding := self._inherited(name, given, made[0]) or (self._anywhere if window else None):
+                moves = self._moves.made_by(func, args, kwargs, result, self._get)
+                if padding.pooled or (name in ATTENTION and not self._get(given[0])):
+                    moves.add(SPREAD)
                 for t in made:
                     new = padding
                     if padding.masks and not (t.is_nested or given[0].is_nested):
                         new = after_operator(padding, name, (*args, *kwargs.values()), given, t).after(moves, padding)
                         new = new.through(window, given[0].shape, t.shape) if window else new
+                    elif padding.mixed and not padding.masks and _is_vector(t, self._anywhere.samples):
+                        new = replace(padding, mixed=False)
                     self._set(t, new)
         return result
+
+    def _inherited(self, name: str, given: list[Tensor], result: Tensor) -> Padding | None:
+        """From all of an operation's operands."""
+        known = [(t, padding) for t in given if (padding := self._get(t))]
+        if not known:
+            return None
+        terms = [padding for t, padding in known if name in _SUMS and _same_shape(t, result)]
+        padding = combined([padding for _, padding in known], terms)
+        doubts = [part for _, part in known if part.doubtful and part.masks]
+        # An operand that is sure of its positions settles it. But a product may have either factor's positions.
+        either = name.strip("_") in PRODUCTS and not all(part.pooled for part in doubts)
+        doubtful = bool(doubts) and (either or not any(part.is_sure_in(t) for t, part in known))
+        return padding if doubtful == padding.doubtful else replace(padding, doubtful=doubtful)
 
     def at_layer(self, x: Tensor, layer: int, name: str) -> Placement:
         """For an input whose channels are on axis 1."""
@@ -154,6 +167,12 @@ class Masks(TorchFunctionMode):
         self._by_tensor[tensor] = padding
         if (storage := storage_of(tensor)) is not None:
             self._by_storage[storage] = padding
+
+
+def _is_vector(t: Tensor, samples: int) -> bool:
+    """For each sample, with no positions."""
+    dense = t.is_floating_point() and not t.is_nested
+    return dense and t.shape[:1] == (samples,) and sum(length > 1 for length in t.shape[1:]) <= 1
 
 
 def _same_shape(one: Tensor, other: Tensor) -> bool:

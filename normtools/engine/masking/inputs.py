@@ -1,8 +1,7 @@
 """Which of a batch's inputs each mask describes."""
 
-import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -36,7 +35,7 @@ class _Agreement(IntEnum):
 
     NONE = 0
     CONSTANT = 1  # Wherever the mask has padding.
-    SAME_EDGE = 2  # And no sooner.
+    SAME_EDGE = 2  # And in most samples no sooner.
 
 
 def described_inputs(masks: dict[str, Tensor], payload: object) -> list[Described]:
@@ -63,7 +62,8 @@ def described_inputs(masks: dict[str, Tensor], payload: object) -> list[Describe
 def sample_axis(t: Tensor, samples: int) -> int | None:
     """Axis 1 if time comes first."""
     dense = t.layout == torch.strided and not t.is_nested
-    return t.shape.index(samples) if dense and samples in t.shape[:2] else None
+    shared = dense and t.ndim == 2 and len(t) == 1 < samples  # As position ids.
+    return t.shape.index(samples) if dense and not shared and samples in t.shape[:2] else None
 
 
 def position_axes(t: Tensor, mask: Tensor) -> list[tuple[int, ...]]:
@@ -94,16 +94,16 @@ def select(batch: Batch, rows: list[int], cut: Callable[[Tensor], Tensor] = lamb
 
 
 def _entries(tree: object, samples: int, rows: list[int]) -> object:
-    """Of each list that has a number for each sample, such as its length."""
-    if isinstance(tree, dict):
-        twin = copy.copy(tree)
-        twin.update({key: _entries(value, samples, rows) for key, value in tree.items()})
-        return twin
-    if not isinstance(tree, (list, tuple)) or type(tree) not in (list, tuple):
-        return tree
-    if len(tree) == samples and all(isinstance(item, int) for item in tree):
-        return type(tree)(tree[row] for row in rows)
-    return type(tree)(_entries(item, samples, rows) for item in tree)
+    """Of each list that has a number or a name for each sample. Mappings are changed, so they must be copies."""
+    if isinstance(tree, MutableMapping):
+        for key, value in list(tree.items()):
+            tree[key] = _entries(value, samples, rows)
+    elif isinstance(tree, tuple) and hasattr(tree, "_make"):
+        return tree._make(_entries(item, samples, rows) for item in tree)
+    elif isinstance(tree, (list, tuple)) and type(tree) in (list, tuple):
+        listed = len(tree) == samples and all(isinstance(item, (int, float, str)) for item in tree)
+        return type(tree)([tree[row] for row in rows] if listed else [_entries(item, samples, rows) for item in tree])
+    return tree
 
 
 def _keyed(tree: object, key: object = "") -> Iterator[tuple[str, Tensor]]:
@@ -137,21 +137,28 @@ def _agreement(t: Tensor, mask: Tensor) -> _Agreement:
     for axis in range(1, mask.ndim):
         changes, end = mask.diff(dim=axis), torch.zeros_like(mask.narrow(axis, 0, 1))
         edge |= mask & (torch.cat([changes, end], axis) | torch.cat([end, changes], axis))
-    if first is None or not edge.any():
+    if first is None or not edge.any() or (~mask).flatten(1).sum(1).max() < 2:
         return best
     for axes in position_axes(t, mask):
         rows = t.movedim((first, *axes), tuple(range(mask.ndim))).reshape(*mask.shape, -1)
-        filler = rows[tuple((~mask).nonzero()[0])]
+        # Each sample has its own, if it was normalised after padding.
+        at = (~mask).flatten(1).int().argmax(1)
+        filler = rows.flatten(1, -2)[torch.arange(len(mask), device=at.device), at]
+        filler = filler.view(len(mask), *[1] * (mask.ndim - 1), -1)
         blank = ((rows == filler) | (rows.isnan() & filler.isnan())).all(-1)
         if (blank | mask).all() and not blank.all():
-            same = (edge & ~blank).flatten(1).any(1).equal(edge.flatten(1).any(1))
+            # Sparse data may end in a blank here and there.
+            same = 2 * (edge & ~blank).flatten(1).any(1).sum() > edge.flatten(1).any(1).sum()
             best = max(best, _Agreement.SAME_EDGE if same else _Agreement.CONSTANT)
     return best
 
 
 def _is_rival(key: str, tensor: Tensor, mask: Tensor) -> bool:
     """Whether this is another padding mask of the same shape, as for the second text of a pair."""
-    if "mask" not in key or tensor.shape != mask.shape or is_mask(tensor, ~mask):
+    if tensor.shape != mask.shape or is_mask(tensor, ~mask):
+        return False
+    binary = (tensor.eq(0) | tensor.eq(1)).all() and (tensor[:, 0].all() or tensor[:, -1].all())
+    if "mask" not in key and (key or not binary):  # In a tuple it has no name.
         return False
     steps = tensor.bool().int().diff()
     return "attention_mask" in key or bool((steps <= 0).all() or (steps >= 0).all())

@@ -9,6 +9,7 @@ from torch import Tensor
 from normtools.data.batches import Batch
 from normtools.engine.masking.inputs import select
 from normtools.errors import some
+from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm
 from normtools.reports.base import label
 
@@ -62,7 +63,11 @@ class MaskLog:
         if rows:
             rows |= {own.index(max(own)) for _, own in spans}  # The model may take the longest for the padded length.
             rows |= set(range(min(samples, _FEWEST_CHECKED)))
-            self.unchecked.append(batch if len(rows) == samples else select(batch, sorted(rows)))
+            lengths = {length for t in tensors(batch.contents) if not t.is_nested for length in t.shape[:2]}
+            while len(rows) in lengths and len(rows) < samples:  # Another axis could be taken for the samples'.
+                rows.add(min(set(range(samples)) - rows))
+            whole = len(rows) == samples or any(total == samples for total, _ in spans)
+            self.unchecked.append(batch if whole else select(batch, sorted(rows)))
 
 
 def _lengths(mask: Tensor, axis: int) -> list[int]:

@@ -43,12 +43,15 @@ class Move(NamedTuple):
     axis: int | None = None  # Counted from the end.
 
 
+SPREAD = Move("spread", ())  # The positions may be new ones. A shorter sample shows whether they are as few as its own.
+
+
 class Moves(TorchFunctionMode):
     """Those of one forward. As a mode it collects them all in `seen`."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen: set[Move] = set()
+        self.seen = {SPREAD}
         self._merged: set[Size] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """What is known about the padding in one activation, and how that follows a change of size."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -73,7 +74,7 @@ class Padding:
         pooled: The positions are gone, as after a mean over them.
         joined: An input that no mask describes has gone into it. `mixed`: one that has positions of its own.
         guessed: Two axes, or two masks, had the same length, and one was taken.
-        doubtful: As all the `Described` inputs that it comes from are. `perhaps`: as any is.
+        doubtful: Its positions are those of such a `Described` input. `perhaps`: it comes from such a one.
         time_first: It was last flattened from (T, N). None if T and N were equal.
         axis: The one that a mask of fewer axes covered at the last window.
         narrow: The size that the latest mask had before F.pad, if that made it.
@@ -106,6 +107,12 @@ class Padding:
     @property
     def lengths(self) -> frozenset[int]:
         return self.resampled.union(*self.masks)
+
+    def is_sure_in(self, t: Tensor) -> bool:
+        """Whether t has positions that a mask describes beyond doubt."""
+        sure = not (self.doubtful or self.pooled or t.is_nested)
+        sizes = (size for size in self.masks if max(size) > 1)
+        return sure and any(Counter((self.samples, *size)) <= Counter(t.shape) for size in sizes)
 
     def with_mask(self, mask: Tensor, guessed: bool) -> "Padding":
         size = tuple(mask.shape[1:])
@@ -221,7 +228,6 @@ def combined(parts: Sequence[Padding], terms: Sequence[Padding]) -> Padding:
         masks=masks | last.masks,
         names=last.names.union(*(part.names for part in earlier)),
         resampled=last.resampled.union(*(part.resampled for part in earlier)),
-        doubtful=last.doubtful and all(part.doubtful for part in earlier if part.masks),
         perhaps=any(part.perhaps for part in parts),
         joined=any(part.joined for part in parts),
         mixed=any(part.mixed for part in parts),
