@@ -369,6 +369,9 @@ UNFORESEEN = {
     "time mixed into as many features": lambda self, x: self.norm(F.linear(x, x.new_ones(24, 24).tril())),
     "a call for each step": each_step,
     "one length only, and a stride": lambda self, x: self.norm(F.max_pool1d(x + x.new_ones(24), 2)),
+    "one length only, and a prefix": lambda self, x: self.norm(
+        torch.cat([x.new_ones(len(x), 3, 2), x + x.new_ones(24)], 2)[..., :24]
+    ),
     "one length only, and a move": lambda self, x: self.norm((x + x.new_ones(24)).roll(1, 2)),
 }
 
@@ -448,6 +451,18 @@ def test_a_summary_of_the_source_does_not_settle_a_targets_positions(summary):
     x, mask = padded(0)
     batch = {"x": x, "attention_mask": mask, "other": x.roll(1, 0)}
     assert not nt.recalibrate(nn.BatchNorm1d(3), [batch], forward=lambda m, b: m(b["other"] + summary(b["x"]))).exact
+
+
+def test_attention_over_all_pairs_does_not_settle_a_targets_positions():
+    x, mask = padded(0)
+    batch = {"x": x, "attention_mask": mask, "other": x.roll(1, 0)}
+    options = {"forward": lambda model, b: model((b["other"][..., None] + b["x"][:, :, None]).tanh().sum(3))}
+    assert not nt.recalibrate(nn.BatchNorm1d(3), [batch], **options).exact
+
+
+def test_an_own_mask_is_not_trusted_where_time_may_have_come_first():
+    model = Net(lambda self, x: self.norm(x.permute(2, 1, 0)), norm=nn.BatchNorm1d(3))
+    assert not nt.recalibrate(model, of_lengths(6), mask=lambda batch: batch["attention_mask"]).exact
 
 
 def test_a_second_mask_in_a_tuple():

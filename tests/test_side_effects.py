@@ -256,6 +256,14 @@ def test_objects_that_a_forward_builds_are_not_touched_half_built():
     assert nt.recalibrate(Net(lambda self, x: self.body(Proxy(x).clone()), body=cnn()), pictures().split(8)).exact
 
 
+def test_generated_code_that_has_no_hash():
+    def forward(self, x):
+        return self.body(x)
+
+    forward.__code__ = forward.__code__.replace(co_consts=(*forward.__code__.co_consts, {}))  # As a compiler makes it.
+    assert nt.recalibrate(Net(forward, body=cnn()), pictures().split(8)).passes == 1
+
+
 def test_a_lock_that_the_caller_holds_costs_nothing():
     model = Net(lambda self, x: self.body(x), body=cnn())
     model.lock = threading.Lock()

@@ -15,6 +15,7 @@ from normtools.data.counting import graph_count, in_columns, leading_graph, list
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS, Signature
 from normtools.errors import DataError
 from normtools.layers.devices import CPU, copy_to
+from normtools.layers.process import without_compiling
 from normtools.layers.trees import leaves, map_tensors, tensors
 
 Forward = Callable[[Any, Any], Any]
@@ -119,7 +120,8 @@ class ModelRunner:
         return map_tensors(placed, batch.payload, _own_copy)
 
     def call(self, payload: Any) -> Any:
-        return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
+        with without_compiling():  # An earlier forward may have loaded the compiler.
+            return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
 
     def _listed(self, raw: Any, head: Any, given: Any) -> int | None:
         """`given` is what the user's `forward` gets, or else the model's arguments."""

@@ -20,7 +20,7 @@ from normtools.engine.observers import Input
 from normtools.engine.sites import ObserverHooks, Site, Watch
 from normtools.layers.devices import DEVICE_TYPES
 from normtools.layers.locks import drop_changed, is_held
-from normtools.layers.process import backend_settings, without_compiling
+from normtools.layers.process import backend_settings
 from normtools.layers.state import isolated, use_channels_last
 from normtools.reports.base import label
 
@@ -47,7 +47,6 @@ class ObservedModel:
         """Every pass over the data starts from the same state: only the statistics carry over."""
         model = self.runner.model
         with ExitStack() as stack:
-            stack.enter_context(without_compiling())  # An earlier forward may have loaded the compiler.
             stack.enter_context(isolated(model, [tensor for pair in self.hooks.statistics for tensor in pair]))
             if channels_last:
                 use_channels_last(model)

@@ -52,7 +52,8 @@ def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
         elif event == "call" and not importing and id(frame.f_code) not in written:
             written[id(frame.f_code)] = frame.f_code, list(switches(frame))
         owner = None
-        if event == "c_call" and function.__name__ in _RELEASES:
+        # A Condition wakes another thread by releasing a lock, which that thread then keeps.
+        if event == "c_call" and function.__name__ in _RELEASES and frame.f_code.co_name != "notify":
             owner = function.__self__
         elif event == "call" and frame.f_code.co_name in _RELEASES:
             owner = frame.f_locals.get("self")

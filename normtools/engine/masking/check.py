@@ -115,8 +115,8 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
         size, expected = int(moments.size), alone[site]
         if expected.parts and gap(moments, merge(expected.parts)) <= tolerance(model):
             return True
-        pooled = expected.shortened and expected.count == positions[site]  # Into as many as the mask has, by chance.
-        if on_trust[site] and not pooled and not (expected.shortened and site in moved):
+        pooled = expected.shortened and expected.count >= positions[site]  # Into as many as the mask has, by chance.
+        if on_trust[site] and not pooled and not (expected.shortened and site in moved | misplaced):
             return True
         # One value for each sample cannot be padding, so the head of a model that takes only one length needs no proof.
         counted = size in (samples, expected.count) or size == filled <= expected.count
@@ -195,7 +195,7 @@ def _unpadded(batch: Batch, inputs: Mapping[int, Described], rows: list[int], ex
 
 def _is_as_given(batch: Batch, given: Input) -> bool:
     """Whether a layer's mask is one of the batch's, perhaps flattened or repeated along other axes."""
-    if given.mask is None:
+    if given.mask is None or any(len(mask) in mask.shape[1:] for mask in batch.masks.values()):  # Time may be first.
         return False
     real, size = int(given.mask.sum()), given.mask.numel()
     return any(size % m.numel() == 0 and real * m.numel() == int(m.sum()) * size for m in batch.masks.values())

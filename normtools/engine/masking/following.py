@@ -102,7 +102,7 @@ class Masks(TorchFunctionMode):
         doubts = [part for _, part in known if part.doubtful and part.masks]
         # An operand that is sure of its positions settles it. But a product may have either factor's positions.
         either = name.strip("_") in PRODUCTS and not all(part.pooled for part in doubts)
-        doubtful = bool(doubts) and (either or not any(part.is_sure_in(t) for t, part in known))
+        doubtful = bool(doubts) and (either or not any(part.settles(t, result) for t, part in known))
         return padding if doubtful == padding.doubtful else replace(padding, doubtful=doubtful)
 
     def at_layer(self, x: Tensor, layer: int, name: str) -> Placement:

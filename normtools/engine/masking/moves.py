@@ -43,7 +43,7 @@ class Move(NamedTuple):
     axis: int | None = None  # Counted from the end.
 
 
-SPREAD = Move("spread", ())  # The positions may be new ones. A shorter sample shows whether they are as few as its own.
+SPREAD = Move("spread", ())  # The positions may be new or shifted. A shorter sample shows whether they are its own.
 
 
 class Moves(TorchFunctionMode):
@@ -78,7 +78,7 @@ class Moves(TorchFunctionMode):
         if name in LINEAR_OPERATORS and len(given) > 1:
             return {Move(LINEAR, (n,)) for n in given[1].shape[:2]}
         if name in (*_JOINING, "copy") and sum(bool(from_batch(t)) for t in given) < 2:
-            return set()
+            return {SPREAD}
         if name == "setitem" and not (isinstance(args[2], Tensor) and from_batch(args[2])):
             return set()
         shape = new if name in _JOINING else old

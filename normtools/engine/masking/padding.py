@@ -1,6 +1,5 @@
 """What is known about the padding in one activation, and how that follows a change of size."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -108,11 +107,12 @@ class Padding:
     def lengths(self) -> frozenset[int]:
         return self.resampled.union(*self.masks)
 
-    def is_sure_in(self, t: Tensor) -> bool:
-        """Whether t has positions that a mask describes beyond doubt."""
-        sure = not (self.doubtful or self.pooled or t.is_nested)
+    def settles(self, t: Tensor, result: Tensor) -> bool:
+        """Whether the operand t has all of the result's positions, and a mask describes them beyond doubt."""
+        if self.doubtful or self.pooled or t.is_nested or result.is_nested:
+            return False
         sizes = (size for size in self.masks if max(size) > 1)
-        return sure and any(Counter((self.samples, *size)) <= Counter(t.shape) for size in sizes)
+        return any(all(t.shape.count(n) >= max(result.shape.count(n), 1) for n in size) for size in sizes)
 
     def with_mask(self, mask: Tensor, guessed: bool) -> "Padding":
         size = tuple(mask.shape[1:])
