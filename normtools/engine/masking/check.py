@@ -5,7 +5,7 @@ Masks follow the operations by rules, and a model can do what no rule foresees. 
 
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -53,13 +53,52 @@ class _Received:
         return round(sum(float(part.size) for part in self.parts))
 
 
+@dataclass
+class _Selected:
+    """What the masks select at one site in the padded batch.
+
+    Attributes:
+        positions: With the padding.
+        moved: Samples or positions may have been moved. `misplaced`: a sample's own values were left out.
+        trusted: The batch's mask applies as it is, on the user's word or because the model has only one length.
+    """
+
+    parts: list[Moments] = field(default_factory=list)
+    positions: int = 0
+    moved: bool = False
+    misplaced: bool = False
+    trusted: bool = True
+
+    def add(self, batch: Batch, given: Input, alone: _Received, tolerance: float) -> None:
+        self.parts.append(measure(given.x, given.mask))
+        self.positions += given.x[:, 0].numel()
+        self.moved |= not given.moves <= alone.moves
+        vouched = not batch.masks.keys() & MASK_KEYS if alone.shortened else _has_stayed(batch, given)
+        self.trusted &= vouched and _is_as_given(batch, given)
+        if given.mask is not None and (probes := alone.probes[:_MOST_PROBES]):
+            self.misplaced |= _leaves_out(_rows(given.x), given.mask.flatten().to(CPU), torch.stack(probes), tolerance)
+
+    def is_confirmed(self, alone: _Received, samples: int, filled: int, tolerance: float) -> bool:
+        """By equal moments. Where the model mixes padding into real positions, they cannot be equal.
+
+        Then nothing may have moved the positions, and the mask must select as many as the samples have and omit none.
+        """
+        moments = merge(self.parts)
+        if (alone.parts and gap(moments, merge(alone.parts)) <= tolerance) or (self.trusted and not alone.shortened):
+            return True
+        # One value for each sample cannot be padding, so the head of a model that takes only one length needs no proof.
+        counted = int(moments.size) in (samples, alone.count) or int(moments.size) == filled <= alone.count
+        # If short samples fill all the positions, those are others than the mask's, and as many by chance.
+        return (counted or (self.trusted and alone.count < self.positions)) and not (self.moved or self.misplaced)
+
+
 def check_masks(model: ObservedModel) -> None:
     """On the examples in the hooks' log, which gets a remark on each layer that fails."""
     log = model.hooks.mask_log
     remarks, failed = set(log.remarks), set[int]()
-    examples = list(log.unchecked)
-    if any(map(_has_time_first, examples)):  # In a batch as long as it is large, the samples would be cut wrongly.
-        examples = [batch for batch in examples if all(len(m) not in m.shape[1:] for m in batch.masks.values())]
+    examples = [batch for batch in log.unchecked if not _is_square(batch)]
+    if not any(map(_has_time_first, examples)):  # Otherwise the samples of square ones would be cut wrongly.
+        examples = list(log.unchecked)
     for batch in examples:
         try:
             failed |= {site.layer for site in _unconfirmed(model, batch)}
@@ -69,19 +108,20 @@ def check_masks(model: ObservedModel) -> None:
     log.unchecked.clear()
 
 
+def _is_square(batch: Batch) -> bool:
+    """As long as it is large, so that either axis may hold the samples."""
+    return any(len(mask) in mask.shape[1:] for mask in batch.masks.values())
+
+
 def _has_time_first(batch: Batch) -> bool:
     return any(sample_axis(t, len(mask)) == 1 for mask in batch.masks.values() for t in tensors(batch.payload))
 
 
 def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
-    """Equal moments confirm a site. Where the model mixes padding into real positions, they cannot be equal.
-
-    Then nothing may have moved the positions, and the mask must select as many as the samples have and omit none.
-    """
     inputs = {id(each.tensor): each for each in described_inputs(batch.masks, batch.payload) if each.names}
     samples = len(next(iter(batch.masks.values())))
     extents = [{name: _real_positions(mask[row]) for name, mask in batch.masks.items()} for row in range(samples)]
-    region, own = False, not batch.masks.keys() & MASK_KEYS
+    region = False
     for name in batch.masks.keys() - set(MASK_KEYS):
         mask = batch.masks[name]
         if not any(id(t) in inputs and position_axes(t, mask) for t in tensors(batch.payload)):
@@ -89,40 +129,13 @@ def _unconfirmed(model: ObservedModel, batch: Batch) -> set[Site]:
         if region := sum(math.prod(map(len, extent[name])) for extent in extents) != int(mask.sum()):
             # It cannot be cut out. A smaller sample still shows which moves concern the channels only.
             extents = [{name: [torch.arange(-(-length // 2)) for length in mask.shape[1:]]}]
-    alone = _without_padding(model, batch, inputs, extents)
-    masked, moved, misplaced = defaultdict[Site, list[Moments]](list), set[Site](), set[Site]()
-
-    on_trust, positions = dict[Site, bool](), Counter[Site]()
-
-    def visit(run: Run, site: Site, given: Input) -> None:
-        trusted = _is_as_given(batch, given) and (own if alone[site].shortened else _has_stayed(batch, given))
-        on_trust[site] = on_trust.get(site, True) and trusted
-        positions[site] += given.x[:, 0].numel()
-        masked[site].append(measure(given.x, given.mask))
-        if not given.moves <= alone[site].moves:
-            moved.add(site)
-        if given.mask is not None and (probes := alone[site].probes[:_MOST_PROBES]):
-            rows, real = _rows(given.x), given.mask.flatten().to(CPU)
-            if _leaves_out(rows, real, torch.stack(probes), tolerance(model)):
-                misplaced.add(site)
-
-    run_sequentially(model, [batch], visit)
+    alone, selected = _without_padding(model, batch, inputs, extents), defaultdict[Site, _Selected](_Selected)
+    limit = tolerance(model)
+    run_sequentially(model, [batch], lambda run, site, given: selected[site].add(batch, given, alone[site], limit))
     if region:
-        return moved
+        return {site for site, each in selected.items() if each.moved}
     filled = sum(any(len(axes[0]) for axes in extent.values()) for extent in extents)
-
-    def confirmed(site: Site, moments: Moments) -> bool:
-        size, expected = int(moments.size), alone[site]
-        if expected.parts and gap(moments, merge(expected.parts)) <= tolerance(model):
-            return True
-        pooled = expected.shortened and expected.count >= positions[site]  # Into as many as the mask has, by chance.
-        if on_trust[site] and not pooled and not (expected.shortened and site in moved | misplaced):
-            return True
-        # One value for each sample cannot be padding, so the head of a model that takes only one length needs no proof.
-        counted = size in (samples, expected.count) or size == filled <= expected.count
-        return counted and site not in moved | misplaced
-
-    return {site for site, parts in masked.items() if not confirmed(site, merge(parts))}
+    return {site for site, each in selected.items() if not each.is_confirmed(alone[site], samples, filled, limit)}
 
 
 def _without_padding(
@@ -195,7 +208,7 @@ def _unpadded(batch: Batch, inputs: Mapping[int, Described], rows: list[int], ex
 
 def _is_as_given(batch: Batch, given: Input) -> bool:
     """Whether a layer's mask is one of the batch's, perhaps flattened or repeated along other axes."""
-    if given.mask is None or any(len(mask) in mask.shape[1:] for mask in batch.masks.values()):  # Time may be first.
+    if given.mask is None or _is_square(batch):
         return False
     real, size = int(given.mask.sum()), given.mask.numel()
     return any(size % m.numel() == 0 and real * m.numel() == int(m.sum()) * size for m in batch.masks.values())
