@@ -442,3 +442,33 @@ def test_a_frozen_layer_with_eps_zero_can_train_afterwards(edit):
     model = nn.Sequential(torchvision.ops.FrozenBatchNorm2d(4, eps=0.0))
     edit(model)
     assert model.train()(torch.zeros(2, 4, 3, 3)).isfinite().all()
+
+
+def test_a_swap_of_a_model_whose_forward_takes_a_gradient():
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(self.energy(x).sum(), x)[0]
+
+    model = Net(forward, energy=cnn())
+    assert len(nt.swap(model, groups=2, data=pictures().split(8)).layers) == 3
+    assert outputs(model, pictures(2)).abs().sum() > 0
+
+
+def test_a_swap_whose_groups_hold_equal_values_is_judged_and_not_refused():
+    model = Net(lambda self, z: self.norm(z[..., None, None].expand(-1, -1, 12, 12)), norm=nn.BatchNorm2d(8))
+    nn.init.zeros_(model.norm.bias)
+    batches = list(torch.randn(5, 8, 8))
+    nt.recalibrate(model, batches)
+    assert nt.swap(model, data=batches).agreement.relative_error > 0.5
+
+
+@pytest.mark.parametrize("size", [6, 8])
+def test_layers_that_were_pruned_without_correcting_num_features(size):
+    model, x = randomised(nn.Sequential(nn.Conv2d(3, size, 3), nn.BatchNorm2d(size))), pictures()
+    model[1].num_features = 16
+    frozen, expected = copy.deepcopy(model), outputs(model, x)
+    nt.freeze(frozen)
+    torch.testing.assert_close(outputs(frozen, x), expected)
+    (layer,) = nt.swap(model, groups=4, data=x).layers
+    assert layer.channels == model[1].num_channels == model[1].num_features == size

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from normtools.errors import ModelError, brief
+from normtools.layers.catalog import own_tensor
 from normtools.layers.devices import float64, float_bytes, resolve_device, uses_tf32
 from normtools.layers.modes import train_but_for_statistics
 from normtools.layers.state import sandbox
@@ -95,7 +96,7 @@ class EditCheck:
 
     def _record(self, training: bool, prepare: Callable[[], object], layers: Sequence[nn.Module]) -> _Record:
         calls: deque[tuple[int, Tensor]] = deque()
-        outputs = self._outputs(training, prepare, layers, lambda index, y: calls.append((index, y.clone())))
+        outputs = self._outputs(training, prepare, layers, lambda index, y: calls.append((index, y.detach().clone())))
         return _Record(outputs, calls)
 
     def _replay(self, training: bool, layers: Sequence[nn.Module]) -> tuple[Any, bool]:
@@ -103,9 +104,9 @@ class EditCheck:
 
         def compare(index: int, output: Tensor) -> None:
             number, expected = calls.popleft() if calls else (None, output)
-            agreed.append(number == index and _same(expected, output, _LAYER_SLACK * self._tolerance))
+            agreed.append(number == index and _same_from(layers[index], expected, output, self._tolerance))
             if agreed[-1]:
-                output.copy_(expected)
+                output.data.copy_(expected)  # Unseen by autograd, since the forward may take a gradient.
 
         return self._outputs(training, lambda: None, layers, compare), all(agreed) and not calls
 
@@ -150,6 +151,15 @@ def comparable(outputs: object) -> bool:
 
 def _mode(training: bool) -> str:
     return "train mode" if training else "eval mode"
+
+
+def _same_from(layer: nn.Module, expected: Tensor, actual: Tensor, tolerance: float) -> bool:
+    """A group of equal values is normalised to mere rounding, which is small only beside the layer's weight."""
+    if _same(expected, actual, _LAYER_SLACK * tolerance):
+        return True
+    weight = own_tensor(layer, "weight")
+    scale = 1.0 if weight is None else float(weight.detach().abs().median())
+    return expected.shape == actual.shape and float((expected - actual.detach()).abs().max()) <= tolerance * scale
 
 
 def _same(expected: Any, actual: Any, limit: float) -> bool:

@@ -97,4 +97,4 @@ def _edit(
 
 def edited(norm: Norm, new: nn.Module) -> LayerEdit:
     groups = getattr(new, "num_groups", None)
-    return LayerEdit(norm.name, type(norm.module).__name__, type(new).__name__, norm.channels, groups, norm.activation)
+    return LayerEdit(norm.name, type(norm.module).__name__, type(new).__name__, norm.size, groups, norm.activation)

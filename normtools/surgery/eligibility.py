@@ -84,7 +84,7 @@ def _acts_as_catalogued(norm: Norm) -> bool:
             lambda t: torch.rand(t.shape, generator=generator, device=CPU) / 100 if t.is_floating_point() else t,
         )
         for rank in [norm.entry.rank] if norm.entry.rank else [4, 2, 3, 5]:
-            x = torch.randn(4, norm.channels, *[2] * (rank - 2), generator=generator, device=CPU)
+            x = torch.randn(4, norm.size, *[2] * (rank - 2), generator=generator, device=CPU)
             try:
                 actual = norm.module.forward(x.clone())
             except Exception:  # Its way of saying that it takes another rank.

@@ -33,12 +33,12 @@ def plan(norm: Norm, to: Target, groups: int, wire: Wiring | None) -> Step | Ski
     if to == "batch":
         return _to_batch(norm, edit, wire.shapes)
     positions, over_channels = _fewest_positions(wire.shapes, edit.rank), to in ("layer", "rms")
-    if norm.channels * (1 if over_channels else positions) < 2:
+    if norm.size * (1 if over_channels else positions) < 2:
         return Skipped(norm.name, f"a {to} norm would have one value to normalise, and so ignore its input")
     step = Step(norm, edit, wire.producers[0] if len(wire.producers) == 1 else None)
     if over_channels or (to == "instance" and positions >= (ENOUGH_VALUES if wire.shapes else 2)):
         return step
-    return _in_groups(step, norm.channels if to == "instance" else groups, positions, seen=bool(wire.shapes))
+    return _in_groups(step, norm.size if to == "instance" else groups, positions, seen=bool(wire.shapes))
 
 
 def _fewest_positions(shapes: list[tuple[int, ...]], rank: int | None) -> int:
@@ -51,14 +51,14 @@ def _fewest_positions(shapes: list[tuple[int, ...]], rank: int | None) -> int:
 def _to_batch(norm: Norm, edit: Edit, shapes: list[tuple[int, ...]]) -> Step | Skipped:
     if not shapes:
         return Skipped(norm.name, NOT_REACHED)
-    if any(shape[1:2] != (norm.channels,) for shape in shapes) or norm.entry.rank not in (None, edit.rank):
+    if any(shape[1:2] != (norm.size,) for shape in shapes) or norm.entry.rank not in (None, edit.rank):
         return Skipped(norm.name, "its input has no batch axis")
     return Step(norm, edit)
 
 
 def _in_groups(step: Step, most: int, positions: int, seen: bool) -> Step:
     """The most groups that divide the channels and leave enough values in each."""
-    size = step.norm.channels
+    size = step.norm.size
     divisors = [g for g in range(min(most, size), 0, -1) if size % g == 0]
     chosen = next((g for g in divisors if size // g * positions >= ENOUGH_VALUES), 1)
     note = None

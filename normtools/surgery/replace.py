@@ -69,7 +69,7 @@ def add_bias(layer: Any) -> None:
 
 def build_replacement(norm: Norm, edit: Edit) -> nn.Module:
     """The new layer before it inherits anything: one of torch's own classes wherever one fits."""
-    size, eps, fused = norm.channels, norm.eps, norm.fused_children
+    size, eps, fused = norm.size, norm.eps, norm.fused_children
     if eps is None:
         raise ModelError(f"the eps of {norm.name} is unknown; name it with nt.register(cls, eps=...)")
     eps = eps or _INSTEAD_OF_ZERO.get(edit.op, eps)
@@ -115,7 +115,7 @@ def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
     old = norm.module
     new.training = old.training
     if hasattr(old, "num_features"):  # Parents read it, whatever the layer has become.
-        new.num_features = old.num_features
+        new.num_features = norm.size
     for name in _HOOKS:  # The same dicts, so that the user's handles still remove their hooks.
         vars(new)[name] = vars(old)[name]
     for name, child in new._modules.items():
