@@ -65,7 +65,18 @@ def test_invalid_statistics_count_as_drift():
 def test_a_shared_encoder_that_is_exact_shows_no_drift():
     model, batches = Net(lambda self, x: self.body(x) + self.body(x / 3 - 2), body=cnn()), pictures(64).split(16)
     nt.recalibrate(model, batches, method="exact")
-    assert max(layer.distance for layer in nt.drift(model, batches).layers) < 1e-4
+    report = nt.drift(model, batches)
+    assert max(layer.distance for layer in report.layers) < 1e-4 and not report.notes
+
+
+def test_figures_behind_a_cycle_are_called_approximate():
+    def forward(self, x):
+        for _ in range(3):
+            x = x + self.tied(x)
+        return self.last(x)
+
+    (note,) = nt.drift(Net(forward, tied=nn.BatchNorm2d(3), last=nn.BatchNorm2d(3)), pictures().split(8)).notes
+    assert note.endswith("approximate: tied.")
 
 
 def test_graphs_of_uneven_size_do_not_hide_drift():

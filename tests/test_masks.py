@@ -1,5 +1,7 @@
 """Padding must not count."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from timm.layers import Conv2dSame
@@ -581,11 +583,51 @@ def test_a_table_that_is_as_wide_as_one_batch_is_long_is_not_called_exact():
 
 
 @pytest.mark.parametrize("reorder", [lambda t: t.flip(-1), lambda t: t[LENGTHS.argsort()]], ids=["flipped", "sorted"])
-def test_a_mask_for_a_later_layer_is_not_reordered_again(reorder):
+def test_a_mask_for_a_later_layer_keeps_its_order_and_is_doubted(reorder):
     layer, (x, mask) = nn.BatchNorm1d(3), padded()
     own = reorder(mask[:, ::2])
-    assert nt.recalibrate(layer, [x], forward=lambda model, x: model(reorder(x[..., ::2])), mask=lambda _: own).exact
+    report = nt.recalibrate(layer, [x], forward=lambda model, x: model(reorder(x[..., ::2])), mask=lambda _: own)
+    assert not report.exact  # It might as well be in the batch's order.
     assert_statistics(layer, reorder(x[..., ::2]).mT[own])
+
+
+def test_a_time_first_input_behind_a_table():
+    layer, (x, mask) = nn.BatchNorm1d(1), padded(50)
+    batch = {"table": torch.randn(6, 9), "signal": x[:, 0].T, "attention_mask": mask}
+    assert nt.recalibrate(layer, [batch], forward=lambda model, b: model(b["signal"].T[:, None])).exact
+    assert_statistics(layer, x[:, 0][mask, None])
+
+
+class TakesMask(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3)
+
+    def forward(self, x, attention_mask):
+        return self.norm(x)
+
+
+@pytest.mark.parametrize(
+    ("pack", "forward"),
+    [
+        (lambda x, mask: [x, mask, LENGTHS], None),
+        (lambda x, mask: (x, {"attention_mask": mask}), lambda model, b: model.norm(b[0])),
+        (lambda x, mask: SimpleNamespace(x=x, attention_mask=mask), lambda model, b: model.norm(b.x)),
+        (lambda x, mask: {"x": x, "doc_attention_mask": mask}, lambda model, b: model.norm(b["x"])),
+    ],
+    ids=["positional", "nested", "field", "prefixed"],
+)
+def test_a_mask_that_is_not_applied_is_named(pack, forward):
+    model, (x, mask) = TakesMask(), padded(0)
+    for operation in (nt.drift, nt.recalibrate):
+        assert any(
+            "attention_mask, that was not applied" in n
+            for n in operation(model, [pack(x, mask)], forward=forward).notes
+        )
+    assert_statistics(model.norm, x.mT.flatten(0, 1))
+    for batch, option in [(pack(x, mask), False), (pack(x, mask), lambda _: mask), (pack(x, mask | True), None)]:
+        assert "not applied" not in " ".join(nt.drift(model, [batch], forward=forward, mask=option).notes)
+    assert "not applied" not in " ".join(nt.drift(model, [{"x": x, "attention_mask": mask}]).notes)
 
 
 def test_a_batch_that_comes_packed():

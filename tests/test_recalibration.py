@@ -383,3 +383,13 @@ def test_skipping_every_layer_is_not_silent():
     with unchanged(model), pytest.warns(nt.NormToolsWarning, match="no layer to recalibrate"):
         report = nt.recalibrate(model, x)
     assert (report.changed, report.exact, len(report.skipped)) == (False, False, 1)
+
+
+@pytest.mark.skipif(not hasattr(Exception, "add_note"), reason="exceptions have notes since Python 3.11")
+def test_a_model_that_fails_without_its_labels_is_told_the_remedy():
+    class Decoder(nn.BatchNorm1d):
+        def forward(self, x, labels=None):
+            return super().forward(x + labels)
+
+    with pytest.raises(TypeError, match="did not give the model the batch's labels"):
+        nt.recalibrate(Decoder(3), [{"x": torch.randn(4, 3), "labels": torch.randn(4, 3)}])

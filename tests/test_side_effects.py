@@ -264,6 +264,16 @@ def test_generated_code_that_has_no_hash():
     assert nt.recalibrate(Net(forward, body=cnn()), pictures().split(8)).passes == 1
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_an_ensemble_whose_members_are_forked():
+    def forward(self, x):
+        return sum(map(torch.jit.wait, [torch.jit.fork(member, x) for member in self.members]))
+
+    model, batches = Net(forward, members=nn.ModuleList([cnn(), cnn()])), pictures().split(8)
+    assert nt.recalibrate(model, batches).exact
+    assert_exact(model, batches)
+
+
 def test_a_lock_that_the_caller_holds_costs_nothing():
     model = Net(lambda self, x: self.body(x), body=cnn())
     model.lock = threading.Lock()

@@ -192,6 +192,29 @@ def test_buffers_that_a_scripted_function_reads_are_not_called_unreached(method)
     )
 
 
+def rectified(x: torch.Tensor, mean: torch.Tensor, var: torch.Tensor) -> torch.Tensor:
+    return F.batch_norm(x, mean, var).relu()
+
+
+def test_a_relu_does_not_hide_a_scripted_read():
+    scripted = torch.jit.script(rectified)
+
+    def forward(self, x):
+        return scripted(self.a(x).tanh() - 1, self.b.running_mean, self.b.running_var)
+
+    report = nt.recalibrate(Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)), pictures())
+    assert "read by other code" in report.skipped[0].reason
+
+
+def test_a_branch_of_cond_that_only_a_later_batch_takes_is_not_called_unreached():
+    def forward(self, x):
+        return torch.cond(x.mean() > 5, self.late, self.early, (self.stem(x),))
+
+    model = Net(forward, **{name: nn.BatchNorm2d(3) for name in ("stem", "early", "late", "idle")})
+    early, late, idle = nt.recalibrate(model, [pictures(8), pictures(8) + 10]).skipped
+    assert "torch.cond" in early.reason and "torch.cond" in late.reason and "not reached" in idle.reason
+
+
 def test_an_output_that_is_random_blames_no_idle_layer():
     model = Net(lambda self, x: self.b(x) + secrets.randbelow(2**20), b=nn.BatchNorm2d(3), idle=nn.BatchNorm2d(3))
     assert "not reached" in nt.recalibrate(model, pictures()).skipped[0].reason

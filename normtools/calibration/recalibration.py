@@ -218,7 +218,10 @@ def _caveats(best: Candidate, model: nn.Module, repeatable: bool) -> list[str]:
             f"The activations did not fit in memory, so {best.sweep.waves} waves were pooled; method exact avoids that."
         )
     if not repeatable:
-        notes.append("The data differed from one pass to the next; a seeded loader or a list avoids that.")
+        notes.append(
+            "The data differed from one pass to the next; a list avoids that, "
+            "as does a loader with no generator or persistent workers of its own."
+        )
     measured = {norm.module for norm in best.values} if any(map(exported_graph, model.modules())) else set()
     if any(node.training for node in graph_norms(model) if node.module in measured):
         notes.append(

@@ -13,13 +13,17 @@ from torch import Tensor, nn
 
 from normtools.data.counting import graph_count, in_columns, leading_graph, listed_samples, sample_lengths
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS, Signature
-from normtools.errors import DataError
+from normtools.errors import DataError, some
 from normtools.layers.devices import CPU, copy_to
 from normtools.layers.process import without_compiling
-from normtools.layers.trees import leaves, map_tensors, tensors
+from normtools.layers.trees import leaves, map_tensors, named_tensors, tensors
 
 Forward = Callable[[Any, Any], Any]
 Mask = Callable[[Any], Tensor | None] | Literal[False] | None
+_WITHHELD = (
+    "normtools did not give the model the batch's {}; "
+    "if it needs them, pass forward=lambda model, batch: model(**batch)"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,7 @@ class Batch:
         sliceable: Every tensor has one entry per sample on axis 0.
         start: The position of its first sample in the data.
         lengths: How many rows each sample has, in a batch of graphs or packed sequences.
+        other_masks: The names of those that seem to mark padding too, and are not applied.
     """
 
     index: int
@@ -43,6 +48,7 @@ class Batch:
     sliceable: bool
     start: int = 0
     lengths: Tensor | None = None
+    other_masks: frozenset[str] = frozenset()
 
     @property
     def contents(self) -> tuple[Any, ...]:
@@ -87,6 +93,7 @@ class ModelRunner:
         self.model, self.device, self._forward, self._mask = model, device, forward, mask
         self._signature = Signature(model)
         self._listed_kind: type | None = None
+        self._withheld: set[str] = set()
         self._dtype = next((t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), None)
 
     def adapt(self, index: int, raw: Any) -> Batch:
@@ -103,7 +110,10 @@ class ModelRunner:
         sliceable = not listed and bool(tensors(payload)) and _one_row_each((payload, masks), samples)
         labels = labels if isinstance(labels, Tensor) and labels.shape[:1] == (samples,) else None
         lengths = sample_lengths(head if graph is None else graph)
-        return Batch(index, payload, samples, masks, labels, sliceable, lengths=lengths)
+        others = self._other_masks(raw, () if self._forward else payload[0], masks)
+        if not self._forward and isinstance(head, Mapping):
+            self._withheld |= self._signature.withheld(head, payload)
+        return Batch(index, payload, samples, masks, labels, sliceable, lengths=lengths, other_masks=others)
 
     def __call__(self, batch: Batch) -> Any:
         return self.call(self.place(batch))
@@ -121,7 +131,12 @@ class ModelRunner:
 
     def call(self, payload: Any) -> Any:
         with without_compiling():  # An earlier forward may have loaded the compiler.
-            return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
+            try:
+                return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
+            except (TypeError, ValueError, AttributeError) as error:
+                if self._withheld and hasattr(error, "add_note"):  # Since Python 3.11.
+                    error.add_note(_WITHHELD.format(some(sorted(self._withheld))))
+                raise
 
     def _listed(self, raw: Any, head: Any, given: Any) -> int | None:
         """`given` is what the user's `forward` gets, or else the model's arguments."""
@@ -180,6 +195,13 @@ class ModelRunner:
                     "(N, H, W) mask that is true for real positions, or mask=False for none"
                 )
         return {name: mask.bool() for name, mask in masks.items()}
+
+    def _other_masks(self, raw: Any, args: tuple[Any, ...], applied: dict[str, Tensor]) -> frozenset[str]:
+        if self._mask is not None:
+            return frozenset()
+        named = [*named_tensors(raw), *named_tensors(self._signature.by_name(args))]
+        padded = ((name, t.bool()) for name, t in named if name.endswith(MASK_KEYS) and not t.all())
+        return frozenset(name for name, t in padded if not any(map(t.equal, applied.values())))
 
 
 def _bytes(leaf: Any) -> int:

@@ -84,6 +84,13 @@ class Signature:
         nested = isinstance(head, (list, tuple)) and len(head) == len(self.required) and not isinstance(head[0], str)
         return tuple(head if nested else raw[: len(self.required)]), {}
 
+    def by_name(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        return dict(zip(self._names, args, strict=False))
+
+    def withheld(self, batch: Mapping[str, Any], arguments: Arguments) -> set[str]:
+        """The labels that the forward takes, and is not given."""
+        return {key for key in LABEL_KEYS if key in batch and key in self._names and key not in arguments[1]}
+
     def _from_mapping(self, batch: Mapping[str, Any]) -> Arguments:
         unlabelled = {key: value for key, value in batch.items() if key in self.required or key not in LABEL_KEYS}
         named = {name: unlabelled[name] for name in self._names if name in unlabelled}  # The first counts the samples.

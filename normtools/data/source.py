@@ -27,6 +27,10 @@ _FIRST_PART = (
     "max_samples took the first samples of data that is not known to be shuffled. If it is sorted, they do not "
     "stand for the rest, and the real error is larger than any estimate here."
 )
+_UNAPPLIED = (
+    "The batches hold a mask, {}, that was not applied, so any padding that it marks counted. "
+    "To leave that out, give it as mask=, with layers= if it is for some layers only."
+)
 
 
 class BatchSource:
@@ -59,6 +63,7 @@ class BatchSource:
         self.first: Batch | None = None
         self.ahead = self.cache_limit = self.cached = self.aside = self.samples = self.batches = self._sampled = 0
         self.masks: set[str] = set()
+        self._other_masks: set[str] = set()
         self.repeatable, self.note_if_cut = True, "" if self.in_random_order else _FIRST_PART
         if max_samples == "auto":
             require_random_order(data)
@@ -92,7 +97,8 @@ class BatchSource:
 
     @property
     def notes(self) -> list[str]:
-        return [*(self.own.notes if self.own is not None else ()), *self.notes_on_cut]
+        unapplied = [_UNAPPLIED.format(name) for name in sorted(self._other_masks)]
+        return [*(self.own.notes if self.own is not None else ()), *self.notes_on_cut, *unapplied]
 
     @property
     def notes_on_cut(self) -> list[str]:
@@ -149,6 +155,7 @@ class BatchSource:
                 self._sampled = self.samples + batch.samples
             self.samples, self.batches = self.samples + batch.samples, self.batches + 1
             self.masks.update(batch.masks)
+            self._other_masks |= batch.other_masks
             self.first = self.first or batch
             yield batch
             if self._max_samples and self.samples >= self._max_samples:

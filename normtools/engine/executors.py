@@ -5,6 +5,8 @@ at a site until all have reached it, so that one pass over the data can finalize
 """
 
 import contextvars
+import inspect
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -111,7 +113,7 @@ def run_in_lockstep(
         if not visit(run, site, given):
             return
         # Interleaved forwards would leave their `with` blocks out of order, or wait for each other.
-        if backend_settings() != settings or run.watch.in_aten or any(map(is_held, locks)):
+        if backend_settings() != settings or run.watch.in_aten or _is_forked() or any(map(is_held, locks)):
             raise ShortcutFailed("the forward cannot be paused here")
         forward: Any = getcurrent()
         waiting.setdefault(site, []).append(forward)
@@ -141,6 +143,12 @@ def run_in_lockstep(
                 if forward:  # Still paused: unwind it, which frees its activations.
                     forward.throw()
             modes.enter()
+
+
+def _is_forked() -> bool:
+    """Like torch.ops.aten, torch.jit.fork calls back through pybind11, which aborts if such calls end out of order."""
+    forks = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name == "fork")
+    return any(frame.f_globals.get("__name__", "").startswith("torch.jit") for frame in forks)
 
 
 class _ThreadModes(NamedTuple):

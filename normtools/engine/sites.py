@@ -56,6 +56,7 @@ class ObserverHooks:
         read_directly: Layers whose statistics took part in other arithmetic.
         from_means: Vectors computed from running means, by their storage. A model may keep one for its later forwards.
         tried: Layers that no pass has shown to be used, and whose influence on the output has been tried.
+        met: Layers whose statistics a Watch has seen at the operator.
         unknown: Buffers that batch_norm used as a running mean, though they belong to no layer that we know.
     """
 
@@ -67,6 +68,8 @@ class ObserverHooks:
         self.read_directly: set[int] = set()
         self.from_means: WeakKeyDictionary[Any, _Mean] = WeakKeyDictionary()
         self.tried: set[int] = set()
+        self.met: set[int] = set()
+        self._called: set[int] = set()
         self.mask_log = MaskLog()
         self.unknown: set[str] = set()
         self.other_buffers: dict[object, str] = {}
@@ -80,7 +83,7 @@ class ObserverHooks:
         self.other_buffers = {storage_of(t): n for n, t in self._buffers if n.rpartition(".")[2] != "running_mean"}
         with ExitStack() as stack:
             for layer, norm in enumerate(self.norms):
-                notice = partial(self._notice_thread, layer, threading.get_ident())
+                notice = partial(self._notice_call, layer, threading.get_ident())
                 stack.enter_context(norm.module.register_forward_pre_hook(notice))
                 if self._by_module or not norm.is_plain_batch_norm:
                     module = norm.module
@@ -99,9 +102,11 @@ class ObserverHooks:
             if replaced and self._reach_operator.get(layer, True):
                 self.unmeasured[layer] = "the forward replaces its buffers, which hides their later uses"
 
-    def _notice_thread(self, layer: int, thread: int, module: nn.Module, args: Any) -> None:
+    def _notice_call(self, layer: int, thread: int, module: nn.Module, args: Any) -> None:
         if threading.get_ident() != thread:
             self.unmeasured[layer] = "the model calls it in another thread, where it cannot be watched"
+        elif not self._by_module and layer not in self._called and self.norms[layer].is_plain_batch_norm:
+            self._called.add(layer)
 
     def owner(self, layer: int) -> int:
         return layer if self._by_module else self.owners[storage_of(self.statistics[layer][0])]
@@ -112,7 +117,8 @@ class ObserverHooks:
 
     def is_used(self, layer: int) -> bool:
         """Though no site has measured it."""
-        return layer in self.unmeasured or layer in self.read_directly or self.mask_log.has_met(layer)
+        unseen = layer in self._called - self.met
+        return unseen or layer in self.unmeasured or layer in self.read_directly or self.mask_log.has_met(layer)
 
     def skipped(self, layers: Iterable[int]) -> list[Skipped]:
         """For the layers that were not measured."""
@@ -127,6 +133,8 @@ class ObserverHooks:
             return _READ_ELSEWHERE
         if layer not in self.unmeasured and self.mask_log.has_met(layer):
             return "the mask leaves none of its positions"
+        if layer not in self.unmeasured and self.is_used(layer):
+            return "the model calls it where it cannot be watched, as inside torch.cond"
         return self.unmeasured.get(layer, "not reached by the data in eval mode")
 
     def is_hidden(self, layer: int, x: Tensor) -> bool:
@@ -226,6 +234,7 @@ class Watch(TorchFunctionMode):
             self._hooks.unknown.add(name)
         if layer is None or layer in self._inside:
             return False
+        self._hooks.met.add(layer)
         mean, var = self._hooks.statistics[layer]
         channels = self._selections.channels(call, (mean, var)) or used_channels(call.mean, mean)
         if channels is None or (not copied and channels != used_channels(call.var, var)):

@@ -23,6 +23,7 @@ from normtools.layers.devices import Device
 from normtools.layers.modes import watch_mode_switch
 from normtools.layers.walk import FROZEN_HINT, Norm, Patterns, nothing_to_do, with_statistics
 from normtools.reports.base import label
+from normtools.reports.calibration import PADDING_LEFT_OUT
 from normtools.reports.diagnosis import ChannelDrift, DriftReport, LayerDrift
 from normtools.reports.statistics import Shift, rms
 from normtools.reports.surgery import Agreement
@@ -69,7 +70,7 @@ def drift(
         gauges = Observers(hooks, lambda site: _DriftObserver(stored[site.layer], site.channels))
         first: list[Batch] = []
         with running_as_stored(engine.communicator, stored):
-            sweep = engine.sweep(Task(gauges, _noting_first(engine, first), exact=True))
+            sweep = engine.sweep(Task(gauges, _noting_first(engine, first), exact=True, prove=True))
             samples, batches = engine.totals()
             distinct, on_masks = engine.source.distinct, engine.mask_notes(hooks)
             if samples < 2:
@@ -117,7 +118,12 @@ def _notes(engine: Engine, sweep: Sweep, gauges: "Observers[_DriftObserver]", on
         notes.append(f"The data went in {sweep.waves} waves, so the figures are approximate.")
     if sweep.pooled:
         notes.append(f"Called in a varying order, so the figures are approximate: {gauges.names(sweep.pooled)}.")
-    return notes + [f"Only real positions counted, as given by {name}." for name in sorted(engine.source.masks)]
+    if sweep.gaps:
+        notes.append(
+            "The input of these layers depends on their own statistics, as in a cycle or after QAT, or is random, so "
+            f"the figures for them and all that follows are approximate: {gauges.names(sweep.gaps)}."
+        )
+    return notes + [PADDING_LEFT_OUT.format(name) for name in sorted(engine.source.masks)]
 
 
 def _suggestion(norms: Sequence[Norm], scorable: bool) -> dict[str, str | int]:

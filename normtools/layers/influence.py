@@ -18,8 +18,9 @@ def influential(model: nn.Module, run: Callable[[], object], norms: Sequence[Nor
     def outputs(changed: Sequence[Norm]) -> list[Tensor] | None:
         with isolated(model), same_random_state():
             for norm in norms:
-                for tensor in norm.statistics:
-                    tensor.fill_(3 if norm in changed else 1)
+                mean, var = norm.statistics
+                mean.fill_(-3 if norm in changed else 0)  # A ReLU would hide a change that lowers the outputs.
+                var.fill_(3 if norm in changed else 1)
             try:
                 return [t for t in tensors(run()) if storage_of(t) is not None and not t.is_nested]
             except Exception:  # Made-up statistics may well be rejected.

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -33,6 +34,21 @@ def leaves(tree: object, depth: int = _OBJECT_DEPTH) -> Iterator[object]:
 
 def tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def named_tensors(tree: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each with its innermost key or field, if it has one."""
+    if isinstance(tree, Mapping):
+        items = list(tree.items())
+    elif isinstance(tree, (list, tuple)):
+        items = list(zip(getattr(tree, "_fields", itertools.repeat(name)), tree, strict=False))
+    else:
+        fields = _fields(tree, _OBJECT_DEPTH)
+        yield from ((field, t) for field in fields for t in tensors(getattr(tree, field)))
+        yield from [(name, tree)] if isinstance(tree, Tensor) else ()
+        return
+    for key, value in items:
+        yield from named_tensors(value, str(key))
 
 
 def map_tensors(

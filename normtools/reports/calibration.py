@@ -9,6 +9,7 @@ from normtools.reports.statistics import Shift, scatters
 from normtools.reports.view import Bars, Table, View, largest_rows, table
 
 SMALL_ERROR, LARGE_ERROR = 0.02, 0.1  # Of sampling, in standard deviations.
+PADDING_LEFT_OUT = "Where {} describes a layer's input, only real positions counted."
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class CalibrationReport(Report):
     def _view(self) -> View:
         notes = [*self._sampling_notes(), *skipped_notes(self.skipped), *self.notes]
         if self.mask:
-            notes.append(f"Only real positions counted, as given by {self.mask}.")
+            notes.append(PADDING_LEFT_OUT.format(self.mask))
         if self.changed and not self.validation:
             notes.append("With labels, --validate (validate= in Python) measures whether it helps.")
         return _moves("Recalibration", self._verdict(), self.layers, notes, self._shifts)._replace(

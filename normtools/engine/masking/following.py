@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normtools.data.signature import MASK_KEYS
-from normtools.engine.masking.inputs import described_inputs, position_axes
+from normtools.engine.masking.inputs import described_inputs, position_axes, sample_axis
 from normtools.engine.masking.log import MaskLog, Remark
 from normtools.engine.masking.moves import PRODUCTS, SPREAD, Move, Moves
 from normtools.engine.masking.padding import Match, Padding, combined, window_of
@@ -64,7 +64,8 @@ class Masks(TorchFunctionMode):
             vector = t.ndim == 1 or (t.ndim == 2 and (t.is_floating_point() or len(t) == 1))  # As for a speaker.
             fixed = bool(masks) and not any(position_axes(t, mask) for mask in masks.values())
             padding = Padding(masks, names, joined=not masks, mixed=not (masks or vector), fixed=fixed)
-            self._set(t, replace(padding, doubtful=doubtful, perhaps=perhaps and not vector))
+            packed = fixed and sample_axis(t, padding.samples) is None
+            self._set(t, replace(padding, doubtful=doubtful, perhaps=perhaps and not vector, packed=packed))
 
     def following(self) -> AbstractContextManager[object]:
         return self if self._given else nullcontext()

@@ -1,7 +1,7 @@
 """Which of a batch's inputs each mask describes."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor
 from normtools.data.batches import Batch
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
 from normtools.layers.operators import storage_of
-from normtools.layers.trees import map_tensors, tensors
+from normtools.layers.trees import map_tensors, named_tensors
 
 
 class Described(NamedTuple):
@@ -40,7 +40,7 @@ class _Agreement(IntEnum):
 
 def described_inputs(masks: dict[str, Tensor], payload: object) -> list[Described]:
     """Shapes and keys decide, unless the padding that the values show says otherwise."""
-    inputs = [(key, t) for key, t in _keyed(payload) if t.ndim and not t.is_nested and storage_of(t) is not None]
+    inputs = [(key, t) for key, t in named_tensors(payload) if t.ndim and not t.is_nested and storage_of(t) is not None]
     inputs = [(key, t) for key, t in inputs if not any(is_mask(t, mask) for mask in masks.values())]
     found = {name: _described(name, mask, inputs) for name, mask in masks.items()}
     described = []
@@ -106,14 +106,6 @@ def _entries(tree: object, samples: int, rows: list[int]) -> object:
     return tree
 
 
-def _keyed(tree: object, key: object = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(tree, (Mapping, list, tuple)):
-        for inner, value in tree.items() if isinstance(tree, Mapping) else ((key, item) for item in tree):
-            yield from _keyed(value, inner)
-    else:
-        yield from ((str(key), t) for t in tensors(tree))
-
-
 def _described(name: str, mask: Tensor, inputs: list[tuple[str, Tensor]]) -> dict[int, _Agreement]:
     """The inputs that have the mask's shape, give or take a channel axis, or else its length on one axis."""
     default, shapes = name in MASK_KEYS, {i: t.shape for i, (_, t) in enumerate(inputs) if t.ndim > 1}
@@ -128,7 +120,7 @@ def _described(name: str, mask: Tensor, inputs: list[tuple[str, Tensor]]) -> dic
 
 
 def _has_length(t: Tensor, mask: Tensor) -> bool:
-    return mask.ndim == 2 and t.shape[1:].count(mask.shape[1]) == 1
+    return mask.ndim == 2 and (t.shape[1:].count(mask.shape[1]) == 1 or t.shape[:2] == mask.shape[::-1])
 
 
 def _agreement(t: Tensor, mask: Tensor) -> _Agreement:

@@ -77,7 +77,8 @@ class Padding:
         time_first: It was last flattened from (T, N). None if T and N were equal.
         axis: The one that a mask of fewer axes covered at the last window.
         narrow: The size that the latest mask had before F.pad, if that made it.
-        fixed: The masks fit no input, so they already have the order of some later layer.
+        fixed: The masks fit no input, so they may or may not have the order of some later layer already.
+        packed: The input has no axis of samples, so they get their order only when they are unpacked.
         moves: What lies behind it that the masks have not followed. Most of it concerns the channels only.
         order: A new object whenever the masks are rearranged.
     """
@@ -96,6 +97,7 @@ class Padding:
     axis: int | None = None
     narrow: Size | None = None
     fixed: bool = False
+    packed: bool = False
     moves: frozenset[Move] = frozenset()
     order: object = None
 
@@ -120,9 +122,10 @@ class Padding:
         return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed, narrow=None)
 
     def rearranged(self, function: Callable[[Tensor], Tensor], guessed: bool = False) -> "Padding":
-        if self.fixed:
-            return self
         masks = {size: function(mask) for size, mask in self.masks.items()}
+        if self.fixed:
+            moved = not self.packed and _differ(self, replace(self, masks=masks))
+            return replace(self, guessed=self.guessed or moved)
         return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed, order=object())
 
     def after(self, moves: set[Move], earlier: "Padding") -> "Padding":
