@@ -101,11 +101,11 @@ class Flow(TorchFunctionMode):
     ) -> None:
         """`inputs` and `versions` are those of the `given` tensors before the operation ran."""
         storages = {_storage(t) for t in given}
-        made = [t for t in outputs if _storage(t) not in storages]
-        for tensor in made:
-            size = self._sizes[_storage(tensor)] = tensor.untyped_storage().nbytes()
-            self.largest, self.peak = max(self.largest, size), max(self.peak, self.held())
-            self._values[_storage(tensor)] = self._new(op, inputs, Layout.of(tensor))
+        for tensor in outputs:
+            if (storage := _storage(tensor)) not in storages:
+                size = self._sizes[storage] = tensor.untyped_storage().nbytes()
+                self.largest, self.peak = max(self.largest, size), max(self.peak, self.held())
+                self._values[storage] = self._new(op, inputs, Layout.of(tensor))
         for tensor, old, version in zip(given, inputs, versions, strict=True):
             if _version(tensor) != version:
                 new = self._values[_storage(tensor)] = self._new(op, inputs, Layout.of(tensor))

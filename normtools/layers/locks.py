@@ -45,20 +45,26 @@ def recording_locks(model: nn.Module, found: set[Any]) -> Iterator[None]:
     importing = 0
     written: dict[int, tuple[CodeType, list[Switch]]] = {}  # By id, since generated code may have no hash.
 
-    def note(frame: FrameType, event: str, function: Any) -> None:
-        nonlocal importing
-        if frame.f_code.co_name == "<module>":
-            importing += (event == "call") - (event == "return")
-        elif event == "call" and not importing and id(frame.f_code) not in written:
-            written[id(frame.f_code)] = frame.f_code, list(switches(frame))
-        owner = None
-        # A Condition wakes another thread by releasing a lock, which that thread then keeps.
-        if event == "c_call" and function.__name__ in _RELEASES and frame.f_code.co_name != "notify":
-            owner = function.__self__
-        elif event == "call" and frame.f_code.co_name in _RELEASES:
-            owner = frame.f_locals.get("self")
+    def released(owner: object) -> None:
         if isinstance(owner, _LOCKS):
             found.add(owner)
+
+    def note(frame: FrameType, event: str, function: Any) -> None:
+        nonlocal importing
+        if event == "c_call":
+            # A Condition wakes another thread by releasing a lock, which that thread then keeps.
+            if function.__name__ in _RELEASES and frame.f_code.co_name != "notify":
+                released(function.__self__)
+        elif event == "call":
+            code = frame.f_code
+            if code.co_name == "<module>":
+                importing += 1
+            elif not importing and id(code) not in written:
+                written[id(code)] = code, list(switches(frame))
+            if code.co_name in _RELEASES:
+                released(frame.f_locals.get("self"))
+        elif importing and event == "return" and frame.f_code.co_name == "<module>":
+            importing -= 1
 
     if sys.getprofile() is not None:  # The user's profiler could not be put back.
         yield

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from normtools.layers.trees import ATOMS
+
 _MOST_ITEMS = 10_000  # A longer container is data, such as a vocabulary. It is restored, but not looked into.
-_ATOMS = {type(None), bool, int, float, str, torch.Tensor, nn.Parameter}
 
 
 class Snapshot:
@@ -75,7 +76,7 @@ def stores(model: nn.Module) -> list[Any]:
                     kind = type(item)  # Most of a module's attributes are numbers, or empty dicts of hooks.
                     if kind is OrderedDict and not item:
                         found[id(item)] = item
-                    elif kind not in _ATOMS:
+                    elif kind not in ATOMS:
                         visit(item, in_helper)
         elif not in_helper and _is_helper(value):  # One level only: a trainer would lead to the whole program.
             visit(vars(value), True)

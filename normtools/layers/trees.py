@@ -18,6 +18,7 @@ _NOT_DATA = (
     *(Tensor, nn.Module, Dataset, DataLoader, enum.Enum),
     *(type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial),
 )
+ATOMS = {type(None), bool, int, float, str, Tensor, nn.Parameter}  # Common, and quick to pass over.
 
 
 def leaves(tree: object, depth: int = _OBJECT_DEPTH) -> Iterator[object]:
@@ -27,7 +28,7 @@ def leaves(tree: object, depth: int = _OBJECT_DEPTH) -> Iterator[object]:
         tree, depth = [getattr(tree, name) for name in names], depth - (not dataclasses.is_dataclass(tree))
     if isinstance(tree, (list, tuple)):
         for item in tree:
-            yield from leaves(item, depth)
+            yield from (item,) if type(item) in ATOMS else leaves(item, depth)
     else:
         yield tree
 
