@@ -463,6 +463,23 @@ def test_a_swap_whose_groups_hold_equal_values_is_judged_and_not_refused():
     assert nt.swap(model, data=batches).agreement.relative_error > 0.5
 
 
+def test_a_blank_example_for_a_layer_that_is_mostly_switched_off():
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 4, 3))
+    model[1].weight.data[:10] = 0
+    nt.swap(model, example=torch.ones(2, 3, 12, 12))
+    assert isinstance(model[1], nn.GroupNorm)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_folding_into_a_layer_that_was_pruned_without_correcting_out_channels(kind, bias):
+    model, x = randomised(nn.Sequential(kind(3, 6, 3, groups=3, bias=bias), nn.BatchNorm2d(6))), pictures()
+    model[0].out_channels = 12
+    expected = outputs(model, x)
+    assert len(nt.fold(model, x).layers) == 1
+    torch.testing.assert_close(outputs(model, x), expected)
+
+
 @pytest.mark.parametrize("size", [6, 8])
 def test_layers_that_were_pruned_without_correcting_num_features(size):
     model, x = randomised(nn.Sequential(nn.Conv2d(3, size, 3), nn.BatchNorm2d(size))), pictures()

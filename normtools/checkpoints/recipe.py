@@ -39,7 +39,7 @@ def activate(layer, inputs, output):
     "add_bias": """
 def add_bias(model, name):
     layer = model.get_submodule(name)
-    size = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+    size = layer.weight.shape[1] * layer.groups if getattr(layer, "transposed", False) else len(layer.weight)
     layer.bias = nn.Parameter(layer.weight.new_zeros(size))
 """,
     "ChannelLayerNorm": """

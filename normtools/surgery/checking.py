@@ -90,7 +90,7 @@ class EditCheck:
             if not (agreed and _same(expected.outputs, found[training], self._tolerance)):
                 raise CheckFailed(
                     f"{edit} changed the outputs in {_mode(training)} other than planned, as when the model "
-                    f"tests a layer's class, {_UNDONE}"
+                    f"tests a layer's class, {_UNDONE}, or try another example if all its values are equal"
                 )
         return found.get(False)
 
@@ -158,7 +158,7 @@ def _same_from(layer: nn.Module, expected: Tensor, actual: Tensor, tolerance: fl
     if _same(expected, actual, _LAYER_SLACK * tolerance):
         return True
     weight = own_tensor(layer, "weight")
-    scale = 1.0 if weight is None else float(weight.detach().abs().median())
+    scale = float(weight.detach()[weight != 0].abs().median()) if weight is not None and weight.any() else 1.0
     return expected.shape == actual.shape and float((expected - actual.detach()).abs().max()) <= tolerance * scale
 
 

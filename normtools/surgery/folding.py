@@ -20,7 +20,7 @@ from normtools.surgery.absorbing import absorb_after, absorb_before, scale_and_s
 from normtools.surgery.checking import CheckFailed, EditCheck, comparable
 from normtools.surgery.editing import edited
 from normtools.surgery.eligibility import replaceable, without_statistics
-from normtools.surgery.replace import apply_edit
+from normtools.surgery.replace import apply_edit, output_channels
 from normtools.surgery.sharing import unshare
 from normtools.surgery.wiring import Wiring, wiring
 
@@ -90,7 +90,7 @@ def _fold_all(
     shared = unshare(changes, model, [(norm.module, *(w.producers or w.consumers)) for norm, w in wires.items()])
     for norm, wire in wires.items():
         scale, shift = scale_and_shift(norm)
-        widths = [len(layer.weight) if isinstance(layer, nn.Linear) else layer.out_channels for layer in wire.producers]
+        widths = [output_channels(layer) for layer in wire.producers]
         for index, layer in enumerate(wire.producers):
             absorb_after(changes, shared.own(layer), scale.split(widths)[index], shift.split(widths)[index])
         for layer in () if wire.producers else wire.consumers:

@@ -60,10 +60,14 @@ def _add_statistics(new: Any, like: Tensor | None) -> None:
             new._buffers[name] = buffer.to(like.device, like.dtype if buffer.is_floating_point() else None)
 
 
+def output_channels(layer: Any) -> int:
+    """By the weight, which a pruning tool may have cut without correcting `out_channels`."""
+    return int(layer.weight.shape[1] * layer.groups) if getattr(layer, "transposed", False) else len(layer.weight)
+
+
 def add_bias(layer: Any) -> None:
     """Give a convolution or linear layer a bias of zero. Call inside a transaction or a sandbox."""
-    size = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
-    layer.bias = nn.Parameter(layer.weight.new_zeros(size), layer.weight.requires_grad)
+    layer.bias = nn.Parameter(layer.weight.new_zeros(output_channels(layer)), layer.weight.requires_grad)
     history.set_edits(layer, (*history.edits_of(layer), Edit("add_bias")))
 
 
