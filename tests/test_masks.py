@@ -582,6 +582,28 @@ def test_a_table_that_is_as_wide_as_one_batch_is_long_is_not_called_exact():
     assert not nt.recalibrate(nn.BatchNorm1d(7), batches, forward=lambda model, b: model(b["table"])).exact
 
 
+@pytest.mark.parametrize(
+    ("reorder", "exact"),
+    [
+        (lambda x: x.flip(-1), False),
+        (lambda x: torch.stack([x[row] for row in LENGTHS.argsort()]), False),
+        (lambda x: x.flip(1), True),
+    ],
+    ids=["flipped", "stacked in order of length", "channels flipped"],
+)
+def test_a_mask_of_frames_is_doubted_if_the_signal_is_reordered_before_it_is_framed(reorder, exact):
+    model, (x, mask) = nn.Sequential(nn.AvgPool1d(4), nn.BatchNorm1d(3)), padded(0)
+    signal = x.repeat_interleave(4, -1)
+    assert nt.recalibrate(model, [signal], forward=lambda m, x: m(reorder(x)), mask=lambda _: mask).exact == exact
+
+
+def test_a_time_first_input_that_is_always_as_long_as_the_batch_is_large():
+    model = Net(lambda self, ids: self.norm(self.table(ids).mT), table=nn.Embedding(9, 3), norm=nn.BatchNorm1d(3))
+    ids = torch.randint(1, 9, (6, 6)) * (torch.arange(6) < torch.tensor([2, 6, 1, 4, 6, 3])[:, None])
+    assert not nt.recalibrate(model, [ids.T], mask=lambda _: ids > 0).exact
+    assert nt.recalibrate(model, [ids], mask=lambda _: ids > 0).exact
+
+
 @pytest.mark.parametrize("reorder", [lambda t: t.flip(-1), lambda t: t[LENGTHS.argsort()]], ids=["flipped", "sorted"])
 def test_a_mask_for_a_later_layer_keeps_its_order_and_is_doubted(reorder):
     layer, (x, mask) = nn.BatchNorm1d(3), padded()
@@ -611,11 +633,12 @@ class TakesMask(nn.Module):
     ("pack", "forward"),
     [
         (lambda x, mask: [x, mask, LENGTHS], None),
+        (lambda x, mask: [x, mask, LENGTHS], lambda model, b: model(*b[:2])),
         (lambda x, mask: (x, {"attention_mask": mask}), lambda model, b: model.norm(b[0])),
         (lambda x, mask: SimpleNamespace(x=x, attention_mask=mask), lambda model, b: model.norm(b.x)),
         (lambda x, mask: {"x": x, "doc_attention_mask": mask}, lambda model, b: model.norm(b["x"])),
     ],
-    ids=["positional", "nested", "field", "prefixed"],
+    ids=["positional", "through forward", "nested", "field", "prefixed"],
 )
 def test_a_mask_that_is_not_applied_is_named(pack, forward):
     model, (x, mask) = TakesMask(), padded(0)
@@ -628,6 +651,23 @@ def test_a_mask_that_is_not_applied_is_named(pack, forward):
     for batch, option in [(pack(x, mask), False), (pack(x, mask), lambda _: mask), (pack(x, mask | True), None)]:
         assert "not applied" not in " ".join(nt.drift(model, [batch], forward=forward, mask=option).notes)
     assert "not applied" not in " ".join(nt.drift(model, [{"x": x, "attention_mask": mask}]).notes)
+
+
+def test_an_optional_mask_in_a_tuple_is_named_and_labels_in_its_place_are_not():
+    class Optional(TakesMask):
+        def forward(self, x, attention_mask=None):
+            return self.norm(x)
+
+    x, mask = padded(0)
+    assert "not applied" in " ".join(nt.drift(Optional(), [(x, mask.long(), LENGTHS)]).notes)
+    for labels in (LENGTHS % 2, mask * 7):
+        assert not nt.drift(Optional(), [(x, labels)]).notes
+
+
+def test_a_sparse_tensor_is_no_padding_mask():
+    x, mask = padded(0)
+    batch = {"x": x, "attention_mask": mask, "graph_attention_mask": torch.eye(5).to_sparse()}
+    assert nt.recalibrate(TakesMask(), [batch]).layers[0].values_per_channel == mask.sum()
 
 
 def test_a_batch_that_comes_packed():

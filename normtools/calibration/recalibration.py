@@ -142,7 +142,8 @@ def _report(engine: Engine, choice: Choice, method: str) -> CalibrationReport:
     repeatable = all(communicator.exchange(engine.source.repeatable))
     if method in ("auto", "exact"):
         method = "exact" if best.sweep.waves == 1 else "waves"
-    cut, caveats = communicator.union(engine.source.notes_on_cut), _caveats(best, engine.runner.model, repeatable)
+    on_data = communicator.union([*engine.source.notes_on_cut, *engine.source.notes_on_masks])
+    caveats = _caveats(best, engine.runner.model, repeatable)
     return CalibrationReport(
         method=method,
         exact=best.exact and (repeatable or best.sweep.passes == 1),
@@ -159,7 +160,7 @@ def _report(engine: Engine, choice: Choice, method: str) -> CalibrationReport:
         validation=choice.validation,
         predictions_changed=choice.changed and choice.changed[0],
         predictions_compared=choice.changed and choice.changed[1],
-        notes=(*cut, *engine.notes, *choice.notes, *best.notes, *_repairs(best), *caveats, *choice.warnings),
+        notes=(*on_data, *engine.notes, *choice.notes, *best.notes, *_repairs(best), *caveats, *choice.warnings),
         remaining_error=max(best.sweep.gaps.values(), default=None),
         sampling_error=max(best.errors.values(), default=None),
         too_few_samples=_too_few_samples(best),

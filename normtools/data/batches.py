@@ -110,7 +110,8 @@ class ModelRunner:
         sliceable = not listed and bool(tensors(payload)) and _one_row_each((payload, masks), samples)
         labels = labels if isinstance(labels, Tensor) and labels.shape[:1] == (samples,) else None
         lengths = sample_lengths(head if graph is None else graph)
-        others = self._other_masks(raw, () if self._forward else payload[0], masks)
+        args = () if self._forward else payload[0]
+        others = self._other_masks(raw, tuple(raw) if isinstance(raw, (list, tuple)) and len(args) < 2 else args, masks)
         if not self._forward and isinstance(head, Mapping):
             self._withheld |= self._signature.withheld(head, payload)
         return Batch(index, payload, samples, masks, labels, sliceable, lengths=lengths, other_masks=others)
@@ -189,7 +190,7 @@ class ModelRunner:
             if mask is not None
         }
         for name, mask in masks.items():
-            if mask.ndim < 2 or (mask.dtype != torch.bool and not bool(((mask == 0) | (mask == 1)).all())):
+            if not _could_be_mask(mask):
                 raise DataError(
                     f"{name} has shape {tuple(mask.shape)} and dtype {mask.dtype}; give a boolean (N, L) or "
                     "(N, H, W) mask that is true for real positions, or mask=False for none"
@@ -197,11 +198,19 @@ class ModelRunner:
         return {name: mask.bool() for name, mask in masks.items()}
 
     def _other_masks(self, raw: Any, args: tuple[Any, ...], applied: dict[str, Tensor]) -> frozenset[str]:
+        """`args` are named after the forward's parameters, whether or not they go to it."""
         if self._mask is not None:
             return frozenset()
         named = [*named_tensors(raw), *named_tensors(self._signature.by_name(args))]
-        padded = ((name, t.bool()) for name, t in named if name.endswith(MASK_KEYS) and not t.all())
+        padded = (
+            (name, t.bool()) for name, t in named if name.endswith(MASK_KEYS) and _could_be_mask(t) and not t.all()
+        )
         return frozenset(name for name, t in padded if not any(map(t.equal, applied.values())))
+
+
+def _could_be_mask(t: Tensor) -> bool:
+    dense = t.layout == torch.strided and not t.is_nested
+    return dense and t.ndim > 1 and (t.dtype == torch.bool or bool(((t == 0) | (t == 1)).all()))
 
 
 def _bytes(leaf: Any) -> int:

@@ -28,7 +28,7 @@ _FIRST_PART = (
     "stand for the rest, and the real error is larger than any estimate here."
 )
 _UNAPPLIED = (
-    "The batches hold a mask, {}, that was not applied, so any padding that it marks counted. "
+    "The batches hold a mask, {}, that was not applied. If it marks padding that reaches a layer, that counted. "
     "To leave that out, give it as mask=, with layers= if it is for some layers only."
 )
 
@@ -97,8 +97,11 @@ class BatchSource:
 
     @property
     def notes(self) -> list[str]:
-        unapplied = [_UNAPPLIED.format(name) for name in sorted(self._other_masks)]
-        return [*(self.own.notes if self.own is not None else ()), *self.notes_on_cut, *unapplied]
+        return [*(self.own.notes if self.own is not None else ()), *self.notes_on_cut, *self.notes_on_masks]
+
+    @property
+    def notes_on_masks(self) -> list[str]:
+        return [_UNAPPLIED.format(name) for name in sorted(self._other_masks)]
 
     @property
     def notes_on_cut(self) -> list[str]:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normtools.data.signature import MASK_KEYS
-from normtools.engine.masking.inputs import described_inputs, position_axes, sample_axis
+from normtools.engine.masking.inputs import described_inputs, position_axes, sample_axis, seems_time_first
 from normtools.engine.masking.log import MaskLog, Remark
 from normtools.engine.masking.moves import PRODUCTS, SPREAD, Move, Moves
 from normtools.engine.masking.padding import Match, Padding, combined, window_of
@@ -56,9 +56,10 @@ class Masks(TorchFunctionMode):
         self._by_tensor = WeakIdKeyDictionary()
         self._by_storage: WeakKeyDictionary[Any, Padding] = WeakKeyDictionary()  # For what is written through a view.
         inputs = described_inputs(given, payload) if self._given else []
-        # Then features and positions cannot be told apart.
+        # Then features and positions, or samples and positions, cannot be told apart.
         axes = [position_axes(each.tensor, given[name]) for each in inputs for name in each.names]
         self._square = bool(axes) and all(len(choices) > 1 for choices in axes)
+        self._square |= any(seems_time_first(each.tensor, given[name]) for each in inputs for name in each.names)
         for t, names, doubtful, perhaps in inputs:
             masks = {tuple(self._given[name].shape[1:]): self._given[name] for name in sorted(names)}
             vector = t.ndim == 1 or (t.ndim == 2 and (t.is_floating_point() or len(t) == 1))  # As for a speaker.

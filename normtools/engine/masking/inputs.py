@@ -73,6 +73,12 @@ def position_axes(t: Tensor, mask: Tensor) -> list[tuple[int, ...]]:
     return [] if first is None else [axes for axes in choices if tuple(t.shape[a] for a in axes) == mask.shape[1:]]
 
 
+def seems_time_first(t: Tensor, mask: Tensor) -> bool:
+    """By where its padding is, if its shape fits either way."""
+    square = t.shape[:2] == mask.shape == (len(mask), len(mask))
+    return square and _agreement(t.transpose(0, 1), mask) > _agreement(t, mask)
+
+
 def is_mask(tensor: Tensor, mask: Tensor) -> bool:
     """Or the lengths that it gives."""
     if tensor.is_nested or tensor.shape not in (mask.shape, mask.shape[:1]):

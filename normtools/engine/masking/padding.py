@@ -124,7 +124,7 @@ class Padding:
     def rearranged(self, function: Callable[[Tensor], Tensor], guessed: bool = False) -> "Padding":
         masks = {size: function(mask) for size, mask in self.masks.items()}
         if self.fixed:
-            moved = not self.packed and _differ(self, replace(self, masks=masks))
+            moved = not self.packed and (guessed or _differ(self, replace(self, masks=masks)))
             return replace(self, guessed=self.guessed or moved)
         return replace(self, masks=masks, steps=self.steps + 1, guessed=self.guessed or guessed, order=object())
 

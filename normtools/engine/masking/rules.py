@@ -36,6 +36,8 @@ def after_operator(
         return padding.rearranged(lambda mask: mask[order.to(mask.device)])
     if padding.pooled:
         return padding
+    if padding.fixed and name in ("stack", "cat") and old[:1] != new[:1] == (samples,) == (len(given),):
+        return padding.rearranged(lambda mask: mask, guessed=True)  # Sample by sample, in any order.
     if name in _POOLING or (any(not isinstance(part, _KEEP_AXES) for part in index) and old != new):
         had = any(not lengths.isdisjoint(_besides_samples(tuple(t.shape), samples)) for t in given)
         return replace(padding, pooled=True) if had and lengths.isdisjoint(_besides_samples(new, samples)) else padding
@@ -53,7 +55,8 @@ def after_operator(
     if name == "flip" and old:
         axes = [a for value in arguments[1:] for a in (value if isinstance(value, (list, tuple)) else [value])]
         flipped = {old[axis] for axis in axes}
-        unclear = any(old.count(length) > 1 for length in flipped)
+        # A longer axis may hold a signal that is yet to be cut into the mask's frames.
+        unclear = any(n > max(lengths) if padding.fixed else old.count(n) > 1 for n in flipped)
         return padding.rearranged(lambda m: m.flip([a for a, n in enumerate(m.shape) if n in flipped]), unclear)
     return padding
 
