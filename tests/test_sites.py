@@ -13,6 +13,7 @@ from torch import nn
 from torch.ao.quantization import MovingAverageMinMaxObserver
 from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import normtools as nt
@@ -213,6 +214,45 @@ def test_a_branch_of_cond_that_only_a_later_batch_takes_is_not_called_unreached(
     model = Net(forward, **{name: nn.BatchNorm2d(3) for name in ("stem", "early", "late", "idle")})
     early, late, idle = nt.recalibrate(model, [pictures(8), pictures(8) + 10]).skipped
     assert "torch.cond" in early.reason and "torch.cond" in late.reason and "not reached" in idle.reason
+
+
+@pytest.mark.parametrize("method", ["auto", "exact"])
+def test_a_layer_that_is_also_called_inside_cond_is_not_exact(method):
+    def forward(self, x):
+        return self.last(self.shared(x) + torch.cond(x.mean() > 5, self.shared, torch.zeros_like, (x + 3,)))
+
+    model = Net(forward, shared=nn.BatchNorm2d(3), last=nn.BatchNorm2d(3))
+    assert nt.recalibrate(model, [pictures(8), pictures(8)], method=method).exact
+    report = nt.recalibrate(model, [pictures(8), pictures(8) + 10], method=method)
+    assert not report.exact and "cannot be measured: shared." in " ".join(report.notes)
+
+
+def input_gradient(self, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(checkpoint(self.body, x, use_reentrant=False).sum(), x)[0]
+
+
+def inner_step(self, x):
+    features = self.body(x)
+    (gradient,) = torch.autograd.grad(self.head(features).square().mean(), self.head.weight)
+    return F.conv2d(features, self.head.weight - 0.1 * gradient)
+
+
+@pytest.mark.parametrize("forward", [input_gradient, inner_step])
+def test_a_forward_that_takes_a_gradient(forward):
+    body = randomised(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.BatchNorm2d(4)))
+    model, batches = Net(torch.enable_grad()(forward), body=body, head=nn.Conv2d(4, 2, 1)), pictures().split(8)
+    assert nt.recalibrate(model, batches).exact
+    assert_exact(body, batches)
+    assert not nt.drift(model, batches).drifted
+    assert len(nt.swap(model, groups=2, data=batches).layers) == 2
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_inspection_of_a_layer_under_a_transform():
+    model = Net(lambda self, x: torch.func.grad(lambda x: self.norm(x).sum())(x), norm=nn.BatchNorm2d(3))
+    (layer,) = nt.inspect(model, example=pictures(2)).layers
+    assert layer.calls == 1 and layer.input_shape is None
 
 
 def test_an_output_that_is_random_blames_no_idle_layer():

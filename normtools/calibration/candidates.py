@@ -129,12 +129,12 @@ class Calibrator:
     def _accept(self, found: Candidate, observers: Observers[SamplingObserver], results: _Results) -> None:
         """Turn the results of sites into values for whole layers."""
         communicator = self._engine.communicator
-        unmeasured = dict(communicator.union(self._hooks.unmeasured.items()))
+        self._hooks.unmeasured.update(communicator.union(self._hooks.unmeasured.items()))
         mixed = []
         for index, layer in enumerate(self._layers):
             if sites := observers.measured(index):
                 overlap = self._accept_layer(found, layer, [(o, t.size, results[site]) for site, o, t in sites])
-                mixed += [label(layer.norm.name)] if overlap or index in unmeasured else []
+                mixed += [label(layer.norm.name)] if overlap or index in self._hooks.unmeasured else []
             elif self._hooks.owner(index) == index:
                 layer.restore()
         left = {i: layer for i, layer in enumerate(self._layers) if layer.norm not in found.values}

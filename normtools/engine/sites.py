@@ -26,6 +26,7 @@ from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped, label
 
 _READ_ELSEWHERE = "its buffers are read by other code than the layer or batch_norm, so their input is unknown"
+_BACKWARD = ("grad", "backward")  # Behind a checkpoint they repeat calls that have been watched.
 _FILLING = {"setitem", "copy", "cat", "where"}
 _TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
 
@@ -56,7 +57,7 @@ class ObserverHooks:
         read_directly: Layers whose statistics took part in other arithmetic.
         from_means: Vectors computed from running means, by their storage. A model may keep one for its later forwards.
         tried: Layers that no pass has shown to be used, and whose influence on the output has been tried.
-        met: Layers whose statistics a Watch has seen at the operator.
+        called: Layers whose modules have been called since a Watch last cleared this.
         unknown: Buffers that batch_norm used as a running mean, though they belong to no layer that we know.
     """
 
@@ -68,8 +69,7 @@ class ObserverHooks:
         self.read_directly: set[int] = set()
         self.from_means: WeakKeyDictionary[Any, _Mean] = WeakKeyDictionary()
         self.tried: set[int] = set()
-        self.met: set[int] = set()
-        self._called: set[int] = set()
+        self.called: set[int] = set()
         self.mask_log = MaskLog()
         self.unknown: set[str] = set()
         self.other_buffers: dict[object, str] = {}
@@ -105,8 +105,8 @@ class ObserverHooks:
     def _notice_call(self, layer: int, thread: int, module: nn.Module, args: Any) -> None:
         if threading.get_ident() != thread:
             self.unmeasured[layer] = "the model calls it in another thread, where it cannot be watched"
-        elif not self._by_module and layer not in self._called and self.norms[layer].is_plain_batch_norm:
-            self._called.add(layer)
+        else:
+            self.called.add(layer)
 
     def owner(self, layer: int) -> int:
         return layer if self._by_module else self.owners[storage_of(self.statistics[layer][0])]
@@ -117,8 +117,7 @@ class ObserverHooks:
 
     def is_used(self, layer: int) -> bool:
         """Though no site has measured it."""
-        unseen = layer in self._called - self.met
-        return unseen or layer in self.unmeasured or layer in self.read_directly or self.mask_log.has_met(layer)
+        return layer in self.unmeasured or layer in self.read_directly or self.mask_log.has_met(layer)
 
     def skipped(self, layers: Iterable[int]) -> list[Skipped]:
         """For the layers that were not measured."""
@@ -133,8 +132,6 @@ class ObserverHooks:
             return _READ_ELSEWHERE
         if layer not in self.unmeasured and self.mask_log.has_met(layer):
             return "the mask leaves none of its positions"
-        if layer not in self.unmeasured and self.is_used(layer):
-            return "the model calls it where it cannot be watched, as inside torch.cond"
         return self.unmeasured.get(layer, "not reached by the data in eval mode")
 
     def is_hidden(self, layer: int, x: Tensor) -> bool:
@@ -197,7 +194,10 @@ class Watch(TorchFunctionMode):
         call = operators.batch_norm_call(func, args, kwargs)
         if call and self._at_operator(call, operators.is_aten(func)):
             return func(*args, **kwargs)
+        self._hooks.called.clear()
         result = func(*args, **kwargs)
+        for layer in () if name in _BACKWARD else self._hooks.called:
+            self._hooks.unmeasured[layer] = "the model calls it where it cannot be watched, as inside torch.cond"
         if self._samples and operators.reduces_first_axis(name, args, kwargs):
             self._branches |= args[0].size(0) % self._samples == 0
         given = operators.operands(args[:1], {}) if name in FIRST_ARGUMENT_ONLY else operators.operands(args, kwargs)
@@ -234,7 +234,6 @@ class Watch(TorchFunctionMode):
             self._hooks.unknown.add(name)
         if layer is None or layer in self._inside:
             return False
-        self._hooks.met.add(layer)
         mean, var = self._hooks.statistics[layer]
         channels = self._selections.channels(call, (mean, var)) or used_channels(call.mean, mean)
         if channels is None or (not copied and channels != used_channels(call.var, var)):
@@ -256,7 +255,7 @@ class Watch(TorchFunctionMode):
     def _at_site(self, site: Site, x: Tensor, in_aten: bool) -> None:
         self.path, self.branches, self.in_aten = self._path, self._branches, in_aten
         self.reads_ahead |= site.layer in self._read
-        self._visit(self, site, x)
+        self._visit(self, site, x.detach())  # The forward may be recording a graph.
         self.calls.append(site)
 
     def _follow_means(self, name: str, given: list[Tensor], result: object) -> None:

@@ -81,6 +81,8 @@ class Observation:
         uses = [reader for reader in readers if reader.op in BATCH_NORMS]
         if not uses:
             return replace(info, calls=0)
+        if len(uses[0].layout.shape) < 2:  # A transform such as torch.func.grad hides the input.
+            return replace(info, calls=len(uses))
         shape, source = uses[0].layout.shape, origin(uses[0].inputs[0])
         return replace(
             info,

@@ -156,7 +156,7 @@ def _like(original: Tensor, new: Tensor) -> Tensor:
     """With the class and attributes of the original, where pruning and quantisation tools keep masks and scales."""
     plain = type(new) is Tensor
     if isinstance(original, nn.Parameter) and not isinstance(new, nn.Parameter):
-        new = nn.Parameter(new, requires_grad=False)
+        new = nn.Parameter(new, original.requires_grad)
         if plain:
             new.__class__ = type(original)
     if plain:

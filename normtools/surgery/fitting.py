@@ -66,7 +66,7 @@ class StandIn:
         else:
             y = as_catalogued(self.norm, x)
         if self.on_output:
-            self.on_output(y)
+            self.on_output(y.detach())
         for child in self._after:
             y = child(y)
         return y
