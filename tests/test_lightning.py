@@ -464,6 +464,50 @@ def test_a_step_that_differs_behind_the_first_norm_or_in_later_epochs(step):
     assert not callback.report.exact and "other inputs" in str(callback.report)
 
 
+class Sliced(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide = torch.nn.BatchNorm2d(5)
+
+    def forward(self, x):
+        statistics = self.wide.running_mean[:3], self.wide.running_var[:3]
+        return torch.nn.functional.batch_norm(x, *statistics, self.wide.weight[:3], training=self.training)
+
+
+def test_a_step_that_prepares_the_input_of_a_supernet():
+    class Supernet(Classifier):
+        def training_step(self, batch):
+            return self(batch[0] / 9 - 1).square().mean()
+
+    model, x, callback = Supernet(), pictures(), RecalibrateCallback()
+    model.net = Sliced()
+    fit(model, [callback], loader(x))
+    assert callback.report.exact
+    torch.testing.assert_close(model.net.wide.running_mean[:3], (x / 9 - 1).mean((0, 2, 3)))
+
+
+def test_a_step_that_cannot_be_tried_is_not_called_exact():
+    class OnlyTrains(Classifier):
+        def training_step(self, batch):
+            assert self.training
+            return super().training_step(batch)
+
+    callback = RecalibrateCallback()
+    fit(OnlyTrains(), [callback], loader(pictures()))
+    assert not callback.report.exact and "could not be tried" in " ".join(callback.report.notes)
+
+
+def test_packed_weights_have_a_digest_of_their_values():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    layers = [torch.nn.Linear(32, 32, bias=False) for _ in range(2)]
+    layers.append(copy.deepcopy(layers[0]))
+    for layer in layers:
+        quantize_(layer, Int8WeightOnlyConfig())
+    first, other, twin = (recalibrator.weights_digest(layer.state_dict()) for layer in layers)
+    assert first == twin != other
+
+
 def test_a_step_with_two_views_is_not_called_exact():
     fit(Conditioned(lambda m, x, i: m(x) + m(x * 3)), [callback := RecalibrateCallback()], loader(pictures()))
     assert not callback.report.exact and callback.report.layers[2].values_per_channel == 80

@@ -1,7 +1,6 @@
 """Find the call of a LightningModule that gives its norms what its training step gives them."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from normtools.engine.self_check import gap
 from normtools.errors import ModelError, brief
 from normtools.integrations.lightning_steps import ACTIONS, disarm, step_for_norms, training_step
 from normtools.integrations.recalibrator import weights_digest
+from normtools.integrations.uses import watching_uses
 from normtools.layers.catalog import running_statistics
 from normtools.layers.state import isolated, sandbox
 from normtools.layers.trees import map_tensors, tensors
@@ -123,7 +123,7 @@ class _Trials:
         """A part of the module will only do if it is all that has norms."""
         for call in self._calls:
             if call.forward is None or len(self._calls) == 1:
-                return call._replace(note=note)
+                return call._replace(note=note, faithful=note is None)
         raise _no_call(None)
 
     def plain(self, call: Call, batch: Any, calls: int | None = None) -> _Run:
@@ -151,15 +151,13 @@ class _Trials:
     def _watch(self, run: Callable[[Received], None], calls: int | None) -> _Run:
         found: Received = []
 
-        def note(norm: nn.Module, args: tuple[Any, ...]) -> None:
-            if args and isinstance(args[0], Tensor) and args[0].ndim > 1:
-                found.append((norm, merge([measure(args[0])])))
+        def note(norm: nn.Module, x: object) -> None:
+            if isinstance(x, Tensor) and x.ndim > 1:
+                found.append((norm, merge([measure(x)])))
                 if len(found) == calls:
                     raise _Enough
 
-        with isolated(self._module), ExitStack() as stack:
-            for norm in self._norms:
-                stack.enter_context(norm.register_forward_pre_hook(note))
+        with isolated(self._module), watching_uses(self._norms, note):
             try:
                 run(found)
             except _Enough:

@@ -24,6 +24,7 @@ from normtools.errors import ArgumentError, DistributedError, NormToolsWarning, 
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.integrations.loaders import Batches
 from normtools.layers.catalog import running_statistics
+from normtools.layers.operators import packed_parts
 from normtools.layers.process import same_random_state
 from normtools.layers.state import sandbox, transaction
 from normtools.layers.trees import map_tensors
@@ -191,5 +192,12 @@ def weights_digest(state: Mapping[str, Any]) -> str:
     digest = hashlib.sha256()
     for key, value in state.items():
         if isinstance(value, Tensor) and value.layout == torch.strided and not key.endswith((*STATISTICS, COUNTER)):
-            digest.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            for part in _plain(value):
+                digest.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _plain(tensor: Tensor) -> list[Tensor]:
+    if parts := packed_parts(tensor):
+        return [inner for part in parts for inner in _plain(part)]
+    return [tensor.dequantize() if tensor.is_quantized else tensor]

@@ -54,6 +54,12 @@ def batch_norm_call(function: object, args: Any, kwargs: dict[str, Any]) -> Batc
     return BatchNormCall(given["input"], given["running_mean"], given["running_var"], training)
 
 
+def packed_parts(tensor: Tensor) -> list[Tensor]:
+    """What a wrapper such as torchao's quantised weight holds, through the protocol that compilers use."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
+
+
 def operands(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an operator is given, alone or in a list. Quicker than `trees.tensors`."""
     found = []
