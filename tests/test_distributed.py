@@ -116,6 +116,11 @@ def fsdp_is_refused_untouched(rank):
         with pytest.raises(nt.ModelError, match="FSDP"):
             operation()
     for each in (model, plain):
+        with torch.no_grad():
+            each(x)  # This leaves the root's parameters gathered, as plain tensors.
+    with pytest.raises(nt.ModelError, match="FSDP"):
+        nt.freeze(model[:2])
+    for each in (model, plain):
         each(x).square().mean().backward()
     torch.testing.assert_close(model[0].weight.grad.full_tensor(), plain[0].weight.grad)
 

@@ -204,7 +204,9 @@ def require_network(model: nn.Module) -> None:
 def _is_sharded(module: nn.Module) -> bool:
     """FSDP swaps parameters around each forward, and breaks if they are copied or restored behind its back."""
     types = [*type(module).__mro__, *map(type, module._parameters.values())]
-    return any(cls.__name__ in ("FSDPModule", "FullyShardedDataParallel", "DTensor") for cls in types)
+    # While its parameters are gathered, only this private mark tells a child of a sharded module.
+    managed = vars(module).get("_is_fsdp_managed_module", False)
+    return managed or any(cls.__name__ in ("FSDPModule", "FullyShardedDataParallel", "DTensor") for cls in types)
 
 
 def require_eager(model: nn.Module) -> None:
