@@ -660,7 +660,7 @@ def test_an_optional_mask_in_a_tuple_is_named_and_labels_in_its_place_are_not():
 
     x, mask = padded(0)
     assert "not applied" in " ".join(nt.drift(Optional(), [(x, mask.long(), LENGTHS)]).notes)
-    for labels in (LENGTHS % 2, mask * 7):
+    for labels in (LENGTHS % 2, mask * 7, nn.functional.one_hot(LENGTHS)):
         assert not nt.drift(Optional(), [(x, labels)]).notes
 
 

@@ -202,15 +202,18 @@ class ModelRunner:
         if self._mask is not None:
             return frozenset()
         named = [*named_tensors(raw), *named_tensors(self._signature.by_name(args))]
-        padded = (
-            (name, t.bool()) for name, t in named if name.endswith(MASK_KEYS) and _could_be_mask(t) and not t.all()
-        )
+        padded = ((name, t.bool()) for name, t in named if name.endswith(MASK_KEYS) and _could_mark_padding(t))
         return frozenset(name for name, t in padded if not any(map(t.equal, applied.values())))
 
 
 def _could_be_mask(t: Tensor) -> bool:
     dense = t.layout == torch.strided and not t.is_nested
     return dense and t.ndim > 1 and (t.dtype == torch.bool or bool(((t == 0) | (t == 1)).all()))
+
+
+def _could_mark_padding(t: Tensor) -> bool:
+    """One-hot labels do not."""
+    return _could_be_mask(t) and not t.all() and bool(t.flatten(1).sum(1).ne(1).any())
 
 
 def _bytes(leaf: Any) -> int:
