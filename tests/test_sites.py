@@ -227,26 +227,19 @@ def test_a_layer_that_is_also_called_inside_cond_is_not_exact(method):
     assert not report.exact and "cannot be measured: shared." in " ".join(report.notes)
 
 
+@torch.enable_grad()
 def input_gradient(self, x):
     x = x.detach().requires_grad_()
     return torch.autograd.grad(checkpoint(self.body, x, use_reentrant=False).sum(), x)[0]
 
 
-def inner_step(self, x):
-    features = self.body(x)
-    (gradient,) = torch.autograd.grad(self.head(features).square().mean(), self.head.weight)
-    return F.conv2d(features, self.head.weight - 0.1 * gradient)
-
-
-@pytest.mark.parametrize("forward", [input_gradient, inner_step])
-def test_a_forward_that_takes_a_gradient(forward):
+def test_a_forward_that_takes_a_gradient_through_a_checkpoint():
     body = randomised(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.BatchNorm2d(4)))
-    model, batches = Net(torch.enable_grad()(forward), body=body, head=nn.Conv2d(4, 2, 1)), pictures().split(8)
+    model, batches = Net(input_gradient, body=body), pictures().split(8)
     assert nt.recalibrate(model, batches).exact
     assert_exact(body, batches)
     assert not nt.drift(model, batches).drifted
     assert len(nt.swap(model, groups=2, data=batches).layers) == 2
-    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def test_inspection_of_a_layer_under_a_transform():

@@ -455,12 +455,49 @@ def test_a_swap_of_a_model_whose_forward_takes_a_gradient():
     assert outputs(model, pictures(2)).abs().sum() > 0
 
 
+def test_a_fold_of_a_model_whose_output_holds_a_graph():
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(self.energy(x).square().sum(), x, create_graph=True)[0]
+
+    model, x = Net(torch.enable_grad()(forward), energy=cnn()), pictures(4)
+    expected = outputs(model, x)
+    assert len(nt.fold(model, x).layers) == 3
+    torch.testing.assert_close(outputs(model, x), expected)
+
+
 def test_a_swap_whose_groups_hold_equal_values_is_judged_and_not_refused():
     model = Net(lambda self, z: self.norm(z[..., None, None].expand(-1, -1, 12, 12)), norm=nn.BatchNorm2d(8))
     nn.init.zeros_(model.norm.bias)
     batches = list(torch.randn(5, 8, 8))
     nt.recalibrate(model, batches)
     assert nt.swap(model, data=batches).agreement.relative_error > 0.5
+
+
+def test_a_fold_inside_an_autocast_block_holds_at_once():
+    model, x = randomised(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))).eval(), torch.randn(4, 8)
+    with torch.autocast("cpu"):
+        expected = model(x)
+        nt.fold(model, x)
+        assert (model(x) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_a_forward_with_its_own_autocast_is_checked_at_that_precision():
+    model, x = Net(torch.autocast("cpu")(lambda self, x: self.body(x)), body=cnn()), pictures()
+    expected = outputs(model.body, x)
+    assert len(nt.fold(model, x).layers) == 3
+    torch.testing.assert_close(outputs(model.body, x), expected)
+
+
+def test_nothing_is_folded_into_packed_weights():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    model = randomised(
+        nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4), nn.BatchNorm1d(4))
+    )
+    quantize_(model, Int8WeightOnlyConfig(), lambda module, name: name == "0")
+    report = nt.fold(model, torch.randn(4, 32))
+    assert [layer.name for layer in report.layers] == ["4"] and "quantisation" in report.skipped[0].reason
 
 
 def test_a_blank_example_for_a_layer_that_is_mostly_switched_off():

@@ -169,6 +169,8 @@ def trace(model: nn.Module, run: Callable[[], object], watched: Collection[nn.Mo
             stack.enter_context(module.register_forward_hook(leave, prepend=True))
         with flow:
             output = run()
+    if any(t.requires_grad for t in tensors(output)):  # Its graph would keep every activation.
+        output = map_tensors(Tensor.detach, output)
     for storage, value in flow._values.items():
         value.kept = not storage.expired()
     del output

@@ -156,7 +156,7 @@ def _like(original: Tensor, new: Tensor) -> Tensor:
     """With the class and attributes of the original, where pruning and quantisation tools keep masks and scales."""
     plain = type(new) is Tensor
     if isinstance(original, nn.Parameter) and not isinstance(new, nn.Parameter):
-        new = nn.Parameter(new, original.requires_grad)
+        new = nn.Parameter(new, requires_grad=False)  # Otherwise autocast would cache its cast, past any edit.
         if plain:
             new.__class__ = type(original)
     if plain:
@@ -259,6 +259,8 @@ def transaction(model: nn.Module) -> Iterator[Transaction]:
         except BaseException:
             _to_the_end(changes._undo)
             raise
+        finally:
+            torch.clear_autocast_cache()  # A surrounding autocast block would go on with the old weights.
 
 
 @contextmanager

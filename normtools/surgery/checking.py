@@ -17,6 +17,7 @@ from normtools.layers.state import sandbox
 from normtools.layers.trees import map_tensors, tensors
 from normtools.layers.walk import Norm
 from normtools.scoring.comparison import Comparison
+from normtools.surgery.wiring import LINEAR_LAYERS
 
 # The relative L2 distance that rounding can explain, by the bytes of the narrowest float in the model.
 _TOLERANCE = {2: 5e-2, 4: 1e-3, 8: 1e-6}
@@ -121,9 +122,17 @@ class EditCheck:
             prepare()
             if training:
                 train_but_for_statistics(self._model)
+            for module in self._model.modules():
+                if isinstance(module, LINEAR_LAYERS):
+                    module.register_forward_pre_hook(self._notice_autocast)
             for index, layer in enumerate(layers):
                 layer.register_forward_hook(lambda _, __, y, index=index: visit(index, y), prepend=True)
             return map_tensors(torch.clone, self._run())
+
+    def _notice_autocast(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """The forward may switch it on by itself."""
+        if any(torch.is_autocast_enabled(t.device.type) for t in tensors(args)):
+            self._tolerance = _TOLERANCE[2]
 
 
 def _still_called(name: str, *args: object, **kwargs: object) -> None:

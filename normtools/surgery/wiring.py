@@ -12,7 +12,7 @@ from normtools.formats.keys import STATISTICS
 from normtools.layers.catalog import has_own_forward, own_tensor
 from normtools.layers.flow import Call, Flow, Layout, Value, trace
 from normtools.layers.modes import train_but_for_statistics
-from normtools.layers.operators import LINEAR_OPERATORS
+from normtools.layers.operators import LINEAR_OPERATORS, packed_parts
 from normtools.layers.state import sandbox
 from normtools.layers.walk import Norm, paths
 from normtools.surgery.replace import add_bias
@@ -67,6 +67,7 @@ def wiring(
 def _linear_layers(model: nn.Module) -> tuple[set[Any], set[Any]]:
     """Inside a sandbox: all of them, and those that share a parameter with another module."""
     layers = {m for m in paths(model) if isinstance(m, LINEAR_LAYERS) and m._parameters.get("weight") is not None}
+    layers = {layer for layer in layers if not packed_parts(layer.weight)}
     for layer in layers:
         if layer.bias is None:
             add_bias(layer)  # The trace then shows whether its forward would use one.
@@ -117,7 +118,7 @@ class _Pass:
             if not self._uses_own_weights(layer, outputs):
                 return (
                     "the layer before it computes its weights, "
-                    "as under standardisation, a parametrisation or a pruning mask"
+                    "as under standardisation, quantisation, a parametrisation or a pruning mask"
                 )
             if not self._used_only_for(layer, outputs):
                 return "the layer before it, or its weight, is also used without this norm"
