@@ -489,13 +489,14 @@ def test_a_forward_with_its_own_autocast_is_checked_at_that_precision():
     torch.testing.assert_close(outputs(model.body, x), expected)
 
 
-def test_nothing_is_folded_into_packed_weights():
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+@pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "IntxWeightOnlyConfig"])
+def test_nothing_is_folded_into_packed_weights(config):
+    from torchao import quantization
 
     model = randomised(
         nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4), nn.BatchNorm1d(4))
     )
-    quantize_(model, Int8WeightOnlyConfig(), lambda module, name: name == "0")
+    quantization.quantize_(model, getattr(quantization, config)(), lambda module, name: name == "0")
     report = nt.fold(model, torch.randn(4, 32))
     assert [layer.name for layer in report.layers] == ["4"] and "quantisation" in report.skipped[0].reason
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from normtools.formats.keys import STATISTICS
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, run_as_in_eval
-from normtools.layers.operators import fills_its_storage, storage_of
+from normtools.layers.operators import fills_its_storage, packed_parts, storage_of
 from normtools.layers.process import GENERATORS, exclusive, running_eagerly
 from normtools.layers.snapshot import Slot, Snapshot, slots, stores
 from normtools.layers.walk import require_network, unwrap, wrapped_child
@@ -105,6 +105,8 @@ def _scratch(tensor: Tensor, device: torch.device | None, huge: bool) -> Tensor:
         # Copy on write, for which torch has no public name. It refuses memory that torch does not own.
         with suppress(AttributeError, RuntimeError):
             return torch._lazy_clone(tensor.detach())
+    if packed_parts(tensor):  # Some refuse the argument `copy`.
+        return tensor.detach().clone().to(device or tensor.device)
     return tensor.detach().to(device or tensor.device, copy=True)
 
 
