@@ -351,7 +351,7 @@ def test_mixup_in_the_step_is_left_out():
     )
     fit(model, [callback], loader(x))
     assert_right(model.net, x)
-    assert "at random" in str(callback.report)
+    assert "at random" in str(callback.report) and not callback.report.exact
 
 
 class Prefetcher:
@@ -484,6 +484,38 @@ def test_a_step_that_prepares_the_input_of_a_supernet():
     fit(model, [callback], loader(x))
     assert callback.report.exact
     torch.testing.assert_close(model.net.wide.running_mean[:3], (x / 9 - 1).mean((0, 2, 3)))
+
+
+@pytest.mark.parametrize("fault", ["fails behind a supernet", "clips weights"])
+def test_a_step_that_cannot_be_followed_is_refused_before_training(fault):
+    class Module(Classifier):
+        def training_step(self, batch):
+            if fault == "clips weights":
+                self.net[0].weight.data.clamp_(-0.01, 0.01)
+            loss = self(batch[0] * 9 - 5).square().mean()
+            assert self.training or fault == "clips weights"
+            return loss
+
+    model = Module()
+    model.net = cnn() if fault == "clips weights" else Sliced()
+    with pytest.raises(nt.ModelError, match="forward="):
+        fit(model, [RecalibrateCallback()], loader(pictures()))
+    assert model.trainer.global_step == 0
+
+
+def test_random_changes_to_one_input_do_not_hide_the_preparation_of_another():
+    class TwoInputs(Classifier):
+        def forward(self, x):
+            return self.net[0](x[:, :3]).mean() + self.net[1](x[:, 3:]).mean()
+
+        def training_step(self, batch):
+            image, table = batch[0].split(3, 1)
+            return self(torch.cat([image + 0.1 * torch.randn_like(image), table * 9 - 50], 1))
+
+    model, x = TwoInputs(), torch.randn(40, 6)
+    model.net = torch.nn.ModuleList(torch.nn.BatchNorm1d(3) for _ in range(2))
+    fit(model, [RecalibrateCallback()], loader(x))
+    torch.testing.assert_close(model.net[1].running_mean, (x[:, 3:] * 9 - 50).mean(0))
 
 
 def test_a_step_that_cannot_be_tried_is_not_called_exact():

@@ -22,7 +22,10 @@ from normtools.layers.trees import map_tensors, tensors
 _DRAWS = range(1, 9)
 _ALIKE, _AUGMENTED = 1e-3, 1.5
 _BY_STEP = "The module was run through its training_step, since no plain call gives its norms the same inputs."
-_AUGMENTING = "The module's training_step changes its input at random; the statistics are those without that."
+_AUGMENTING = (
+    "The module's training_step changes its input at random, so a plain call stood in for it. "
+    "If the step also prepares its input, give the callback forward=."
+)
 _DIFFERENT = (
     "The module's training_step gives its norms other inputs than the plain call that stood in for it. "
     "To follow it, give the callback forward=."
@@ -63,9 +66,10 @@ def choose_call(module: LightningModule, batch: Any, is_training_batch: bool, ne
     """
     with sandbox(module):
         trials = _Trials(module, batch)
+        weights = weights_digest(module.state_dict())  # Before any step, since clipping twice changes nothing more.
         if not (is_training_batch and (start := trials.step(calls=1).received)):
             return trials.unchecked(UNCHECKED if is_training_batch else None)
-        return trials.matching() or trials.without_augmentation(start) or trials.last_resort(needs_outputs)
+        return trials.matching() or trials.without_augmentation(start) or trials.last_resort(weights, needs_outputs)
 
 
 class _Trials:
@@ -93,27 +97,31 @@ class _Trials:
         return None
 
     def without_augmentation(self, start: Received) -> Call | None:
-        """Statistics are for eval, where random changes such as mixup are off."""
+        """Statistics are for eval, where random changes such as mixup are off. A mild fixed one could hide in them."""
         draws = [self.step(number, calls=1).received for number in _DRAWS if self.complete]
         if all(_alike(draw, start) for draw in draws):
             return None
         for call, received in self.complete:
-            if any(_alike(received[:1], draw, _AUGMENTED) for draw in draws):
-                return call._replace(note=_AUGMENTING)
+            near = (n for n, draw in zip(_DRAWS, draws, strict=True) if _alike(received[:1], draw, _AUGMENTED))
+            if any(_alike(received, self.step(n, len(received)).received, _AUGMENTED) for n in near):
+                return call._replace(note=_AUGMENTING, faithful=False)
         return None
 
-    def last_resort(self, needs_outputs: bool) -> Call:
+    def last_resort(self, weights: str, needs_outputs: bool) -> Call:
         """Run the whole step. Take a call that does the same, the step itself, or a call that begins alike."""
-        weights = weights_digest(self._module.state_dict())
         whole = self.step()
         steady = weights == weights_digest(self._module.state_dict())  # Not so if it updates a momentum teacher.
         for call, received in self.working:
             if _alike(received, whole.received if whole.error is None else whole.received[: len(received)]):
                 return call
         similar = [(call, got) for call, got in self.working if _alike(got[:1], whole.received[:1])]
-        runs_through = whole.error is None or {norm for norm, _ in whole.received} == self._norms
+        by_step = partial(step_for_norms, calls=len(whole.received))
+        runs_through = whole.error is None or (
+            {norm for norm, _ in whole.received} == self._norms
+            and not self._watch(lambda _: by_step(self._module, (map_tensors(torch.clone, self._batch), 1)), None).error
+        )
         if runs_through and steady and not (needs_outputs and similar) and not _lacks_gradients(whole.error):
-            return Call(partial(step_for_norms, calls=len(whole.received)), True, _BY_STEP)
+            return Call(by_step, True, _BY_STEP)
         for call, received in similar:  # The report names the norms that it does not reach.
             reached = {norm for norm, _ in received}
             return call if _alike(received, [r for r in whole.received if r[0] in reached]) else call.as_stand_in()
