@@ -110,8 +110,7 @@ class ModelRunner:
         sliceable = not listed and bool(tensors(payload)) and _one_row_each((payload, masks), samples)
         labels = labels if isinstance(labels, Tensor) and labels.shape[:1] == (samples,) else None
         lengths = sample_lengths(head if graph is None else graph)
-        args = () if self._forward else payload[0]
-        others = self._other_masks(raw, tuple(raw) if isinstance(raw, (list, tuple)) and len(args) < 2 else args, masks)
+        others = self._other_masks(raw, () if self._forward else payload[0], masks)
         if not self._forward and isinstance(head, Mapping):
             self._withheld |= self._signature.withheld(head, payload)
         return Batch(index, payload, samples, masks, labels, sliceable, lengths=lengths, other_masks=others)
@@ -198,9 +197,10 @@ class ModelRunner:
         return {name: mask.bool() for name, mask in masks.items()}
 
     def _other_masks(self, raw: Any, args: tuple[Any, ...], applied: dict[str, Tensor]) -> frozenset[str]:
-        """`args` are named after the forward's parameters, whether or not they go to it."""
         if self._mask is not None:
             return frozenset()
+        if isinstance(raw, (list, tuple)) and len(args) < 2:  # Items that the forward is not given take its names too.
+            args = tuple(raw)
         named = [*named_tensors(raw), *named_tensors(self._signature.by_name(args))]
         padded = ((name, t.bool()) for name, t in named if name.endswith(MASK_KEYS) and _could_mark_padding(t))
         return frozenset(name for name, t in padded if not any(map(t.equal, applied.values())))

@@ -66,9 +66,11 @@ def choose_call(module: LightningModule, batch: Any, is_training_batch: bool, ne
     """
     with sandbox(module):
         trials = _Trials(module, batch)
+        if not is_training_batch:
+            return trials.unchecked(None)
         weights = weights_digest(module.state_dict())  # Before any step, since clipping twice changes nothing more.
-        if not (is_training_batch and (start := trials.step(calls=1).received)):
-            return trials.unchecked(UNCHECKED if is_training_batch else None)
+        if not (start := trials.step(calls=1).received):
+            return trials.unchecked(UNCHECKED)
         return trials.matching() or trials.without_augmentation(start) or trials.last_resort(weights, needs_outputs)
 
 
@@ -116,10 +118,8 @@ class _Trials:
                 return call
         similar = [(call, got) for call, got in self.working if _alike(got[:1], whole.received[:1])]
         by_step = partial(step_for_norms, calls=len(whole.received))
-        runs_through = whole.error is None or (
-            {norm for norm, _ in whole.received} == self._norms
-            and not self._watch(lambda _: by_step(self._module, (map_tensors(torch.clone, self._batch), 1)), None).error
-        )
+        reaches_all = {norm for norm, _ in whole.received} == self._norms
+        runs_through = whole.error is None or (reaches_all and self._survives(by_step))
         if runs_through and steady and not (needs_outputs and similar) and not _lacks_gradients(whole.error):
             return Call(by_step, True, _BY_STEP)
         for call, received in similar:  # The report names the norms that it does not reach.
@@ -155,6 +155,11 @@ class _Trials:
             training_step(self._module, map_tensors(torch.clone, self._batch), number)
 
         return self._watch(run, calls if acts_after is None else acts_after + 1)
+
+    def _survives(self, by_step: Forward) -> bool:
+        """It forgives a late error only behind calls of modules, which a supernet does not make."""
+        numbered = map_tensors(torch.clone, self._batch), 1
+        return self._watch(lambda _: by_step(self._module, numbered), None).error is None
 
     def _watch(self, run: Callable[[Received], None], calls: int | None) -> _Run:
         found: Received = []
