@@ -23,6 +23,10 @@ class DataError(NormToolsError):
     """The data is empty, unreadable, non-finite or does not fit the model."""
 
 
+class NonFinite(DataError):
+    """The data gave a layer NaN or infinite values."""
+
+
 class CheckpointError(NormToolsError):
     """A checkpoint cannot be found, read, matched or written."""
 

@@ -125,7 +125,9 @@ layers_option = click.option(
     callback=lambda _, __, value: value or None,
     help="Only these layers, as in 'layer4.*'. Repeatable.",
 )
-check_option = click.option("--check", is_flag=True, help="If the outcome is worse, write nothing and exit with 3.")
+check_option = click.option(
+    "--check", is_flag=True, help="Unless the outcome is better or same, write nothing and exit with 3."
+)
 input_shape_option = click.option(
     "--input-shape", type=Numbers(int), help="Shape of one sample, as in 3,224,224, if the model does not declare it."
 )

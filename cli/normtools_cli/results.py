@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from normtools.checkpoints.loaded_model import LoadedModel
 
 Judged = TypeVar("Judged", CalibrationReport, SurgeryReport)
-_WORSE = 3
+_REFUSED = 3
 _TYPED = click.core.ParameterSource.COMMANDLINE
 _COLOURS = {"BETTER": "green", "SAME": None, "WORSE": "red", "UNKNOWN": "yellow"}
 
@@ -29,7 +29,7 @@ def with_command(report: Judged) -> Judged:
     if not report.suggestion:
         return report
     context, values = click.get_current_context(), typed_values()
-    if (output := context.params["output"]) and not _refuses(report):
+    if (output := context.params["output"]) and not _refusal(report):
         values["force"] = True
         if replaces(output, values["model"]):
             values["model"] = "ORIGINAL_MODEL"
@@ -64,17 +64,22 @@ def _words(parameter: click.Parameter, value: Any) -> list[str]:
     return [word for text in texts for word in (parameter.opts[0], text)]
 
 
-def _refuses(report: CalibrationReport | SurgeryReport) -> bool:
-    return report.outcome == "worse" and bool(click.get_current_context().params["check"])
+def _refusal(report: CalibrationReport | SurgeryReport) -> str | None:
+    """Return why the result must not be written, if it must not."""
+    given = click.get_current_context().params
+    if given["check"] and report.outcome not in ("better", "same") and not given.get("dry_run"):
+        return f"the outcome is {report.outcome}, and --check passes only better and same"
+    if report.outcome == "worse" and given["output"] and replaces(given["output"], given["model"]):
+        return "a worse result never replaces its own source; name another file to keep it"
+    return None
 
 
-def stop_if_worse(report: CalibrationReport | SurgeryReport, out: OutputOptions, shown: bool = True) -> None:
-    """Under --check."""
-    if _refuses(report):
+def stop_if_refused(report: CalibrationReport | SurgeryReport, out: OutputOptions, shown: bool = True) -> None:
+    if reason := _refusal(report):
         if shown:
             deliver(report, replace(out, output=None, html=None))
-            click.echo("Wrote nothing, because the outcome is worse.", err=True)
-        raise click.exceptions.Exit(_WORSE)
+            click.echo(f"Wrote nothing, because {reason}.", err=True)
+        raise click.exceptions.Exit(_REFUSED)
 
 
 def finish(loaded: "LoadedModel", report: Report, out: OutputOptions, stats_only: bool = False) -> None:

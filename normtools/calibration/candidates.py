@@ -1,185 +1,195 @@
-"""Measure the statistics that one value of `keep` would give, without changing the real model."""
+"""Measure the statistics that one rule for `keep` would give, without changing the real model."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normtools.calibration.commit import require_representable
-from normtools.calibration.estimators import estimate
-from normtools.calibration.invalid import running_as_stored
+from normtools.calibration.estimators import AsInTraining
+from normtools.calibration.guard import Blender, Rule
+from normtools.calibration.stored import StoredStatistics
 from normtools.data.batches import Batch
 from normtools.engine.engine import Engine
-from normtools.engine.observers import Observers, SamplingObserver, StoredStatistics
-from normtools.engine.plan import Sweep, Task
-from normtools.engine.sites import ObserverHooks, Site
-from normtools.engine.wave import Outputs
+from normtools.engine.exact import measure_all
+from normtools.engine.observers import Observers
+from normtools.engine.sites import Site
+from normtools.engine.skipping import skipped_layers
+from normtools.engine.streaming import RESIZED, Measurement, stream
+from normtools.engine.tally import Tally
 from normtools.errors import DataError, some
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped, label
 
 Method = Literal["auto", "exact", "pooled", "average", "ema"]
-_Results = Mapping[Site, list[Tensor] | None]  # Mean and variance, or None if there were too few values.
+BATCHWISE = ("pooled", "average", "ema")
+
+
+class NewStatistics(NamedTuple):
+    """One layer's result.
+
+    Attributes:
+        values: The mean and the variance, in float64.
+        used: The channels that the data reached.
+        size: The values per channel.
+        error: The sampling error, if there were samples enough to tell.
+        steps: What `ema` adds to the batch counter.
+    """
+
+    values: list[Tensor]
+    used: Tensor
+    keep: float
+    size: int
+    error: float | None
+    steps: int
 
 
 @dataclass
 class Candidate:
-    """The statistics for one value of `keep`. Each of the `caveats` says why they are not exact."""
+    """The statistics for one rule. Each of the `caveats` says why they are not exact."""
 
-    keep: float
-    sweep: Sweep
-    values: dict[Norm, list[Tensor]] = field(default_factory=dict)
-    used: dict[Norm, Tensor] = field(default_factory=dict)  # Which channels.
-    sizes: dict[Norm, int] = field(default_factory=dict)
-    steps: dict[Norm, int] = field(default_factory=dict)
-    errors: dict[Norm, float] = field(default_factory=dict)  # Of sampling, where there were samples enough to tell.
+    rule: Rule
+    measurement: Measurement
+    layers: dict[Norm, NewStatistics] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    repaired: list[str] = field(default_factory=list)  # Layers whose stored values were invalid, and are replaced.
-    partial: bool = False  # Measured on a sample only.
+
+    @property
+    def keep(self) -> float:
+        """The share that stays, averaged over the layers."""
+        if isinstance(self.rule, float):
+            return self.rule
+        return statistics.fmean([layer.keep for layer in self.layers.values()] or [0.0])
 
     @property
     def exact(self) -> bool:
-        return bool(self.values) and self.sweep.exact and not self.caveats and not self.partial
+        return bool(self.layers) and self.measurement.gaps == {} and not self.caveats
 
 
 class Calibrator:
-    """Measures candidates in the engine's sandbox."""
+    """Measures candidates in the engine's sandbox. The model then holds the latest one."""
 
-    def __init__(self, engine: Engine, norms: Sequence[Norm], method: Method) -> None:
-        self._engine, self.method = engine, method
-        self._layers, self._hooks = [StoredStatistics(norm) for norm in norms], ObserverHooks(norms)
+    def __init__(self, engine: Engine, norms: Sequence[Norm], method: Method = "auto") -> None:
+        self._engine, self._norms, self.method = engine, norms, method
+        self.stored = [StoredStatistics(norm) for norm in norms]
+        self._depths = _depths(engine, norms)
+        for layer in self.stored:
+            layer.restore_valid()
         if method == "exact":
             engine.allow_rereading()
 
-    def measure(
-        self, keep: float, outputs: Outputs | None = None, batches: list[Batch] | None = None, trusted: bool = False
-    ) -> Candidate:
-        """On all the data, unless `batches` are given. The model holds the result until `restore`."""
-        engine = self._engine
-        for layer in self._layers:
-            layer.restore_valid()
-        observers = Observers(self._hooks, lambda site: SamplingObserver(self._layers[site.layer], site.channels, keep))
-        shares: dict[Site, float] = {}
-        if self.method in ("auto", "exact"):
-            exact, all_data = self.method == "exact", batches is None
-            task = Task(
-                observers, batches, exact, one_wave=exact and all_data, prove=all_data, trusted=trusted, outputs=outputs
-            )
-            sweep = engine.sweep(task, f"Recalibrating, keep {keep:g}")
-            found = Candidate(keep, sweep, caveats=self._caveats(sweep, observers))
-            totals = {site: observer.total for site, observer in observers.made.items() if observer.total}
-            results = {site: [t.mean, t.unbiased_var] if t.size > 1 else None for site, t in totals.items()}
+    def try_on(self, rule: Rule, batches: list[Batch], done: Callable[[Batch, Any], None] | None = None) -> Candidate:
+        """Stream some batches, as a quick trial. `done` gets the outputs on the way."""
+        observers = self._observers(rule)
+        return self._candidate(rule, observers, stream(self._engine, observers, batches, "Trying", done=done))
+
+    def measure(self, rule: Rule) -> Candidate:
+        """Measure all the data by the calibrator's method."""
+        engine, title = self._engine, "Recalibrating"
+        observers = self._observers(rule, self.method)
+        if self.method in BATCHWISE:
+            measurement = stream(engine, observers, engine.source, title, acting=False, plain=True, cut=False)
         else:
-            found = Candidate(keep, Sweep(passes=1))
-            estimates = estimate(engine, observers, self.method, engine.source if batches is None else batches)
-            results = {site: each.result(engine.communicator) for site, each in estimates.items()}
-            shares = {site: each.effective_share for site, each in estimates.items()}
-            if self.method == "ema":
-                found.steps = {self._layers[site.layer].norm: int(each.steps) for site, each in estimates.items()}
-        self._accept(found, observers, results)
-        found.errors = self._sampling_errors(observers, shares)
-        if outputs and found.caveats:  # The values may then differ from those that the last pass ran with.
-            outputs.clear()
+            measurement = measure_all(engine, observers, title, exact=self.method == "exact")
+        found = self._candidate(rule, observers, measurement)
+        for norm, layer in found.layers.items():
+            require_representable(norm, [value.where(layer.used, 1) for value in layer.values])
+        left = [index for index, norm in enumerate(self._norms) if norm not in found.layers]
+        found.skipped = skipped_layers(engine, observers.sites, left)
+        found.caveats = self._caveats(found, observers)
         return found
 
-    def restore(self) -> None:
-        for layer in self._layers:
-            layer.restore()
+    def _observers(self, rule: Rule, method: Method = "auto") -> Observers[Blender]:
+        def make(site: Site) -> Blender:
+            arguments = self.stored[site.layer], site.channels, rule, self._depths[site.layer]
+            return AsInTraining(*arguments, method) if method in BATCHWISE else Blender(*arguments)
 
-    def as_stored(self) -> AbstractContextManager[None]:
-        """For a block that runs the model with its stored statistics."""
-        self.restore()
-        return running_as_stored(self._engine.communicator, self._layers)
+        for layer in self.stored:
+            layer.restore_valid()
+        return Observers(self._norms, make)
 
-    def _sampling_errors(self, observers: Observers[SamplingObserver], shares: dict[Site, float]) -> dict[Norm, float]:
-        """Each layer's worst. `shares` has the part of the data that counts at a site, if not all does."""
-        communicator = self._engine.communicator
-        samples = sum(communicator.exchange(self._engine.source.distinct))
-        errors: dict[Norm, float] = {}
-        for site in communicator.union(observers.made):
-            error = observers[site].sampling_error(communicator, samples * shares.get(site, 1.0))
-            if error is not None:
-                norm = self._layers[site.layer].norm
-                errors[norm] = max(errors.get(norm, 0.0), error)
-        return errors
+    def _candidate(self, rule: Rule, observers: Observers[Blender], measurement: Measurement) -> Candidate:
+        found = Candidate(rule, measurement)
+        distinct = sum(self._engine.communicator.exchange(self._engine.source.distinct))
+        for index, layer in enumerate(self.stored):
+            if sites := measurement.of_layer(index):
+                new = found.layers[layer.norm] = self._layer(layer, [(observers[s], t) for s, t in sites], distinct)
+                layer.write(new.values)
+            elif observers.sites.owner(index) == index:
+                layer.restore()
+        return found
 
-    def _caveats(self, sweep: Sweep, observers: Observers[SamplingObserver]) -> list[str]:
-        caveats = []
-        if sweep.pooled:
-            remedy = "" if self.method == "exact" else " Method exact settles them, unless they form a cycle."
-            names = observers.names(sweep.pooled)
-            caveats.append(
-                f"Called twice in a pass or in a varying order, and so pooled over their calls: {names}.{remedy}"
-            )
-        if sweep.gaps:
+    def _layer(self, layer: StoredStatistics, sites: list[tuple[Blender, Tally]], distinct: float) -> NewStatistics:
+        """Join the results of a layer's sites. Channels that none uses stay, and those that several use are pooled."""
+        sizes = layer.values[0].new_zeros(len(sites), len(layer.values[0]))
+        means, variances, keeps, errors, steps = torch.zeros_like(sizes), torch.zeros_like(sizes), [], [], 0
+        for row, (observer, tally) in enumerate(sites):
+            estimate, share = [tally.total.mean, tally.total.unbiased_var] if tally.total.size > 1 else None, 1.0
+            if isinstance(observer, AsInTraining):
+                estimate, share = observer.estimate(tally, self._engine.communicator), observer.effective_share
+                steps = int(observer.steps) if self.method == "ema" else 0
+            if estimate is None:
+                raise _too_few_values(layer.norm, observer)
+            keeps.append(float(observer.keep(tally)))
+            errors.append(tally.sampling_error(layer.norm.eps, distinct * share))
+            sizes[row, observer.channels] = tally.total.size
+            means[row, observer.channels], variances[row, observer.channels] = observer.blend(*estimate, keeps[-1])
+        shares, used = sizes / sizes.sum(0).clamp_min(1), sizes.any(0)
+        mean = (shares * means).sum(0)
+        var = (shares * (variances + (means - mean).square())).sum(0)
+        values = [new.where(used, old) for new, old in zip((mean, var), layer.values, strict=True)]
+        error = max((error for error in errors if error is not None), default=None)
+        return NewStatistics(values, used, statistics.fmean(keeps), int(sizes.sum(0).max()), error, steps)
+
+    def _caveats(self, found: Candidate, observers: Observers[Blender]) -> list[str]:
+        measurement, caveats = found.measurement, [RESIZED] if found.measurement.resized else []
+        if gaps := measurement.gaps:
             caveats.append(
                 f"The finished model gives these layers other statistics than they store, by up to "
-                f"{max(sweep.gaps.values()):.2g} (in deviations, or relative variance): {observers.names(sweep.gaps)}. "
+                f"{max(gaps.values()):.2g} (in deviations, or relative variance): {observers.names(gaps)}. "
                 "Their input depends on their own statistics, as in a cycle or after QAT, or is random. "
                 "After QAT, a much smaller variance also scales weights beyond their quantiser's range; "
                 "let the observers see a few batches again."
             )
-        return caveats
-
-    def _accept(self, found: Candidate, observers: Observers[SamplingObserver], results: _Results) -> None:
-        """Turn the results of sites into values for whole layers."""
-        communicator = self._engine.communicator
-        self._hooks.unmeasured.update(communicator.union(self._hooks.unmeasured.items()))
-        mixed = []
-        for index, layer in enumerate(self._layers):
-            if sites := observers.measured(index):
-                overlap = self._accept_layer(found, layer, [(o, t.size, results[site]) for site, o, t in sites])
-                mixed += [label(layer.norm.name)] if overlap or index in self._hooks.unmeasured else []
-            elif self._hooks.owner(index) == index:
-                layer.restore()
-        left = {i: layer for i, layer in enumerate(self._layers) if layer.norm not in found.values}
-        found.skipped = self._engine.skipped(self._hooks, list(left))
-        doubts, found.notes = self._engine.mask_notes(self._hooks)
-        found.caveats += doubts
-        broken = (layer for i, layer in left.items() if self._hooks.is_used(i) and not layer.all_valid)
-        if names := communicator.union(label(layer.norm.name) for layer in broken):
-            found.caveats.append(
+        if measurement.passes > 1 and not all(self._engine.communicator.exchange(self._engine.source.repeatable)):
+            caveats.append(
+                "The data differed from one pass to the next; a list avoids that, "
+                "as does a loader with no generator or persistent workers of its own."
+            )
+        used = {each.name for each in found.skipped if each.code not in ("unreached", "shared")}
+        if names := [label(layer.norm.name) for layer in self.stored if layer.invalid and layer.norm.name in used]:
+            caveats.append(
                 f"These keep their invalid statistics, since they cannot be measured: {some(names)}. "
                 "The others were measured as if those were 0 and 1."
             )
-        if mixed:
-            found.caveats.append(
-                f"These are used at several widths, or also in a way that cannot be measured: {some(mixed)}. "
-                "For a supernet, recalibrate one subnet at a time."
+        unmeasured = observers.sites.unmeasured
+        if mixed := [s for s in measurement.tallies if s.layer in unmeasured or _overlaps(s, measurement)]:
+            caveats.append(
+                f"These are used at several widths, or also in a way that cannot be measured: "
+                f"{observers.names(mixed)}. For a supernet, recalibrate one subnet at a time."
             )
+        return caveats
 
-    def _accept_layer(
-        self,
-        found: Candidate,
-        layer: StoredStatistics,
-        uses: list[tuple[SamplingObserver, float | Tensor, list[Tensor] | None]],
-    ) -> bool:
-        """Channels that no site uses stay, and those that several use are pooled. Returns whether any are."""
-        sizes = layer.values[0].new_zeros(len(uses), len(layer.values[0]))
-        means, variances = torch.zeros_like(sizes), torch.zeros_like(sizes)
-        for row, (observer, size, result) in enumerate(uses):
-            if result is None:
-                raise self._too_few_values(layer.norm)
-            sizes[row, observer.channels] = size
-            means[row, observer.channels], variances[row, observer.channels] = observer.blend(*result)
-        shares = sizes / sizes.sum(0).clamp_min(1)
-        mean = (shares * means).sum(0)
-        var = (shares * (variances + (means - mean).square())).sum(0)
-        used = found.used[layer.norm] = sizes.any(0)
-        values = [new.where(used, old) for new, old in zip((mean, var), layer.values, strict=True)]
-        require_representable(layer.norm, [value.where(used, 1) for value in values])
-        layer.write(values)
-        if found.keep < 1 and (used & ~(layer.valid[0] & layer.valid[1])).any():
-            found.repaired.append(label(layer.norm.name))
-        found.values[layer.norm], found.sizes[layer.norm] = values, int(sizes.sum(0).max())
-        return bool(((sizes > 0).sum(0) > 1).any())
 
-    def _too_few_values(self, norm: Norm) -> DataError:
-        scope = "in each batch" if self.method in ("average", "ema") else "in all the data"
-        remedy = "use larger batches or method auto" if self.method in ("average", "ema") else "give more samples"
-        return DataError(f"{label(norm.name)} got one value per channel {scope}, too few for a variance; {remedy}")
+def _overlaps(site: Site, measurement: Measurement) -> bool:
+    others = (other for other in measurement.tallies if other.layer == site.layer and other != site)
+    return any(not set(site.channels).isdisjoint(other.channels) for other in others)
+
+
+def _depths(engine: Engine, norms: Sequence[Norm]) -> list[float]:
+    """Return each layer's place, from 0 to 1, among all the model's layers with statistics in the order of calls."""
+    modules = [module for module in engine.runner.model.modules() if hasattr(module, "running_var")]
+    numbers = {module: number for number, module in enumerate(modules)}
+    called = engine.communicator.union(numbers[module] for module in engine.shortcuts.called if module in numbers)
+    places = {number: (place + 0.5) / len(called) for place, number in enumerate(called)}
+    return [places.get(number, (number + 0.5) / len(modules)) for number in (numbers[norm.module] for norm in norms)]
+
+
+def _too_few_values(norm: Norm, observer: Blender) -> DataError:
+    scope, remedy = "all the data", "give more samples"
+    if isinstance(observer, AsInTraining):
+        scope, remedy = "each batch", "use larger batches or method auto"
+    return DataError(f"{label(norm.name)} got one value per channel in {scope}, too few for a variance; {remedy}")

@@ -1,7 +1,7 @@
 """Write new statistics into real layers, all or none."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from normtools.layers.walk import Norm
 from normtools.reports.base import label
 from normtools.reports.statistics import Shift
 
-NewStatistics = Mapping[Norm, Sequence[Tensor]]
+Values = Mapping[Norm, Sequence[Tensor]]
 
 
 def require_representable(norm: Norm, values: Sequence[Tensor]) -> None:
@@ -34,8 +34,8 @@ def require_representable(norm: Norm, values: Sequence[Tensor]) -> None:
         )
 
 
-def shifts(new: NewStatistics, used: Mapping[Norm, Tensor] | None = None) -> list[Shift]:
-    """From what the layers hold now to the new values, over all channels or the `used` ones."""
+def shifts(new: Values, used: Mapping[Norm, Tensor] | None = None) -> list[Shift]:
+    """Return the moves from what the layers hold now to the new values, over all channels or the `used` ones."""
     found = []
     for norm, values in new.items():
         channels = slice(None) if used is None else used[norm].cpu()
@@ -48,14 +48,15 @@ def shifts(new: NewStatistics, used: Mapping[Norm, Tensor] | None = None) -> lis
 
 def commit(
     model: nn.Module,
-    new: NewStatistics,
+    new: Values,
     *,
-    fresh: bool,
+    fresh: Collection[Norm],
     steps: Mapping[Norm, int],
     counts: Mapping[Norm, tuple[int | None, int | None]],
 ) -> None:
-    """`fresh` says that nothing is left of the old values; `steps` adds to the batch counters.
+    """Write the means and variances into the real model.
 
+    The `fresh` layers keep nothing of their old values, and `steps` adds to the batch counters.
     `counts` are the values per channel or the batches that they come from, by which `apply` pools them.
     """
     with transaction(model) as changes:
@@ -64,7 +65,7 @@ def commit(
                 changes.write(buffer, value)
             if norm in steps and (counter := own_tensor(norm.module, COUNTER)) is not None:
                 changes.write(counter, counter + steps[norm])
-            if fresh:
+            if norm in fresh:
                 mark_recalibrated(norm.module)
             set_measured_values(norm.module, *counts.get(norm, (None, None)))
         if new:
@@ -72,7 +73,7 @@ def commit(
 
 
 def overlapping(norms: Sequence[Norm]) -> list[Norm]:
-    """Those whose running mean shares only some of its memory with another's."""
+    """Return the layers whose running mean shares only some of its memory with another's."""
     means = {norm: mean for norm in norms if (mean := norm.statistics[0]).is_contiguous() and storage_of(mean)}
     spans = {norm: (mean.data_ptr(), mean.data_ptr() + mean.nbytes) for norm, mean in means.items()}
     distinct = itertools.pairwise(sorted(set(spans.values())))

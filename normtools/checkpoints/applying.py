@@ -95,7 +95,7 @@ def apply(model: nn.Module, source: Statistics | Sequence[Statistics]) -> ApplyR
             f"the statistics from {name} were taken with other weights, and may not suit these; recalibrate to be sure"
         )
     moves, counts = shifts(new), {norm: _total_counts(sets, norm.name) for norm in layers}
-    commit(model, new, fresh=all(each._recalibrated for each in sets), steps={}, counts=counts)
+    commit(model, new, fresh=new if all(each._recalibrated for each in sets) else (), steps={}, counts=counts)
     moved = tuple(LayerMove(n.name, *move.summary(), counts[n][0]) for n, move in zip(new, moves, strict=True))
     return ApplyReport(name, moved, same, tuple(moves), tuple(notes))
 

@@ -1,54 +1,40 @@
-"""Turn whatever a loader yields into calls of the model."""
+"""A batch as the model takes it, which can be sliced and joined with others."""
 
-import copy
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from normtools.data.counting import graph_count, in_columns, leading_graph, listed_samples, sample_lengths
-from normtools.data.signature import LABEL_KEYS, MASK_KEYS, Signature
-from normtools.errors import DataError, some
-from normtools.layers.devices import CPU, copy_to
-from normtools.layers.process import without_compiling
 from normtools.layers.trees import leaves, map_tensors, named_tensors, tensors
-
-Forward = Callable[[Any, Any], Any]
-Mask = Callable[[Any], Tensor | None] | Literal[False] | None
-_WITHHELD = (
-    "normtools did not give the model the batch's {}; "
-    "if it needs them, pass forward=lambda model, batch: model(**batch)"
-)
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """A batch, or a slice of one.
+    """Some samples, ready for one forward.
 
     Attributes:
-        index: Its position in the data.
         payload: What the user's `forward` takes, or else the model's (args, kwargs).
+        origins: For each sample, the number of the user's batch that it came in.
         masks: Real positions, by where the mask came from.
         sliceable: Every tensor has one entry per sample on axis 0.
-        start: The position of its first sample in the data.
         lengths: How many rows each sample has, in a batch of graphs or packed sequences.
         other_masks: The names of those that seem to mark padding too, and are not applied.
     """
 
-    index: int
     payload: Any
-    samples: int
+    origins: Sequence[int]
     masks: dict[str, Tensor]
     labels: Tensor | None
     sliceable: bool
-    start: int = 0
     lengths: Tensor | None = None
     other_masks: frozenset[str] = frozenset()
+
+    @property
+    def samples(self) -> int:
+        return len(self.origins)
 
     @property
     def contents(self) -> tuple[Any, ...]:
@@ -58,25 +44,21 @@ class Batch:
     def nbytes(self) -> int:
         return sum(map(_bytes, leaves(self.contents))) or self.samples
 
-    @property
-    def shapes(self) -> tuple[torch.Size, ...]:
-        return tuple(t.shape for t in tensors(self.payload))
+    @cached_property
+    def columns(self) -> list[Tensor]:
+        return tensors(self.contents)
 
     @property
-    def other_values(self) -> tuple[str, ...]:
-        """What it holds besides tensors, such as the name of a domain."""
-        return tuple(repr(leaf) for leaf in leaves(self.payload) if not isinstance(leaf, Tensor))
-
-    def slice(self, start: int, stop: int) -> "Batch":
-        part = self.map(lambda t: t[start:stop])
-        return replace(part, samples=min(stop, self.samples) - start, start=self.start + start)
-
-    def copied(self) -> "Batch":
-        return self.map(lambda t: t.detach().clone())
+    def layout(self) -> object:
+        """Equal for batches whose samples can be joined."""
+        return tuple((name, t.shape[1:], t.dtype, t.device) for name, t in named_tensors(self.contents))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         payload, masks, labels = map_tensors(function, self.contents)
         return replace(self, payload=payload, masks=masks, labels=labels)
+
+    def slice(self, start: int, stop: int) -> "Batch":
+        return replace(self.map(lambda t: t[start:stop]), origins=self.origins[start:stop])
 
     def split(self, size: int | None) -> list["Batch"]:
         if size is None or not self.sliceable or self.samples <= size:
@@ -84,136 +66,15 @@ class Batch:
         return [self.slice(start, start + size) for start in range(0, self.samples, size)]
 
 
-class ModelRunner:
-    """Adapts batches to one model, and runs them on its device."""
-
-    def __init__(
-        self, model: nn.Module, device: torch.device, forward: Forward | None = None, mask: Mask = None
-    ) -> None:
-        self.model, self.device, self._forward, self._mask = model, device, forward, mask
-        self._signature = Signature(model)
-        self._listed_kind: type | None = None
-        self._withheld: set[str] = set()
-        self._dtype = next((t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), None)
-
-    def adapt(self, index: int, raw: Any) -> Batch:
-        raw = map_tensors(lambda t: t, raw, _from_numpy)
-        head = self._signature.head(raw)
-        payload = raw if self._forward else self._signature.arguments(raw, head)
-        given = raw if self._forward else (*payload[0], *payload[1].values())
-        graph = next((found for part in (head, given) if (found := leading_graph(part)) is not None), None)
-        listed = self._listed(raw, head, given) or graph_count(graph)
-        samples = listed or self._count(payload)
-        if samples is None:
-            raise DataError(f"batch {index} is a {type(raw).__name__} with no batch of tensors in it; pass forward=")
-        masks, labels = self._masks(raw, head), self._labels(raw, head)
-        sliceable = not listed and bool(tensors(payload)) and _one_row_each((payload, masks), samples)
-        labels = labels if isinstance(labels, Tensor) and labels.shape[:1] == (samples,) else None
-        lengths = sample_lengths(head if graph is None else graph)
-        others = self._other_masks(raw, () if self._forward else payload[0], masks)
-        if not self._forward and isinstance(head, Mapping):
-            self._withheld |= self._signature.withheld(head, payload)
-        return Batch(index, payload, samples, masks, labels, sliceable, lengths=lengths, other_masks=others)
-
-    def __call__(self, batch: Batch) -> Any:
-        return self.call(self.place(batch))
-
-    def place(self, batch: Batch) -> Any:
-        """A copy of the payload on the device, because models may change their input and batches are run again."""
-        main = None if self._forward else next(iter(tensors(batch.payload)), None)
-
-        def placed(tensor: Tensor) -> Tensor:
-            unsupported = tensor.dtype == torch.float64 and self.device.type == "mps"
-            cast = (tensor is main and tensor.is_floating_point()) or unsupported
-            return copy_to(tensor.detach(), self.device, self._dtype if cast else None)
-
-        return map_tensors(placed, batch.payload, _own_copy)
-
-    def call(self, payload: Any) -> Any:
-        with without_compiling():  # An earlier forward may have loaded the compiler.
-            try:
-                return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
-            except (TypeError, ValueError, AttributeError) as error:
-                if self._withheld and hasattr(error, "add_note"):  # Since Python 3.11.
-                    error.add_note(_WITHHELD.format(some(sorted(self._withheld))))
-                raise
-
-    def _listed(self, raw: Any, head: Any, given: Any) -> int | None:
-        """`given` is what the user's `forward` gets, or else the model's arguments."""
-        pairs = self._signature.listed_pairs(raw) if self._forward else None
-        if images := pairs or self._signature.listed_images(head):
-            return images
-        if self._forward:
-            return self._listed_for_forward(raw)
-        first = next(iter(given), None)
-        beside_labels = first is head is not raw and isinstance(head, (list, tuple))
-        return in_columns(raw) if beside_labels else listed_samples(first)
-
-    def _listed_for_forward(self, raw: Any) -> int | None:
-        if type(raw) is tuple and all(isinstance(item, Tensor) for item in raw):
-            return None
-        number = listed_samples(raw)
-        if isinstance(raw, list) and raw:
-            if number == len(raw) > 2:
-                self._listed_kind = type(raw[0])
-            elif len(raw) <= 2 and type(raw[0]) is self._listed_kind:  # A short last batch, not a pair of fields.
-                return len(raw)
-        return number
-
-    def _count(self, payload: Any) -> int | None:
-        inputs = tensors(payload)
-        if inputs and inputs[0].ndim:
-            return len(inputs[0])
-        return 1 if self._forward else None
-
-    def _labels(self, raw: Any, head: Any) -> object:
-        if isinstance(raw, Mapping):
-            return next((raw[key] for key in LABEL_KEYS if key in raw), None)
-        if head is raw:
-            return getattr(raw, "y", None) if graph_count(raw) else None
-        inputs = 1 if self._forward or isinstance(head, Mapping) else max(1, len(self._signature.required))
-        if len(raw) <= inputs:
-            return None
-        return next((item for item in reversed(raw[1:]) if isinstance(item, Tensor) and item.ndim == 1), raw[-1])
-
-    def _masks(self, raw: Any, head: Any) -> dict[str, Tensor]:
-        if self._mask is False:
-            return {}
-        if self._mask is None:
-            given = {key: head[key] for key in MASK_KEYS if isinstance(head, Mapping) and key in head}
-        else:
-            given = {"mask": self._mask(raw)}
-        masks = {
-            name: mask if isinstance(mask, Tensor) else torch.tensor(mask, device=CPU)
-            for name, mask in given.items()
-            if mask is not None
-        }
-        for name, mask in masks.items():
-            if not _could_be_mask(mask):
-                raise DataError(
-                    f"{name} has shape {tuple(mask.shape)} and dtype {mask.dtype}; give a boolean (N, L) or "
-                    "(N, H, W) mask that is true for real positions, or mask=False for none"
-                )
-        return {name: mask.bool() for name, mask in masks.items()}
-
-    def _other_masks(self, raw: Any, args: tuple[Any, ...], applied: dict[str, Tensor]) -> frozenset[str]:
-        if self._mask is not None:
-            return frozenset()
-        if isinstance(raw, (list, tuple)) and len(args) < 2:  # Items that the forward is not given take its names too.
-            args = tuple(raw)
-        named = [*named_tensors(raw), *named_tensors(self._signature.by_name(args))]
-        padded = ((name, t.bool()) for name, t in named if name.endswith(MASK_KEYS) and _could_mark_padding(t))
-        return frozenset(name for name, t in padded if not any(map(t.equal, applied.values())))
+def gather(rows: Sequence[tuple[Batch, int]]) -> Batch:
+    """Join single samples from sliceable batches of one layout."""
+    first = rows[0][0]
+    columns = (torch.stack([batch.columns[i][row] for batch, row in rows]) for i in range(len(first.columns)))
+    return replace(first.map(lambda _: next(columns)), origins=[batch.origins[row] for batch, row in rows])
 
 
-def _could_be_mask(t: Tensor) -> bool:
-    dense = t.layout == torch.strided and not t.is_nested
-    return dense and t.ndim > 1 and (t.dtype == torch.bool or bool(((t == 0) | (t == 1)).all()))
-
-
-def _could_mark_padding(t: Tensor) -> bool:
-    """One-hot labels do not."""
-    return _could_be_mask(t) and not t.all() and bool(t.flatten(1).sum(1).ne(1).any())
+def count_samples(batches: Iterable[Batch]) -> int:
+    return sum(batch.samples for batch in batches)
 
 
 def _bytes(leaf: Any) -> int:
@@ -222,34 +83,3 @@ def _bytes(leaf: Any) -> int:
     if hasattr(leaf, "getbands"):  # A PIL image.
         return int(leaf.width * leaf.height * len(leaf.getbands()))
     return len(leaf) if isinstance(leaf, (str, bytes)) else int(isinstance(leaf, (int, float)))
-
-
-def _one_row_each(contents: Any, samples: int) -> bool:
-    """Whether it holds nothing but dense tensors with an entry for each sample."""
-    found = [leaf for leaf in leaves(contents) if leaf is not None]
-    return all(isinstance(t, Tensor) and t.shape[:1] == (samples,) and t.layout == torch.strided for t in found)
-
-
-def _own_copy(leaf: object) -> object:
-    """Of a set or a namespace, say. What is hashable stays itself, since the model may look it up by identity."""
-    if not isinstance(leaf, Hashable):
-        with suppress(TypeError, RecursionError):  # It cannot be copied.
-            twin = copy.copy(leaf)
-            for name, value in getattr(twin, "__dict__", {}).items():
-                if isinstance(value, (list, dict, set)):
-                    vars(twin)[name] = copy.copy(value)
-            return twin
-    return leaf
-
-
-def _from_numpy(leaf: object) -> object:
-    if not (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub"):
-        return leaf
-    return torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
-
-
-def example_call(model: nn.Module, example: Any, device: torch.device, forward: Forward | None) -> Callable[[], Any]:
-    """A function that runs the model on one example batch."""
-    runner = ModelRunner(model, device, forward, False)
-    batch = runner.adapt(0, example)
-    return lambda: runner(batch)

@@ -1,162 +1,165 @@
-"""What an operation works with: a sandboxed model, its data, and the ways to pass the one through the other."""
+"""What an operation works with: a sandboxed model, its data, and forwards of the size that suits the device."""
 
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normtools.data.batches import Batch, Forward, Mask, ModelRunner
-from normtools.data.progress import progress_bar
-from normtools.data.sampling import Sample
-from normtools.data.source import BatchQueue, BatchSource, MaxSamples
+from normtools.data.batches import Batch, count_samples
+from normtools.data.mixing import mixed
+from normtools.data.runner import Forward, Mask, ModelRunner
+from normtools.data.source import BatchSource, MaxSamples
 from normtools.engine.communicator import Communicator
-from normtools.engine.executors import Done, ObservedModel, Run, run_sequentially
-from normtools.engine.masking.check import check_masks
-from normtools.engine.masking.log import MaskNotes, mask_notes
-from normtools.engine.moments import Moments
-from normtools.engine.observers import Input, Observer, Observers
-from normtools.engine.plan import ALWAYS_KEPT, Plan, Sweep, Task
-from normtools.engine.profile import samples_are_independent
-from normtools.engine.sites import ObserverHooks, Site
-from normtools.errors import DataError
-from normtools.layers.devices import Device, resolve_device
-from normtools.layers.influence import influential
-from normtools.layers.state import isolated, sandbox, use_channels_last
-from normtools.reports.base import Skipped
+from normtools.engine.memory import budget, is_out_of_memory
+from normtools.engine.shortcuts import CHECKED_SAMPLES, Shortcuts, check
+from normtools.errors import DataError, NormToolsError
+from normtools.layers.devices import CPU, Device, resolve_device
+from normtools.layers.state import isolated, sandbox, set_kernel_layout
+
+# The largest activation of one step. A CPU is fastest while that stays in its cache; a GPU wants more work at once.
+_CPU_STEP_BYTES, _GPU_STEP_BYTES, _STEP_SAMPLES = 2**25, 2**28, 1024
+_HELD_AT_ONCE = 8  # A forward and its measurement hold about so many tensors of the largest size.
+_DEFAULT_BUFFER = 2**27
+_ALWAYS_KEPT = 2**24  # So many bytes of data may be kept, whatever the budget.
+_SHRUNK = "Memory ran out, so the work went on in smaller steps."
 
 
 class Engine:
-    """Use `engine_for` to make one."""
+    """Runs a sandboxed model over data. Use `engine_for` to make one.
 
-    def __init__(
-        self, runner: ModelRunner, source: BatchSource, communicator: Communicator, memory: float | None, progress: bool
-    ) -> None:
-        self.runner, self.source, self.communicator, self._progress = runner, source, communicator, progress
-        self._plan = Plan(runner, source, communicator, memory)
-        self._independent: bool | None = None
+    Attributes:
+        room: The bytes that a cache, a buffer or a sample may each hold on the host.
+        notes: What a report should say about the passes.
+    """
 
-    @property
-    def notes(self) -> list[str]:
-        return self._plan.fallback.notes
+    def __init__(self, runner: ModelRunner, communicator: Communicator, memory: float | None, progress: bool) -> None:
+        self.runner, self.communicator, self.progress = runner, communicator, progress
+        self._memory = budget(memory, runner.device)
+        self.room = max(min(self._memory, budget(memory, CPU)) // 4, _ALWAYS_KEPT)
+        self._buffer = min(self.room, _DEFAULT_BUFFER) if memory is None else self.room
+        self._most_samples: int | None = None  # Lowered when memory runs out.
+        self._sources = ExitStack()
+        self.source: BatchSource
+        self.notes: list[str] = []
 
-    def sweep(self, task: Task, title: str = "Measuring") -> Sweep:
-        """Finalize each site on all the data, with everything upstream of it finalized first."""
-        queue = BatchQueue(self.source if task.batches is None else task.batches)
-        self.require_data(bool(queue))
-        with progress_bar(self._progress, title, self.source.expected) as bar:
-            return self._plan.sweep(task, queue, bool(self._independent), bar)
+    def open(self, data: Any, max_samples: MaxSamples = None, reorder: bool = True) -> BatchSource:
+        """Return a source of this data, which is closed with the engine."""
+        source = self._sources.enter_context(closing(BatchSource(data, self.runner, max_samples, reorder)))
+        source.ahead, source.cache_limit = self._buffer // 4, min(self._step_bytes, self.room)
+        return source
 
-    def each_batch(
-        self,
-        observers: Observers[Observer],
-        batches: Iterable[Batch],
-        visit: Callable[[Site, Moments], None],
-        title: str,
-        done: Done | None = None,
-    ) -> None:
-        """One plain pass. `visit` gets each site's moments before the batch goes on through it."""
-        checks: list[tuple[Site, Tensor]] = []
-
-        def measure(run: Run, site: Site, given: Input) -> None:
-            moments = observers[site].observe(given)
-            checks.append((site, moments.finite()))
-            visit(site, moments)
-
-        def finish(run: Run, output: object) -> None:
-            # One look per batch rather than per layer, since each makes a GPU wait.
-            if checks and not torch.stack([ok.to(self.runner.device) for _, ok in checks]).all():
-                raise observers.non_finite(next(site for site, ok in checks if not ok), run.batch.index)
-            checks.clear()
-            bar.update(run.batch.samples)
-            if done:
-                done(run, output)
-
-        with progress_bar(self._progress, title, self.source.expected) as bar:
-            run_sequentially(ObservedModel(self.runner, observers.hooks), batches, measure, finish)
-
-    def run(self, batches: Iterable[Batch], done: Callable[[Batch, Any], None]) -> None:
-        """Unobserved forwards, with the shortcuts that the last sweep has shown to be safe. `done` gets each piece."""
-        with isolated(self.runner.model):
-            if (setup := self._plan.setup) and setup.may_take_shortcuts:
-                use_channels_last(self.runner.model)
-            for batch in batches:
-                for piece in setup.split(batch) if setup and self.may_split else [batch]:
-                    done(piece, self.runner(piece))
-
-    def independent(self, batch: Batch) -> bool:
-        """Whether the model treats each sample by itself. The first batch that is asked about decides."""
-        if self._independent is None:
-            self._independent = samples_are_independent(self.runner, batch)
-        return self._independent
-
-    def skipped(self, hooks: ObserverHooks, layers: Sequence[int]) -> list[Skipped]:
-        """Why these were not measured. One is called unreached only if its statistics do not change an output."""
-        idle = {
-            hooks.norms[layer]: layer for layer in layers if hooks.owner(layer) == layer and not hooks.is_used(layer)
-        }
-        if (first := self.source.first) and not hooks.tried.issuperset(idle.values()):
-            found = influential(self.runner.model, lambda: self.runner(self.smallest(first)), list(idle))
-            hooks.read_directly.update(idle[norm] for norm in found)
-            hooks.tried.update(idle.values())
-        return hooks.skipped(layers)
-
-    def mask_notes(self, hooks: ObserverHooks) -> MaskNotes:
-        """On the passes so far, of all ranks."""
-        check_masks(ObservedModel(self.runner, hooks))
-        return mask_notes(self.communicator.union(hooks.mask_log.remarks), hooks.norms)
-
-    def draw_sample(self, source: BatchSource, size: int, last: bool = False) -> Sample:
-        """It fills as the source is read. `size` is over all ranks."""
-        self._plan.sources.add(source)
-        source.sample = Sample(-(-size // self.communicator.size), self.room, self.independent, last)
-        return source.sample
-
-    def read_through(self) -> int:
-        """Read the data without running the model. Returns the number of samples."""
-        with progress_bar(self._progress, "Sampling", self.source.expected) as bar:
-            for batch in self.source:
-                bar.update(batch.samples)
-        return self.source.samples
-
-    def smallest(self, batch: Batch) -> Batch:
-        return batch.split(2 if self._independent else None)[0]
-
-    @property
-    def may_split(self) -> bool:
-        """Whether the last sweep has shown micro-batches to be safe."""
-        return bool(self._plan.setup and self._plan.setup.may_take_shortcuts and self._independent)
+    def close(self) -> None:
+        self._sources.close()
 
     def allow_rereading(self) -> None:
-        """Keep the batches for further passes, if they fit in a quarter of the memory."""
+        """Keep the batches for further passes, if they fit."""
         self.source.cache_limit = self.room
 
-    @property
-    def room(self) -> int:
-        """The bytes that each cache or sample may hold."""
-        return max(self._plan.host_memory // 4, ALWAYS_KEPT)
+    @cached_property
+    def shortcuts(self) -> Shortcuts:
+        return check(self.runner, self.source.head(CHECKED_SAMPLES))
+
+    @cached_property
+    def example(self) -> Batch | None:
+        """The smallest batch that the model takes, or None on a rank without data. Ask before the first pass."""
+        size = 2 if self.shortcuts.separable else None
+        return next((batch.split(size)[0] for batch in self.source.head(1)), None)
+
+    def require_data(self) -> None:
+        if not any(self.communicator.exchange(self.example is not None)):
+            raise DataError(
+                "the data is empty; check the loader's path and drop_last, and that a generator is not used up"
+            )
+
+    def steps(self, source: BatchSource | None = None, *, joined: bool = False) -> Iterator[Batch]:
+        """Return the data shuffled, in batches that suit the device. With `joined`, they are as large as fits."""
+        source = source or self.source
+        size = partial(self._step_size, joined=joined)
+        buffer = math.inf if source.in_memory else 0 if source.shuffled else self._buffer
+        return mixed(source, size, buffer)
+
+    def sample(self, size: int, source: BatchSource | None = None) -> list[Batch]:
+        """Return this rank's share of `size` samples from across the data. Ask before the first pass."""
+        source, size = source or self.source, math.ceil(size / self.communicator.size)
+        head = source.head(size, self.room) if source.shuffled else source.head(math.inf, self._buffer)
+        found: list[Batch] = []
+        for step in mixed(head, lambda batch: (own := self._step_size(batch)) and min(own, size), math.inf):
+            missing = size - count_samples(found)
+            if missing <= 0 or sum(batch.nbytes for batch in found) >= self.room:
+                break
+            found.append(step.split(missing if self.shortcuts.separable else None)[0])
+        return found
+
+    def run(self, batches: Iterable[Batch], done: Callable[[Batch, Any], None]) -> None:
+        """Run the model on each batch, and give `done` the output."""
+        self.each(batches, lambda batch: done(batch, self.runner(batch)))
+
+    def each(
+        self,
+        batches: Iterable[Batch],
+        forward: Callable[[Batch], None],
+        *,
+        plain: bool = False,
+        written: Collection[Tensor] = (),
+    ) -> None:
+        """Make one pass. It starts from the model's own state, and only the `written` tensors outlast it.
+
+        Unless the pass is `plain`, it takes the shortcuts, and calls `forward` again if one of them fails.
+        """
+        channels_last = not plain and self.shortcuts.channels_last
+        with isolated(self.runner.model, written):
+            if channels_last:
+                set_kernel_layout(self.runner.model, torch.channels_last)
+            for batch in batches:
+                if plain:
+                    forward(batch)
+                else:
+                    self._with_retries(batch, forward)
 
     def totals(self) -> tuple[int, int]:
-        """The samples and batches read, over all ranks."""
+        """Return the samples and the batches read, over all ranks."""
         counts = self.communicator.exchange((self.source.samples, self.source.batches))
         return sum(samples for samples, _ in counts), sum(batches for _, batches in counts)
 
     def conclude(self, source: BatchSource) -> None:
         """If files are checked as they are met, judge those that all ranks have met."""
-        surveys = self.communicator.exchange(None if source.own is None else source.own.survey)
-        if source.own is not None and source.own.survey is not None:
-            source.own.conclude(survey for survey in surveys if survey is not None)
+        surveys = self.communicator.exchange(None if source.dataset is None else source.dataset.survey)
+        if source.dataset is not None and source.dataset.survey is not None:
+            source.dataset.conclude(survey for survey in surveys if survey is not None)
 
-    def close(self) -> None:
-        self._plan.close()
+    @property
+    def _step_bytes(self) -> int:
+        return min(_CPU_STEP_BYTES if self.runner.device == CPU else _GPU_STEP_BYTES, self._memory // _HELD_AT_ONCE)
 
-    def require_data(self, found: bool) -> None:
-        if not any(self.communicator.exchange(found)):
-            raise DataError(
-                "the data is empty; check the loader's path and drop_last, and that a generator is not used up"
-            )
+    def _step_size(self, batch: Batch, joined: bool = False) -> int | None:
+        if not (self.shortcuts.separable and batch.sliceable):
+            return None
+        largest = self.shortcuts.growth * batch.nbytes / batch.samples
+        if joined:
+            return max(int(min(self._memory // _HELD_AT_ONCE, self.room * self.shortcuts.growth) / largest), 1)
+        return max(min(int(self._step_bytes / largest), _STEP_SAMPLES), 1)
+
+    def _with_retries(self, batch: Batch, forward: Callable[[Batch], None]) -> None:
+        for piece in batch.split(self._most_samples):
+            try:
+                forward(piece)
+                continue
+            except NormToolsError:
+                raise
+            except Exception as error:
+                if is_out_of_memory(error) and self._step_size(piece) and piece.samples > 1:
+                    self._most_samples = piece.samples // 2
+                    self.notes += [] if _SHRUNK in self.notes else [_SHRUNK]
+                elif self.shortcuts.channels_last and not is_out_of_memory(error):  # A view on a rare path, say.
+                    self.shortcuts = self.shortcuts._replace(channels_last=False)
+                    set_kernel_layout(self.runner.model, torch.contiguous_format)
+                else:
+                    raise
+            self._with_retries(piece, forward)  # Outside the handler, whose traceback holds the activations.
 
 
 @contextmanager
@@ -171,24 +174,12 @@ def engine_for(
     memory: float | None,
     progress: bool,
     communicator: Communicator | None = None,
+    reorder: bool = True,
 ) -> Iterator[Engine]:
-    """An engine on a sandboxed model: nothing done inside the block changes the real one."""
+    """Yield an engine on a sandboxed model: nothing done inside the block changes the real one."""
     target = resolve_device(device, model)
     with sandbox(model, device):
         runner = ModelRunner(model, target, forward, mask)
-        source = BatchSource(data, runner, max_samples)
-        with closing(Engine(runner, source, communicator or Communicator(False), memory, progress)) as engine:
-            try:
-                yield engine
-                engine.conclude(source)
-            except BaseException as error:
-                _clear_own_frames(error)
-                raise
-
-
-def _clear_own_frames(error: BaseException) -> None:
-    """They hold batches for as long as the exception lives. The user's frames stay, for a debugger."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__", "").startswith("normtools."):
-            with suppress(RuntimeError):  # It is still running.
-                frame.clear()
+        with closing(Engine(runner, communicator or Communicator(False), memory, progress)) as engine:
+            engine.source = engine.open(data, max_samples, reorder)
+            yield engine

@@ -15,6 +15,13 @@ _CGROUP_FILES = (
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 
+# Allocators other than torch's own give no exception of a special class.
+_OUT_OF_MEMORY = ("DefaultCPUAllocator", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "out of memory")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(t in str(error) for t in _OUT_OF_MEMORY)
+
 
 def budget(memory: float | None, device: torch.device) -> int:
     if memory is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from normtools.data.batches import Forward, example_call
+from normtools.data.runner import Forward, example_call
 from normtools.formats import classes
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.inspection.findings import finding

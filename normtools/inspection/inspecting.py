@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from normtools.checkpoints.loading import Factory, Opened
-    from normtools.data.batches import Forward
+    from normtools.data.runner import Forward
     from normtools.layers.devices import Device
 
 

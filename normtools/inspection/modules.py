@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normtools.data.batches import Forward, example_call
+from normtools.data.runner import Forward, example_call
 from normtools.inspection.behaviour import observe
 from normtools.inspection.findings import StoredNorm, check_buffers, stored_norm
 from normtools.layers.devices import Device, resolve_device

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from normtools.data.batches import Forward, ModelRunner
+from normtools.data.runner import Forward, ModelRunner
 from normtools.engine.moments import Moments, measure, merge
 from normtools.engine.self_check import gap
 from normtools.errors import ModelError, brief

@@ -17,23 +17,20 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def reaches_operator(norm: Norm, arguments: Arguments) -> bool:
     """Whether the layer's forward gives its statistics, or some of them, to the batch_norm operator."""
-    used, selections = [], Selections()
+    used = []
 
     class Recorder(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
             if call := batch_norm_call(func, args, kwargs or {}):
-                used.append(is_mean(call.mean))
-            elif args and isinstance(args[0], Tensor) and is_mean(args[0]):
-                selections.follow(func, operator_name(func), args, kwargs or {}, result, mean)
+                used.append(storage_of(call.mean) is storage_of(mean) or selections.source(call.mean) is mean)
+            selections.follow(func, operator_name(func), args, kwargs or {}, result)
             return result
-
-    def is_mean(tensor: Tensor) -> bool:
-        return storage_of(tensor) is storage_of(mean) or selections.source(tensor) is mean
 
     args, kwargs = map_tensors(torch.clone, arguments)
     with isolated(norm.module):
         mean = norm.statistics[0]
+        selections = Selections([mean])
         with Recorder():
             norm.module.forward(*args, **kwargs)
     return any(used)
@@ -45,8 +42,8 @@ def channel_axis(norm: Norm, x: Tensor, arguments: Arguments) -> int | None:
     On the right axis, and only there, shifting and scaling the input and the statistics together leaves
     the output as it was.
     """
-    if norm.entry.reduces is not None:
-        return 1
+    if norm.channel_axis is not None:
+        return norm.channel_axis % x.ndim
     mean, var = norm.statistics
     saved = mean.clone(), var.clone()
     generator = torch.Generator().manual_seed(0)

@@ -68,8 +68,6 @@ class Flow(TorchFunctionMode):
     """Use `trace` to make one.
 
     Attributes:
-        largest: The bytes of the largest tensor made so far.
-        peak: The most bytes that the pass has held at once.
         overwrites: For each in-place operation, the value before and after it.
     """
 
@@ -78,9 +76,7 @@ class Flow(TorchFunctionMode):
         self.calls: dict[nn.Module, list[Call]] = {}
         self.stack: list[nn.Module] = []
         self._values: dict[StorageWeakRef, Value] = {}
-        self._sizes: dict[StorageWeakRef, int] = {}
         self._count = 0
-        self.largest = self.peak = 0
         self.overwrites: list[tuple[Value, Value]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -103,8 +99,6 @@ class Flow(TorchFunctionMode):
         storages = {_storage(t) for t in given}
         for tensor in outputs:
             if (storage := _storage(tensor)) not in storages:
-                size = self._sizes[storage] = tensor.untyped_storage().nbytes()
-                self.largest, self.peak = max(self.largest, size), max(self.peak, self.held())
                 self._values[storage] = self._new(op, inputs, Layout.of(tensor))
         for tensor, old, version in zip(given, inputs, versions, strict=True):
             if _version(tensor) != version:
@@ -116,17 +110,6 @@ class Flow(TorchFunctionMode):
     def known(self, tensor: Tensor) -> Value | None:
         """The value of a tensor that took part in the pass."""
         return self._values.get(_storage(tensor)) if _dense(tensor) else None
-
-    def held(self) -> int:
-        """The bytes of all that the pass has made and not yet freed."""
-        self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()}
-        return sum(self._sizes.values())
-
-    def keeps_any_of(self, sources: list[Tensor]) -> bool:
-        """After the pass, whether something still holds a value that was computed from these tensors."""
-        origins = [value for tensor in sources if (value := self.known(tensor))]
-        alive = (value for storage, value in self._values.items() if value.op and not storage.expired())
-        return any(value.depends_on(origin) for value in alive for origin in origins)
 
     def _value(self, tensor: Tensor) -> Value:
         storage = _storage(tensor)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx, nn
 
 from normtools.formats import classes
@@ -81,10 +80,7 @@ def run_as_in_eval(module: nn.Module) -> None:
 
 
 class _EvalInterpreter(fx.Interpreter):
-    """Turns off the training mode that export fixes in a graph, and calls BatchNorm through torch's Python API.
-
-    A pass may pause in a call of that API. Pausing in a call of torch.ops.aten would abort the process.
-    """
+    """Turns off the training mode that export fixes in a graph."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -93,9 +89,7 @@ class _EvalInterpreter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         name = operator_name(target) if is_aten(target) else ""
         if name == "batch_norm" and args[3] is not None:
-            target, args = torch.batch_norm, (*args[:5], False, *args[6:])
-        elif name == INFERENCE_ONLY:
-            target, args = torch.native_batch_norm, (*args[:5], False, *args[5:])
+            args = (*args[:5], False, *args[6:])
         elif name.rstrip("_").endswith("dropout"):
             args = (*args[:2], False)
         return super().call_function(target, args, kwargs)

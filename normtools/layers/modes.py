@@ -7,8 +7,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from normtools.layers.catalog import running_statistics
-from normtools.layers.operators import METADATA, operands, operator_name, storage_of
+from normtools.layers.operators import METADATA, operator_name, storage_of
 from normtools.layers.state import isolated, set_mode
+from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm, walk
 from normtools.reports.base import Skipped
 
@@ -32,7 +33,7 @@ def watch_mode_switch(model: nn.Module, norms: Sequence[Norm]) -> ModeSwitch:
     class Recorder(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if operator_name(func) not in METADATA:
-                read.update(map(storage_of, operands(args, kwargs or {})))
+                read.update(map(storage_of, tensors((args, kwargs))))
             return func(*args, **(kwargs or {}))
 
     with isolated(model):

@@ -16,12 +16,6 @@ INFERENCE_ONLY = "_native_batch_norm_legit_no_training"
 BATCH_NORMS = {"batch_norm", "native_batch_norm", "_native_batch_norm_legit_functional", INFERENCE_ONLY}
 LINEAR_OPERATORS = {"linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
 FIRST_ARGUMENT_ONLY = {"reshape_as", "view_as", "expand_as", "type_as", "to"}  # Of the others, only the metadata.
-REDUCTIONS = {
-    *("sum", "nansum", "mean", "nanmean", "prod", "max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "any"),
-    *("all", "std", "var", "std_mean", "var_mean", "norm", "linalg_norm", "linalg_vector_norm", "logsumexp", "median"),
-    *("nanmedian", "mode", "quantile", "nanquantile", "count_nonzero"),
-}
-_PLAIN = {int, float, bool, str, type(None)}
 _FUNCTIONAL_ORDER = ("input", "running_mean", "running_var", "weight", "bias", "training")
 _ATEN_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training")
 
@@ -58,27 +52,6 @@ def packed_parts(tensor: Tensor) -> list[Tensor]:
     """What a wrapper such as torchao's quantised weight holds, through the protocol that compilers use."""
     flatten = getattr(tensor, "__tensor_flatten__", None)
     return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
-
-
-def operands(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that an operator is given, alone or in a list. Quicker than `trees.tensors`."""
-    found = []
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if type(value) in _PLAIN:  # Asking a number whether it is a tensor is slow.
-            continue
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += [item for item in value if type(item) not in _PLAIN and isinstance(item, Tensor)]
-    return found
-
-
-def reduces_first_axis(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name not in REDUCTIONS or not args or not isinstance(args[0], Tensor) or not args[0].ndim:
-        return False
-    given = (*args[1:], kwargs.get("dim"), kwargs.get("axis"))
-    axes = [axis for value in given for axis in (value if isinstance(value, (list, tuple)) else [value])]
-    return any(type(axis) is int and axis in (0, -args[0].ndim) for axis in axes)
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:

@@ -3,13 +3,14 @@
 import random
 import sys
 import threading
-import warnings
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from types import TracebackType
 
 import numpy as np
 import torch
-from torch import nn
+from torch import nn, overrides
 
 from normtools.errors import ModelError
 
@@ -65,14 +66,9 @@ _first_random_state = _Shared(same_random_state)
 _eager = _Shared(lambda: torch.compiler.set_stance("force_eager"))
 
 
-def can_compile() -> bool:
-    """Importing the compiler takes seconds, so it is left to the model."""
-    return "torch._dynamo" in sys.modules
-
-
 def without_compiling() -> AbstractContextManager[object]:
-    """Compiled code never fires hooks added after its first call."""
-    return _eager if can_compile() else nullcontext()
+    """Run compiled code as written, since it never fires hooks added after its first call."""
+    return _eager if "torch._dynamo" in sys.modules else nullcontext()  # Importing the compiler takes seconds.
 
 
 @contextmanager
@@ -82,23 +78,28 @@ def running_eagerly() -> Iterator[None]:
         yield
 
 
-def backend_settings() -> tuple[object, ...]:
-    """What common context managers can change, apart from grad mode and autocast."""
-    cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
-    return (
-        (id(sys.stdout), id(sys.stderr), id(warnings.filters)),
-        (torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()),
-        (torch.get_default_dtype(), torch.empty(0).device, torch.get_num_threads()),
-        (torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled),
-        (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
-        (cudnn.conv.fp32_precision, cuda.matmul.fp32_precision)
-        if hasattr(cudnn, "conv")
-        else (cudnn.allow_tf32, cuda.matmul.allow_tf32),
-        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
-        (torch.is_anomaly_enabled(), torch.backends.mha.get_fastpath_enabled()),
-        torch._C._get_graph_executor_optimize(),  # What torch.jit.optimized_execution sets. It has no public getter.
-        torch.cuda.current_stream() if torch.cuda.is_initialized() else None,
-    )
+class SameTorchModes:
+    """Leaves grad mode and the stack of torch function modes as it found them.
+
+    Ctrl-C can strike inside the code that enters or leaves a `with` block, which then never undoes its setting.
+    """
+
+    def __enter__(self) -> None:
+        self._grad, self._modes = torch.is_grad_enabled(), overrides._get_current_function_mode_stack()
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        # Frames in a traceback keep batches alive, and half-entered contexts that would act once they are freed.
+        # The user's own frames stay, for a debugger.
+        for frame, _ in traceback.walk_tb(trace):
+            if frame.f_globals.get("__name__", "").partition(".")[0] in ("normtools", "contextlib"):
+                with suppress(RuntimeError):  # It is still running.
+                    frame.clear()
+        if overrides._get_current_function_mode_stack() != self._modes:  # torch has no public name for these.
+            for _ in overrides._get_current_function_mode_stack():
+                overrides._pop_mode()
+            for mode in self._modes:
+                overrides._push_mode(mode)
+        torch.set_grad_enabled(self._grad)
 
 
 _claims_lock = threading.Lock()

@@ -19,34 +19,35 @@ class _Copy(NamedTuple):
 
 
 class Selections:
-    """The copies made in one forward, by their storage."""
+    """Remembers which channels each copy of these statistics holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, statistics: Sequence[Tensor]) -> None:
+        self._statistics = {storage_of(t): t for t in reversed(statistics)}
         self._copies: WeakKeyDictionary[Any, _Copy] = WeakKeyDictionary()
 
     def source(self, tensor: Tensor) -> Tensor | None:
-        """The statistic that this is a copy from."""
+        """Return the statistic that this tensor is a copy from."""
         storage = storage_of(tensor) if self._copies else None
         return self._copies[storage].source if storage is not None and storage in self._copies else None
 
-    def follow(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: object, source: Tensor) -> bool:
-        """For a call whose first argument is `source`, a view or a copy of it. Returns whether it only made a copy."""
-        if not isinstance(result, Tensor) or result.ndim != 1 or (storage := storage_of(result)) is None:
-            return False
-        copied = self.source(args[0]) is not None
-        if storage is storage_of(args[0]) or not (name in _SELECTING or (copied and name in _COPYING)):
-            return False
-        entries = self._entries(args[0], source)
-        self._copies[storage] = _Copy(source, func(entries, *args[1:], **kwargs) if name in _SELECTING else entries)
-        return True
-
-    def forget(self, tensor: Tensor) -> None:
-        """It may have been changed."""
-        if self.source(tensor) is not None:
-            del self._copies[storage_of(tensor)]
+    def follow(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: object) -> None:
+        """Take note of an operation that has run."""
+        changes = name.endswith("_") and not name.endswith("__")
+        if not (changes or name in _SELECTING or name in _COPYING) or not args or not isinstance(args[0], Tensor):
+            return
+        if changes:
+            if self.source(args[0]) is not None:
+                del self._copies[storage_of(args[0])]
+            return
+        source = self._statistics.get(storage_of(args[0]), self.source(args[0]))
+        if source is None or not isinstance(result, Tensor) or result.ndim != 1:
+            return
+        if (storage := storage_of(result)) is not None and storage is not storage_of(args[0]):
+            entries = self._entries(args[0], source)
+            self._copies[storage] = _Copy(source, func(entries, *args[1:], **kwargs) if name in _SELECTING else entries)
 
     def channels(self, call: BatchNormCall, statistics: Sequence[Tensor]) -> Sequence[int] | None:
-        """If the call's mean and variance are copies of the same channels of these."""
+        """Return the channels, if the call's mean and variance are copies of the same ones of these statistics."""
         pairs = list(zip((call.mean, call.var), statistics, strict=True))
         if not all(self.source(part) is whole for part, whole in pairs):
             return None

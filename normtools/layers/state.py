@@ -12,7 +12,7 @@ from normtools.formats.keys import STATISTICS
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, run_as_in_eval
 from normtools.layers.operators import fills_its_storage, packed_parts, storage_of
-from normtools.layers.process import GENERATORS, exclusive, running_eagerly
+from normtools.layers.process import GENERATORS, SameTorchModes, exclusive, running_eagerly
 from normtools.layers.snapshot import Slot, Snapshot, slots, stores
 from normtools.layers.walk import require_network, unwrap, wrapped_child
 
@@ -30,6 +30,7 @@ def sandbox(model: nn.Module, device: Device = None) -> Iterator[None]:
     require_network(model)
     target = None if device is None else resolve_device(device)
     with (
+        SameTorchModes(),
         exclusive(model),
         _restored(model),
         running_eagerly(),
@@ -147,11 +148,11 @@ def substitute(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
         slot.convert(Tensor, converted)
 
 
-def use_channels_last(model: nn.Module) -> None:
-    """Inside a sandbox. The layout of its kernels decides that of a convolution's output."""
+def set_kernel_layout(model: nn.Module, layout: torch.memory_format) -> None:
+    """Inside a sandbox, lay out the kernels of 2d convolutions, which decide the layout of their outputs."""
     convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d))
     kernels = {weight for module in convolutions for weight in module.parameters() if weight.ndim == 4}
-    substitute(model, lambda t: t.to(memory_format=torch.channels_last) if t in kernels else t)
+    substitute(model, lambda t: t.to(memory_format=layout) if t in kernels else t)
 
 
 def _like(original: Tensor, new: Tensor) -> Tensor:
@@ -253,7 +254,7 @@ class Transaction:
 
 @contextmanager
 def transaction(model: nn.Module) -> Iterator[Transaction]:
-    with exclusive(model):
+    with SameTorchModes(), exclusive(model):
         changes = Transaction(model)
         try:
             with torch.inference_mode(False), torch.no_grad():  # Tensors made here must be able to train.

@@ -18,9 +18,7 @@ from normtools.reports.base import Skipped, grouped
 
 Patterns = str | Sequence[str] | None
 FROZEN_HINT = "A model that was fine-tuned behind frozen statistics usually needs them kept."
-_FROZEN = (
-    f'frozen. {FROZEN_HINT} To include such layers, give --frozen with --keep auto (frozen=True, keep="auto" in Python)'
-)
+_FROZEN = f"frozen. {FROZEN_HINT} To include such layers, give --frozen (frozen=True in Python)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +40,11 @@ class Norm:
     @property
     def channels(self) -> int:
         return catalog.channels_of(self.module) or 0
+
+    @property
+    def channel_axis(self) -> int | None:
+        """The axis of its input that holds the channels, or None if only probing can tell."""
+        return None if self.entry.reduces is None else -1 if self.entry.reduces == "last" else 1
 
     @property
     def size(self) -> int:

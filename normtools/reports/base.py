@@ -47,6 +47,7 @@ class Skipped:
 
     name: str
     reason: str
+    code: str = "unsupported"
 
 
 def plain(value: object) -> Any:

@@ -9,7 +9,7 @@ from normtools.reports.statistics import Shift, scatters
 from normtools.reports.view import Bars, Table, View, largest_rows, table
 
 SMALL_ERROR, LARGE_ERROR = 0.02, 0.1  # Of sampling, in standard deviations.
-PADDING_LEFT_OUT = "Where {} describes a layer's input, only real positions counted."
+PADDING_LEFT_OUT = "The padding that {} marks was left out."
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,17 @@ class LayerMove:
     scale_shift: float
     values_per_channel: int | None = None
     sampling_error: float | None = None
+    keep: float | None = None
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One candidate's score. Under a `guard`, each layer has its own keep, and `keep` is their mean."""
+
     keep: float
     score: float
+    guard: str | None = None
+    chosen: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,6 @@ class CalibrationReport(Report):
         notes = [*self._sampling_notes(), *skipped_notes(self.skipped), *self.notes]
         if self.mask:
             notes.append(PADDING_LEFT_OUT.format(self.mask))
-        if self.changed and not self.validation:
-            notes.append("With labels, --validate (validate= in Python) measures whether it helps.")
         return _moves("Recalibration", self._verdict(), self.layers, notes, self._shifts)._replace(
             banner=banner(self.outcome, self.evidence),
             command=self.command or as_call("recalibrate", self.suggestion),
@@ -82,22 +85,17 @@ class CalibrationReport(Report):
         data = f"{count(self.samples, 'sample')} in {count(self.batches, 'batch')}"
         data += f" on {self.ranks} ranks" if self.ranks > 1 else ""
         if self.changed:
-            how = f"method {self.method}, keep {self.keep:g}{'' if self.exact else ', not exact'}"
-            return f"Recalibrated {count(len(self.layers), 'layer')} on {data}: {how}."
+            keep = f"keep {self.keep:.2g}{' on average' if len({x.keep for x in self.layers}) > 1 else ''}"
+            return f"Recalibrated {count(len(self.layers), 'layer')} on {data}: method {self.method}, {keep}."
         if self.keep < 1:
             return "Left the model as it was, because every layer was skipped."
-        if self.validation:
-            return f"Left the model as it was: no statistics from {data} scored clearly better than the stored ones."
-        return "Left the model as it was, because keep is 1."
+        return f"Left the model as it was, after measuring {data}."
 
     def _trials(self) -> Table | None:
         if self.validation is None:
             return None
         size = f" on {count(self.validation.samples, 'sample')}" if self.validation.samples else ""
-        rows = [
-            ("1 (stored)" if t.keep == 1 else t.keep, f"{t.score:.4g}", "chosen" if t.keep == self.keep else "")
-            for t in self.validation.trials
-        ]
+        rows = [(_named(t), f"{t.score:.4g}", "chosen" if t.chosen else "") for t in self.validation.trials]
         return table(f"Trials, by {self.validation.metric}{size}", ["keep", "score", ""], rows)
 
     def _sampling_notes(self) -> list[str]:
@@ -127,12 +125,18 @@ class ApplyReport(Report):
         return _moves(f"Statistics from {self.source}", verdict, self.layers, notes, self._shifts)
 
 
+def _named(trial: Trial) -> str:
+    if trial.guard:
+        return f"{trial.keep:.2g} ({trial.guard} guard)"
+    return "1 (stored)" if trial.keep == 1 else f"{trial.keep:g}"
+
+
 def _moves(
     title: str, verdict: str, layers: tuple[LayerMove, ...], notes: list[str], shifts: tuple[Shift, ...]
 ) -> View:
     names, distances = [label(layer.name) for layer in layers], [layer.distance for layer in layers]
-    rows = [(label(x.name), x.distance, x.mean_shift, x.scale_shift, x.values_per_channel) for x in layers]
-    columns = ["layer", "moved", "mean", "scale", "values per channel"]
+    rows = [(label(x.name), x.distance, x.mean_shift, x.scale_shift, x.keep, x.values_per_channel) for x in layers]
+    columns = ["layer", "moved", "mean", "scale", "keep", "values per channel"]
     full = table(f"{title} (moves are in standard deviations)", columns, rows)
     depth = Bars("Distance moved in standard deviations, by depth", names, distances)
     return View(

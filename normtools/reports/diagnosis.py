@@ -13,8 +13,7 @@ from normtools.reports.surgery import Agreement
 from normtools.reports.view import Bars, Scatter, View, by_sort, first_rows, largest_rows, table
 
 _NO_PROOF = "Drift does not prove that recalibrating helps: it can cost a healthy model accuracy."
-_SEARCH = "Keep auto tries blends of the old and new statistics, and takes the one that scores best."
-_NO_SEARCH = "This model's outputs cannot be scored without labels, so check the result by your own measure."
+_GUARDED = "By default it moves the statistics only as far as is safe."
 
 
 @dataclass(frozen=True)
@@ -78,8 +77,7 @@ class DriftReport(Report):
             [x.distance for x in ordered],
             [x.threshold for x in ordered],
         )
-        advice = _SEARCH if self.suggestion.get("keep") == "auto" else _NO_SEARCH
-        notes = [f"{_NO_PROOF} {advice}"] if self.drifted else []
+        notes = [f"{_NO_PROOF} {_GUARDED}"] if self.drifted else []
         notes += [*skipped_notes(self.skipped), *self.notes]
         if self.batch_agreement:
             samples = count(self.batch_agreement.samples, "sample")

@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from normtools.data.batches import Batch, ModelRunner
+from normtools.data.batches import Batch
+from normtools.data.runner import ModelRunner
 from normtools.layers.flow import Flow, Value
 from normtools.layers.operators import LINEAR_OPERATORS
 from normtools.layers.state import isolated
@@ -19,23 +20,25 @@ _KEEP_LOGITS = {
 _PRODUCTS = {*LINEAR_OPERATORS, "addmm", "matmul", "convolution"}
 
 
-def gives_logits(runner: ModelRunner, batch: Batch) -> bool:
-    """By the output's name, the class count that the model declares, or else its coming straight from a layer."""
+def count_logits(runner: ModelRunner, batch: Batch) -> int | None:
+    """Return how many logits the model gives for one sample (0 for detections), or None if it gives none.
+
+    They are known by the output's name, by the class count that the model declares, or by coming straight from a layer.
+    """
     flow, payload = Flow(), runner.place(batch)
     with isolated(runner.model), flow:
         output = runner.call(payload)
     if is_detections(output):
-        return True
+        return 0
     if (scores := class_scores(output, batch.samples)) is None:
-        return False
-    if named_logits(output) is not None or scores.shape[-1] == _declared_classes(runner.model):
-        return True
-    if scores.ndim > 3 and any(
-        t.shape[1:2] == scores.shape[-1:] for t in tensors(batch.payload)[:1]
-    ):  # Likely an image again.
-        return False
+        return None
+    classes, count = scores.shape[-1], scores[0].numel()
+    if named_logits(output) is not None or classes == _declared_classes(runner.model):
+        return count
+    if scores.ndim > 3 and any(t.shape[1:2] == (classes,) for t in tensors(batch.payload)[:1]):
+        return None  # It is likely an image again.
     value = flow.known(scores)
-    return value is not None and _from_a_layer(value, scores.shape[-1])
+    return count if value is not None and _from_a_layer(value, classes) else None
 
 
 def _declared_classes(model: nn.Module) -> object:

@@ -28,8 +28,9 @@ _SAME_SHARE = 0.95  # Of predictions that stay.
 _WORSE_SHARE = 0.9
 _INFORMATION_MARGIN = 0.05  # Relative.
 _OTHERS_MOVED = 0.25
+_LEAST_BOXES, _FEW_BOXES_LEFT = 5, 0.25
 _FEWEST_CLASSES = 4  # With fewer, guessing on data of one class looks just like varied answers.
-_LEAST_SAMPLES, _LEAST_DENSE_SAMPLES = 32, 8
+LEAST_SAMPLES, _LEAST_DENSE_SAMPLES = 32, 8
 
 
 def unknown(reason: str) -> Verdict:
@@ -37,7 +38,7 @@ def unknown(reason: str) -> Verdict:
 
 
 def by_score(metric: str, before: float, after: float, margin: float, gains: Tensor | None) -> Verdict:
-    """`gains` has each sample's change of score, where known. A loss within `margin` counts as none."""
+    """Judge by a score. `gains` has each sample's change of it, where known. A loss within `margin` is none."""
     samples, change = None if gains is None else len(gains), 0.0 if after == before else after - before
     shown = "{:.4g}" if samples is None else "{:.1%}"
     text = f"{capitalised(metric)} went from {shown.format(before)} to {shown.format(after)}"
@@ -49,52 +50,63 @@ def by_score(metric: str, before: float, after: float, margin: float, gains: Ten
         outcome = "better"
     elif change < -max(noise, margin) or math.isinf(change):
         outcome = "worse"
-    elif abs(change) <= margin and (samples is None or samples >= _LEAST_SAMPLES):
+    elif abs(change) <= margin and (samples is None or samples >= LEAST_SAMPLES):
         outcome = "same"
     else:
         outcome, text = "unknown", f"{text}, which are too few to tell that from chance"
     return Verdict(outcome, Evidence(f"{text}.", metric, samples, before, after))
 
 
-def by_information(before: list[Prediction], after: list[Prediction]) -> Verdict:
-    """For a change that is meant to repair the model, so that other predictions may be better ones."""
+def by_information(before: list[Prediction], after: list[Prediction], representative: bool = False) -> Verdict:
+    """Judge a change that is meant to repair the model, so that other predictions may be better ones.
+
+    `representative` says that the data is known to cover the model's classes.
+    """
     before, after = at_one_scale([before, after])
     (old, old_parts), (new, new_parts) = information(before), information(after)
     kept = agreement(before, after)
     evidence = Evidence("", INFORMATION, len(before), old, new, kept and kept[0])
-    if verdict := _undecidable(before, after, evidence):
+    if verdict := _obvious(before, after, evidence):
         return verdict
     # The jackknife: the estimates that each leave one sample out vary n - 1 times less than single samples.
-    noise = _STANDARD_ERRORS * _standard_error(new_parts - old_parts) * (len(before) - 1)
+    noise = _STANDARD_ERRORS * standard_error(new_parts - old_parts) * (len(before) - 1)
     moved = abs(new - old) > max(noise, _INFORMATION_MARGIN * max(old, new))
-    doubt = entropies(after) - entropies(before)
-    surer = float(doubt.mean()) < -_STANDARD_ERRORS * _standard_error(doubt)
-    few, single = cover_few_classes(before), before[0].single
-    text = f"The score without labels went from {old:.3g} to {new:.3g}"
-    text += f", and {_changed(kept[0], before)}" if kept else ""
+    surer, skewed = is_surer(before, after), cover_few_classes(before) and before[0].single and not representative
+    changed = _changed(kept[0], before) if kept else "the model found nothing"
+    scored = f"The score without labels went from {old:.3g} to {new:.3g}, and {changed}"
     outcome: Outcome = "unknown"
     if max(old, new) < LEAST_INFORMATION:
         text = "The outputs hardly tell one sample from another, so they may not be a trained classifier's"
-    elif kept and kept[0] >= _SAME_SHARE and not (few and single):
-        outcome = "same"
-    elif moved and new < old and not (few and single and surer) and _fall_shows_harm(before, after):
-        outcome = "worse"
-    elif may_be_skewed(before):  # Spreading the predictions raises the score, whether that mends the model or ruins it.
-        text += f". {FEW_CLASSES}"
+    elif kept and kept[0] >= _SAME_SHARE and not skewed:
+        outcome, text = "same", f"Only {changed}"
+    elif moved and new < old and not (skewed and surer) and _fall_shows_harm(before, after):
+        outcome, text = "worse", scored
+    elif may_be_skewed(before) and not representative:  # The score then rises whether the model is mended or ruined.
+        text = f"{capitalised(changed)}. {FEW_CLASSES}"
     elif moved and new > old and surer:
-        outcome = "better"
+        outcome, text = "better", scored
     else:
-        text += ". That does not show whether for better or worse"
+        text = f"{capitalised(changed)}. Nothing shows whether for better or worse"
     return _concluded(outcome, text, evidence, before, after)
 
 
+def is_surer(before: Sequence[Prediction], after: Sequence[Prediction]) -> bool:
+    """Return whether the predictions' entropy fell by more than chance explains."""
+    change = entropies(after) - entropies(before)
+    return float(change.mean()) < -_STANDARD_ERRORS * standard_error(change)
+
+
+def confident_boxes(predictions: Sequence[Prediction]) -> int:
+    return sum(each.confident or 0 for each in predictions)
+
+
 def may_be_skewed(predictions: Sequence[Prediction]) -> bool:
-    """Whether these could be a sound model's answers on data of few classes."""
+    """Return whether these could be a sound model's answers on data of few classes."""
     return cover_few_classes(predictions) or max(len(each.probabilities) for each in predictions) < _FEWEST_CLASSES
 
 
 def _fall_shows_harm(before: Sequence[Prediction], after: Sequence[Prediction]) -> bool:
-    """A model also scores lower when it gives up wrong answers. A collapse is harm in any case."""
+    """Return whether a lower score means harm, since a model also scores lower when it gives up wrong answers."""
     if cover_few_classes(after) and not cover_few_classes(before):
         return True
     if before[0].boxes is not None:  # Fewer boxes may be fewer false ones, but none at all are not.
@@ -104,7 +116,7 @@ def _fall_shows_harm(before: Sequence[Prediction], after: Sequence[Prediction]) 
         return True
     # By its own estimate, the model must have been right more often than wrong.
     confidence = torch.stack([each.probabilities.max() for each in before])
-    return float(confidence.mean()) - _STANDARD_ERRORS * _standard_error(confidence) > 0.5
+    return float(confidence.mean()) - _STANDARD_ERRORS * standard_error(confidence) > 0.5
 
 
 def _concluded(
@@ -114,7 +126,7 @@ def _concluded(
 
 
 def unless_others_moved(verdict: Verdict, moved: float) -> Verdict:
-    """Only one output is scored, so `same` holds only if the others have stayed. See `others_moved`."""
+    """Turn `same` into `unknown` if an output that is not scored has moved. See `others_moved`."""
     if verdict.outcome != "same" or moved <= _OTHERS_MOVED:
         return verdict
     reason = f"{verdict.evidence.reason} But the model's other outputs, which cannot be scored, have changed."
@@ -122,13 +134,13 @@ def unless_others_moved(verdict: Verdict, moved: float) -> Verdict:
 
 
 def by_agreement(before: Sequence[Prediction], after: Sequence[Prediction]) -> Verdict:
-    """For a change that is meant to keep what the model does."""
+    """Judge a change that is meant to keep what the model does."""
     kept = agreement(before, after)
     if kept is None:
         return unknown("The model finds nothing in these samples, before or after.")
     share, error = kept
     evidence = Evidence("", AGREEMENT, len(before), 1.0, share, share)
-    if verdict := _undecidable(before, after, evidence):
+    if verdict := _obvious(before, after, evidence):
         return verdict
     text = f"Against the original, {_changed(share, before)}"
     outcome: Outcome = "unknown"
@@ -143,21 +155,29 @@ def by_agreement(before: Sequence[Prediction], after: Sequence[Prediction]) -> V
     return _concluded(outcome, text, evidence, before, after)
 
 
-def _undecidable(before: Sequence[Prediction], after: Sequence[Prediction], evidence: Evidence) -> Verdict | None:
-    """The cases in which no score means anything."""
+def _obvious(before: Sequence[Prediction], after: Sequence[Prediction], evidence: Evidence) -> Verdict | None:
+    """Return the verdict in the cases where no score is needed, or none means anything."""
     was_finite, is_finite = (bool(entropies(side).isfinite().all()) for side in (before, after))
-    least = _LEAST_SAMPLES if before[0].single else _LEAST_DENSE_SAMPLES
-    outcome: Outcome
-    if was_finite != is_finite:
-        outcome, text = ("better", "are no longer NaN") if is_finite else ("worse", "have become NaN")
-        return Verdict(outcome, replace(evidence, reason=f"The outputs {text}."))
-    if not is_finite:
-        text = "Some outputs are NaN, before and after."
-    elif len(before) < least:
-        text = f"It takes {least} samples to tell, and there were {len(before)}."
-    else:
-        return None
-    return Verdict("unknown", replace(evidence, reason=text))
+    least = LEAST_SAMPLES if before[0].single else _LEAST_DENSE_SAMPLES
+    old, new = confident_boxes(before), confident_boxes(after)
+    if verdict := by_nan(not was_finite, not is_finite):
+        return verdict
+    if old >= _LEAST_BOXES and new < _FEW_BOXES_LEFT * old:
+        reason = f"The confident boxes in {count(len(before), 'sample')} went from {old} to {new}."
+        return Verdict("worse", Evidence(reason, "confident boxes", len(before), old, new, evidence.agreement))
+    if len(before) < least:
+        reason = f"It takes {least} samples to tell, and there were {len(before)}."
+        return Verdict("unknown", replace(evidence, reason=reason))
+    return None
+
+
+def by_nan(before: bool, after: bool) -> Verdict | None:
+    """Judge by whether the outputs held NaN, if they did on either side."""
+    if before and after:
+        return unknown("Some outputs are NaN, before and after.")
+    if before:
+        return Verdict("better", Evidence("The outputs are no longer NaN."))
+    return Verdict("worse", Evidence("The outputs have become NaN.")) if after else None
 
 
 def _changed(share: float, predictions: Sequence[Prediction]) -> str:
@@ -166,5 +186,5 @@ def _changed(share: float, predictions: Sequence[Prediction]) -> str:
     return f"{1 - share:.0%} of the {what} changed on {count(len(predictions), 'sample')} from across the data"
 
 
-def _standard_error(values: Tensor) -> float:
+def standard_error(values: Tensor) -> float:
     return float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else math.inf

@@ -1,7 +1,7 @@
 """Reduce a model's outputs to a small record for each sample, and compare such records."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from normtools.data.batches import Batch
 from normtools.layers.devices import float64
 from normtools.layers.trees import tensors
 
 _LOGITS_KEYS = ("logits", "pred_logits", "out")
-_MOST_LOGITS, _FEWEST_POSITIONS = 2**15, 16  # Of one sample.
+MOST_LOGITS, _FEWEST_POSITIONS = 2**15, 16  # Of one sample.
 _MOST_OTHER_VALUES = 256
 _INFLATED = 1.5
 LEAST_INFORMATION = 0.05  # Below it, outputs hardly depend on the sample.
@@ -32,6 +31,7 @@ class Prediction(NamedTuple):
         classes: The likeliest class at each position. For a detector, those of its confident `boxes`.
         logits: (positions, classes), each row with a mean of 0.
         others: Some values from each of the model's other outputs.
+        confident: How many boxes a detector is sure of.
     """
 
     probabilities: Tensor
@@ -40,6 +40,7 @@ class Prediction(NamedTuple):
     boxes: Tensor | None = None
     logits: Tensor | None = None
     others: tuple[Tensor, ...] = ()
+    confident: int | None = None
 
     @property
     def single(self) -> bool:
@@ -47,7 +48,11 @@ class Prediction(NamedTuple):
 
 
 def named_logits(output: object) -> Tensor | None:
-    found = (output.get(key) if isinstance(output, Mapping) else getattr(output, key, None) for key in _LOGITS_KEYS)
+    return _named(output, _LOGITS_KEYS)
+
+
+def _named(output: object, keys: Sequence[str]) -> Tensor | None:
+    found = (output.get(key) if isinstance(output, Mapping) else getattr(output, key, None) for key in keys)
     return next((value for value in found if isinstance(value, Tensor)), None)
 
 
@@ -58,7 +63,7 @@ def main_tensor(output: object) -> Tensor | None:
 
 
 def class_scores(output: object, samples: int) -> Tensor | None:
-    """As (N, ..., K), from (N, K), (N, Q, K), (N, K, H, W) or (N, K, D, H, W)."""
+    """Return the scores as (N, ..., K), from (N, K), (N, Q, K), (N, K, H, W) or (N, K, D, H, W)."""
     found = main_tensor(output)
     if found is None or not found.numel():
         return None
@@ -67,7 +72,7 @@ def class_scores(output: object, samples: int) -> Tensor | None:
 
 
 def is_detections(output: object) -> bool:
-    """In torchvision's form."""
+    """Return whether the output is a list of detections in torchvision's form."""
 
     def fits(found: Any) -> bool:
         parts = [found.get(key) for key in ("boxes", "scores", "labels")] if isinstance(found, Mapping) else [None]
@@ -77,30 +82,41 @@ def is_detections(output: object) -> bool:
     return isinstance(output, (list, tuple)) and all(map(fits, output))
 
 
-def read(output: Any, samples: int, rows: Sequence[int]) -> list[Prediction] | None:
-    """Some samples of one output. None if it has no shape that predictions come in."""
+def read(output: Any, samples: int) -> list[Prediction] | None:
+    """Return a prediction for each sample of one output, or None if it has no shape that predictions come in."""
     if is_detections(output):
-        return [_from_detections(output[row]) for row in rows] if len(output) == samples else None
+        return list(map(_from_detections, output)) if len(output) == samples else None
     scores = class_scores(output, samples)
     if scores is None:
         return None
     main = main_tensor(output)
     others = [t for t in tensors(output) if t is not main and t.is_floating_point() and t.shape[:1] == (samples,)]
     flat = [t.reshape(samples, -1) for t in others if t.layout == torch.strided and t.numel()]
-    thinned = [float64(t[:, :: t.shape[1] // _MOST_OTHER_VALUES | 1]).cpu()[list(rows)] for t in flat]
+    thinned = [float64(t[:, :: t.shape[1] // _MOST_OTHER_VALUES | 1]).cpu().clone() for t in flat]
+    has_boxes = scores.ndim == 3 and _named(output, ["pred_boxes"]) is not None
+    confident = _confident_queries(scores) if has_boxes else [None] * samples
     return [
-        prediction._replace(others=tuple(t[i] for t in thinned))
-        for i, prediction in enumerate(_from_scores(scores, rows))
+        prediction._replace(others=tuple(t[i] for t in thinned), confident=confident[i])
+        for i, prediction in enumerate(_from_scores(scores))
     ]
 
 
-def _from_scores(scores: Tensor, rows: Sequence[int]) -> list[Prediction]:
+def _confident_queries(logits: Tensor) -> list[int]:
+    """Count each sample's queries that are sure of an object, whether the head ends in a softmax or in sigmoids.
+
+    Under a softmax the last class is no object. Under sigmoids, a query without an object has no positive logit.
+    """
+    sure = (logits.float().softmax(2) >= _CONFIDENT) & (logits > 0)
+    return sure[..., :-1].sum((1, 2)).tolist()
+
+
+def _from_scores(scores: Tensor) -> list[Prediction]:
     scores = scores.reshape(len(scores), -1, scores.shape[-1])  # (samples, positions, classes)
-    most = max(_MOST_LOGITS // scores.shape[2], _FEWEST_POSITIONS)
+    most = max(MOST_LOGITS // scores.shape[2], _FEWEST_POSITIONS)
     if scores.shape[1] > most:  # At random, since a stride could keep meeting one column of an image.
         chosen = torch.randint(scores.shape[1], (most,), generator=torch.Generator().manual_seed(0), device="cpu")
         scores = scores[:, chosen.to(scores.device)]
-    values = float64(scores.cpu()[list(rows)])
+    values = scores.detach().cpu().to(torch.float64, copy=True)
     after_softmax = ((values >= 0).all(2) & ((values.sum(2) - 1).abs() < 1e-2)).all(1)
     values[after_softmax] = values[after_softmax].log()
     p, centre = values.softmax(2), values.where(values.isfinite(), math.nan).nanmean(2, keepdim=True)
@@ -110,42 +126,15 @@ def _from_scores(scores: Tensor, rows: Sequence[int]) -> list[Prediction]:
 
 
 def _from_detections(found: Mapping[str, Tensor]) -> Prediction:
-    """As a fixed number of queries, each with its score on its label and the rest on class 0, which is no object."""
+    """Read detections as so many queries, each with its score on its label and the rest on class 0, no object."""
     scores, order = float64(found["scores"]).cpu().clamp(0, 1).sort(descending=True)
     scores, order = scores[:_DETECTION_SLOTS], order[:_DETECTION_SLOTS]
     labels, boxes = found["labels"].cpu().long()[order].clamp_min(0) + 1, float64(found["boxes"]).cpu()[order]
     p = scores.new_zeros(int(labels.max()) + 1 if len(labels) else 1).index_add(0, labels, scores) / _DETECTION_SLOTS
     p[0] = 1 - p.sum()
     mean_entropy = float(entropy(torch.stack([scores, 1 - scores], 1)).sum()) / _DETECTION_SLOTS
-    return Prediction(p, mean_entropy, labels[scores >= _CONFIDENT], boxes[scores >= _CONFIDENT])
-
-
-class Collector:
-    """Gathers the predictions for some positions in the data, from whichever passes run over them."""
-
-    def __init__(self, positions: Callable[[], Sequence[int]]) -> None:
-        self._positions = positions
-        self._found: dict[int, Prediction | None] = {}
-
-    def add(self, batch: Batch, output: object) -> None:
-        rows = [p - batch.start for p in self._positions() if 0 <= p - batch.start < batch.samples]
-        found = read(output, batch.samples, rows) if rows else None
-        self._found.update({batch.start + row: found[i] if found else None for i, row in enumerate(rows)})
-
-    def clear(self) -> None:
-        self._found.clear()
-
-    def take_over(self, other: "Collector") -> None:
-        """What another has gathered for the same samples, under other positions."""
-        pairs = zip(self._positions(), other._positions(), strict=True)
-        self._found.update({own: other._found[theirs] for own, theirs in pairs if theirs in other._found})
-
-    def covers(self, batch: Batch) -> bool:
-        return all(position in self._found for position in range(batch.start, batch.start + batch.samples))
-
-    def result(self) -> list[Prediction] | None:
-        found = [each for position in self._positions() if (each := self._found.get(position))]
-        return found if len(found) == len(self._positions()) else None
+    sure = scores >= _CONFIDENT
+    return Prediction(p, mean_entropy, labels[sure], boxes[sure], confident=int(sure.sum()))
 
 
 def entropy(p: Tensor) -> Tensor:
@@ -172,14 +161,8 @@ def information(predictions: Sequence[Prediction]) -> tuple[float, Tensor]:
     return float(scores[0]), scores[1:]
 
 
-def averaged(a: Prediction, b: Prediction) -> Prediction:
-    """Of two views of a sample with a single position."""
-    p = (a.probabilities + b.probabilities) / 2
-    return Prediction(p, float(entropy(p)), p.argmax(0, keepdim=True))
-
-
 def at_one_scale(sides: Sequence[list[Prediction]]) -> list[list[Prediction]]:
-    """The first side has the stored statistics, and the last the newest.
+    """Return the predictions at a comparable temperature. The first side has the stored statistics.
 
     Variances that are too small inflate the logits, and make a broken model look surer than its repair. Where
     that shows, all sides are brought down to the scale of the last, unless that one has collapsed.
@@ -220,6 +203,7 @@ def others_moved(before: Sequence[Prediction], after: Sequence[Prediction]) -> f
 
 
 def cover_few_classes(predictions: Sequence[Prediction]) -> bool:
+    """Return whether the predicted classes are clearly less varied than so many predictions could be."""
     counts = torch.cat([each.classes for each in predictions]).bincount(minlength=1).double()
     classes = max(len(each.probabilities) for each in predictions)
     if not predictions[0].single:  # The background does not count.
@@ -250,16 +234,11 @@ def _matches(a: Prediction, b: Prediction, background: int) -> tuple[int, int]:
     if math.isnan(a.entropy) or math.isnan(b.entropy):
         return 0, max(len(a.classes), 1)
     if a.boxes is not None and b.boxes is not None:
-        alike = (_overlaps(a.boxes, b.boxes) >= _SAME_BOX) & (a.classes[:, None] == b.classes)
+        from torchvision.ops import box_iou  # It takes a second to import.
+
+        alike = (box_iou(a.boxes, b.boxes) >= _SAME_BOX) & (a.classes[:, None] == b.classes)
         return int(alike.any(1).sum() + alike.any(0).sum()), len(a.boxes) + len(b.boxes)
     size = max(len(a.classes), len(b.classes))
     old, new = (F.pad(each.classes, (0, size - len(each.classes)), value=background) for each in (a, b))
     counted = (old != background) | (new != background)
     return int((counted & (old == new)).sum()), int(counted.sum())
-
-
-def _overlaps(a: Tensor, b: Tensor) -> Tensor:
-    """Intersection over union of boxes given as their least corner and then their greatest."""
-    (a_low, a_high), (b_low, b_high) = a[:, None].chunk(2, -1), b[None].chunk(2, -1)
-    common = (torch.minimum(a_high, b_high) - torch.maximum(a_low, b_low)).clamp_min(0).prod(-1)
-    return common / ((a_high - a_low).prod(-1) + (b_high - b_low).prod(-1) - common).clamp_min(1e-30)

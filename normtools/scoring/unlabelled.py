@@ -1,81 +1,62 @@
-"""Run the engine's model on a sample of its data. All ranks get the predictions of all."""
+"""Run the engine's model on a sample of its data, and read its predictions. All ranks get those of all."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
+from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
 from normtools.data.batches import Batch
-from normtools.data.model_info import image_channels
 from normtools.engine.engine import Engine
-from normtools.errors import DataError
-from normtools.layers.trees import map_tensors, tensors
-from normtools.scoring.logits import gives_logits
-from normtools.scoring.predictions import Collector, Prediction
+from normtools.layers.trees import tensors
+from normtools.scoring.logits import count_logits
+from normtools.scoring.outcome import LEAST_SAMPLES
+from normtools.scoring.predictions import MOST_LOGITS, Prediction, read
 
 SEARCH_SAMPLES = 200
 NOT_LOGITS = "The outputs do not look like logits or detections, and only those can be scored without labels."
+_BYTES_PER_LOGIT = 20  # Of the engine's room, for the predictions before and after, and for comparing them.
+
+
+class Outputs(NamedTuple):
+    """What a model gave for a sample. `predictions` is empty unless it gave logits or detections."""
+
+    predictions: list[Prediction]
+    has_nan: bool
 
 
 class Predictor:
-    """Use its results once the engine's data has been read to the end."""
+    """Draws the sample, so make it before the engine's first pass.
 
-    def __init__(self, engine: Engine, size: int, last: bool = False) -> None:
+    Attributes:
+        gives_logits: The model gives logits or detections.
+    """
+
+    def __init__(self, engine: Engine, size: int) -> None:
         self._engine = engine
-        self.sample = engine.draw_sample(engine.source, size, last)
+        counts = engine.communicator.exchange(count_logits(engine.runner, engine.example) if engine.example else 0)
+        self.gives_logits = None not in counts
+        logits = min(max(count or 1 for count in counts), MOST_LOGITS)
+        self.batches = engine.sample(min(size, max(engine.room // (_BYTES_PER_LOGIT * logits), LEAST_SAMPLES)))
+        self._predictions: list[list[Prediction] | None] = []
+        self._has_nan = False
 
-    @cached_property
-    def batches(self) -> list[Batch]:
-        return self.sample.batches()
+    def predict(self) -> Outputs:
+        self._engine.run(self.batches, self.add)
+        return self.collected()
 
-    @cached_property
-    def gives_logits(self) -> bool:
-        example = [self._engine.smallest(batch) for batch in self.batches[:1]]
-        return all(self._engine.communicator.exchange(all(gives_logits(self._engine.runner, b) for b in example)))
+    def add(self, batch: Batch, output: object) -> None:
+        """Read one forward's output."""
+        self._predictions.append(read(output, batch.samples) if self.gives_logits else None)
+        dense = (t for t in tensors(output) if t.is_floating_point() and t.layout == torch.strided and not t.is_nested)
+        self._has_nan = self._has_nan or any(bool(t.isnan().any()) for t in dense)
 
-    def collector(self, *, all_data: bool) -> Collector:
-        """For a sweep over all the data, or over `batches`."""
-        if all_data:
-            return Collector(self.sample.positions)
-        positions = range(sum(batch.samples for batch in self.batches))
-        return Collector(lambda: positions)
+    def add_failure(self) -> None:
+        """Count a forward that rejected NaN as one that gave it."""
+        self._predictions, self._has_nan = [None], True
 
-    def predict(self, collected: Collector | None = None) -> list[Prediction] | None:
-        """None if the outputs have no shape that predictions come in. What was `collected` needs no forward."""
-        return self._predict(self.batches, collected)
-
-    def predict_mirrored(self) -> list[Prediction] | None:
-        """None unless the samples are images."""
-        channels = image_channels(self._engine.runner.model)
-        images = all(_is_one_image(batch, channels) for batch in self.batches)
-        if not all(self._engine.communicator.exchange(images)):
-            return None
-        return self._predict([replace(b, payload=map_tensors(_mirrored, b.payload)) for b in self.batches], None)
-
-    def _predict(self, batches: Sequence[Batch], collected: Collector | None) -> list[Prediction] | None:
-        found = self.collector(all_data=False)
-        if collected is not None:
-            found.take_over(collected)
-        if missing := [batch for batch in batches if not found.covers(batch)]:
-            self._engine.run(missing, found.add)
-        shares = self._engine.communicator.exchange(found.result())
-        self.sample.scores += sum(t.nbytes for t in tensors(shares))  # The caller keeps them, to compare.
-        return None if None in shares else [each for share in shares for each in share or ()]
-
-
-def _is_one_image(batch: Batch, channels: int | None) -> bool:
-    large = [t for t in tensors(batch.payload) if t.ndim > 2]
-    return not batch.masks and len(large) == 1 and large[0].ndim == 4 and large[0].shape[1] == channels
-
-
-def _mirrored(tensor: Tensor) -> Tensor:
-    return tensor.flip(-1) if tensor.ndim == 4 else tensor
-
-
-def not_scorable() -> DataError:
-    return DataError(
-        "the model's output is not class scores shaped (N, classes), (N, queries, classes) or (N, classes, H, W), "
-        "nor a list of detections; give keep a number, or in Python select the scores with forward= "
-        "or give validate a function from the model to a score"
-    )
+    def collected(self) -> Outputs:
+        """Return what all ranks have added since the last call."""
+        shares = self._engine.communicator.exchange((self._predictions, self._has_nan))
+        self._predictions, self._has_nan = [], False
+        batches = [batch for own, _ in shares for batch in own]
+        predictions = [] if None in batches else [each for batch in batches for each in batch or ()]
+        return Outputs(predictions, any(has_nan for _, has_nan in shares))

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from normtools.data.batches import Batch
-from normtools.data.source import BatchSource
+from normtools.data.batches import Batch, count_samples
 from normtools.engine.engine import Engine
 from normtools.errors import ArgumentError, DataError, count, warn
 from normtools.layers.devices import Device
@@ -45,15 +43,16 @@ class Score(NamedTuple):
 
 
 class Validator:
-    """Call `baseline` first."""
+    """Scores the engine's model as it is at the time. Call `baseline` first."""
 
     metric = "score"
 
-    def __init__(self) -> None:
-        self.notes: list[str] = []
+    def notes(self) -> list[str]:
+        """Return what a report should say about the validation data, once all data has been read."""
+        return []
 
     def baseline(self) -> tuple[Score, Score]:
-        """The model's `score` and `quick_score`."""
+        """Return the model's `score` and `quick_score`."""
         score = self.score()
         return score, score
 
@@ -61,7 +60,7 @@ class Validator:
         raise NotImplementedError
 
     def quick_score(self) -> Score:
-        """For a search, which may use a part of the data."""
+        """Return a score for a search, which may use a part of the data."""
         return self.score()
 
     def margin(self, value: float) -> float:
@@ -82,7 +81,7 @@ class Validator:
 
 
 def validator_for(engine: Engine, validate: Validate, data: object, home: Device) -> Validator:
-    """`home` is where a scoring function expects the model, if the engine has moved it."""
+    """Return the validator for data or a function. `home` is where the function expects the model, if the engine has moved it."""
     if callable(validate) and not isinstance(validate, Iterable):
         return _Function(engine, validate, home)
     return _Accuracy(engine, validate, data)
@@ -90,7 +89,6 @@ def validator_for(engine: Engine, validate: Validate, data: object, home: Device
 
 class _Function(Validator):
     def __init__(self, engine: Engine, function: Callable[[Any], Any], home: Device) -> None:
-        super().__init__()
         self._engine, self._function, self._home = engine, function, home
 
     def score(self) -> Score:
@@ -111,43 +109,29 @@ class _Accuracy(Validator):
     metric = "top-1 accuracy"
 
     def __init__(self, engine: Engine, labelled: object, data: object) -> None:
-        super().__init__()
-        self._engine, self._source = engine, BatchSource(labelled, engine.runner)
-        self._source.cache_limit = engine.source.cache_limit
-        self._sample = engine.draw_sample(self._source, _SEARCH_SAMPLES)
-        self._part: list[Batch] | None = None
-        self._several_outputs = False
-        self._compared: list[Batch] = []
-        self._same_data = labelled is data
-        if (own := self._source.own) is not None and own.label_problem:
+        self._engine, self._source = engine, engine.open(labelled)
+        self._source.cache_limit = engine.room
+        self._same_data, self._several_outputs = labelled is data, False
+        if (own := self._source.dataset) is not None and own.label_problem:
             raise DataError(f"validation needs labels: {own.label_problem}")
+        self._sample = engine.sample(_SEARCH_SAMPLES, self._source)
 
     def baseline(self) -> tuple[Score, Score]:
         score = self.score()
-        self._describe_data()
-        if all(self._engine.communicator.exchange(self._sample.complete)):
-            return score, score
-        self._part = self._sample.batches()
-        return score, self.quick_score()
+        whole = all(self._engine.communicator.exchange(count_samples(self._sample) == self._source.samples))
+        return score, score if whole else self.quick_score()
 
     def score(self) -> Score:
-        with closing(self._source):
-            score = self._accuracy(self._source)
+        score = self._accuracy(self._engine.steps(self._source))
         return score._replace(predictions=self._predictions()) if self._several_outputs else score
 
     def _predictions(self) -> list[Prediction]:
-        """On the same samples each time, which a loader that shuffles would not give."""
-        self._compared = self._compared or _leading(self._sample.batches())
         found: list[Prediction] = []
-
-        def note(batch: Batch, output: object) -> None:
-            found.extend(read(output, batch.samples, range(batch.samples)) or ())
-
-        self._engine.run(self._compared, note)
+        self._engine.run(_leading(self._sample), lambda batch, output: found.extend(read(output, batch.samples) or ()))
         return found
 
     def quick_score(self) -> Score:
-        return self._accuracy(self._source if self._part is None else self._part)
+        return self._accuracy(self._sample)
 
     def margin(self, value: float) -> float:
         return MARGIN
@@ -157,17 +141,16 @@ class _Accuracy(Validator):
         moved = others_moved(old, new) if len(old) == len(new) > 1 else 0.0
         return unless_others_moved(super().judge(before, after), max(self._engine.communicator.exchange(moved)))
 
-    def _describe_data(self) -> None:
-        """Once both sets have been read, since lazy ones know their files only then."""
-        for source in (self._engine.source, self._source):
-            self._engine.conclude(source)
-        own, calibration = self._source.own, self._engine.source.own
-        self.notes += [*self._source.notes, *([own.label_note] if own is not None and own.label_note else [])]
+    def notes(self) -> list[str]:
+        self._engine.conclude(self._source)
+        own, calibration = self._source.dataset, self._engine.source.dataset
+        notes = [*self._source.notes, *([own.label_note] if own is not None and own.label_note else [])]
         shared = len(own.identities & calibration.identities) if own is not None and calibration is not None else 0
         if shared or self._same_data:
             overlap = f"{count(shared, 'sample') if shared else 'all samples'} in common"
             warn(f"calibration and validation data overlap ({overlap}), which flatters the scores; use separate sets")
-            self.notes.append(f"Calibration and validation data overlap, with {overlap}.")
+            notes.append(f"Calibration and validation data overlap, with {overlap}.")
+        return notes
 
     def _accuracy(self, batches: Iterable[Batch]) -> Score:
         rows: list[tuple[float, int]] = []
@@ -206,7 +189,9 @@ def _scored(batch: Batch, output: object) -> list[tuple[float, int]]:
             f"(N, classes, H, W); in Python, select them with forward=, {_REMEDY}"
         )
     if batch.labels is None:
-        raise DataError(f"validation batch {batch.index} has no labels; give (x, y) pairs or a labels key, {_REMEDY}")
+        raise DataError(
+            f"validation batch {batch.origins[0]} has no labels; give (x, y) pairs or a labels key, {_REMEDY}"
+        )
     if scores.ndim == 3 and scores.shape[1:2] != batch.labels.shape[1:] == scores.shape[2:]:  # (N, classes, L)
         scores = scores.movedim(1, -1)
     predicted, labels = _aligned(scores, batch.labels.cpu())

@@ -1,148 +1,88 @@
 """The fitted swap: give each new layer's output the mean and deviation that the original's had."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from normtools.data.batches import Batch
 from normtools.engine.engine import Engine
-from normtools.engine.moments import Moments, measure, merge, per_sample, widened
-from normtools.engine.observers import Input, Observer, Observers
-from normtools.engine.plan import Sweep, Task
-from normtools.engine.sites import ObserverHooks, Site
+from normtools.engine.moments import Moments
+from normtools.engine.observers import Observer, Observers
+from normtools.engine.streaming import RESIZED, stream
+from normtools.engine.tally import Tally
 from normtools.formats.classes import BATCH_KINDS
-from normtools.layers.catalog import own_tensor, running_statistics
+from normtools.layers.catalog import running_statistics
 from normtools.layers.devices import float64
 from normtools.layers.state import isolated
 from normtools.layers.walk import Norm
-from normtools.reports.statistics import DEFAULT_EPS
-from normtools.surgery.absorbing import scale_and_shift, scaled_weight
+from normtools.surgery.absorbing import scale_and_shift
+from normtools.surgery.balancing import balance, cancelling_signs
 from normtools.surgery.eligibility import as_catalogued
 from normtools.surgery.planning import Step
-from normtools.surgery.replace import build_replacement
+from normtools.surgery.stand_in import Fitted, StandIn
 
 _LEAST_SPREAD = 1e-4  # Below this a normalised channel is rounding noise, which γ must not amplify.
-_ABOVE_EPS = 100
-_MOST_ROWS = 1024
+_MOST_ROWS, _POSITIONS = 1024, 8
 
 
-class Fitted(NamedTuple):
-    """What the fit found for one layer.
+class Target(NamedTuple):
+    """What one layer of the original model did.
 
     Attributes:
-        balance: The scale and shift for its producer.
-        statistics: The running mean and variance, for a swap to BatchNorm.
+        output: The moments that the new layer's output should have.
+        rows: Some standardised (rows, C) values of its input, of the kind that the new norm will average.
     """
 
-    weight: Tensor | None
-    bias: Tensor | None
-    balance: tuple[Tensor, Tensor] | None = None
-    statistics: tuple[Tensor, Tensor] | None = None
+    output: Moments
+    rows: Tensor
 
 
-class StandIn:
-    """Runs in place of a layer's forward, as its replacement or as the original. Make it inside a sandbox."""
+class _Original(Observer):
+    """Measures the output of an instance or group norm, and the input of a BatchNorm, from which its output follows."""
 
-    def __init__(self, step: Step, fitted: Fitted | None = None) -> None:
-        self.step, self.norm = step, step.norm
-        self.normalise = build_replacement(step.norm, step.edit)
-        self.normalise._parameters.update(weight=None, bias=None)
-        copied = Fitted(own_tensor(step.norm.module, "weight"), own_tensor(step.norm.module, "bias"))
-        self.weight, self.bias, self.balance, self.statistics = fitted or copied
-        self._after = list(step.norm.fused_children.values())
-        self.eps = step.norm.eps or DEFAULT_EPS
-        self.swapped = True
-        self.on_output: Callable[[Tensor], None] | None = None
-        vars(step.norm.module)["forward"] = self.forward
+    def __init__(self, step: Step) -> None:
+        self._norm, self._by_position = step.norm, step.edit.to == "layer"
+        self._by_input = step.norm.entry.kind in BATCH_KINDS
+        self._rows: list[Tensor] = []
 
-    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        (x,) = (*args, *kwargs.values())
-        if self.swapped:
-            y = _affine(self.normalised(x), self.weight, self.bias).to(x.dtype)
-        else:
-            y = as_catalogued(self.norm, x)
-        if self.on_output:
-            self.on_output(y.detach())
-        for child in self._after:
-            y = child(y)
-        return y
+    def values(self, x: Tensor) -> Tensor:
+        if sum(map(len, self._rows)) < _MOST_ROWS:
+            positions = x.movedim(1, -1).reshape(len(x), -1, x.shape[1])
+            some = positions[:, :: positions.shape[1] // _POSITIONS | 1] if self._by_position else positions.mean(1)
+            self._rows.append(float64(some).flatten(0, -2).clone())
+        return x if self._by_input else as_catalogued(self._norm, x)
 
-    def normalised(self, x: Tensor) -> Tensor:
-        x = widened(x)
-        if self.step.edit.to == "batch":
-            mean, var = self.statistics or (x.new_zeros(x.shape[1]), x.new_ones(x.shape[1]))
-            return F.batch_norm(x, mean.to(x), var.to(x), eps=self.eps)
-        z: Tensor = self.normalise(_affine(x, *self.balance) if self.balance else x)
-        return z
-
-
-def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-    shape = (-1, *[1] * (x.ndim - 2))
-    if scale is not None and shift is not None:
-        return torch.addcmul(shift.to(x).view(shape), x, scale.to(x).view(shape))
-    return x * scale.to(x).view(shape) if scale is not None else x if shift is None else x + shift.to(x).view(shape)
+    def target(self, seen: Moments) -> Target:
+        rows = ((torch.cat(self._rows) - seen.mean) / seen.var.sqrt()).nan_to_num(0, 0, 0)
+        if not self._by_input:
+            return Target(seen, rows)
+        scale, shift = scale_and_shift(self._norm, running_statistics(self._norm.module) or (seen.mean, seen.var))
+        return Target(Moments(seen.size, scale * seen.mean + shift, scale.square() * seen.var), rows)
 
 
 class _Balance(Observer):
     """Standardises each channel, with signs that make the channels of a group cancel in its mean."""
 
-    def __init__(self, layer: StandIn, producer: nn.Module) -> None:
-        super().__init__()
-        self._layer, self._producer = layer, producer
-        self._rows: list[Tensor] = []
-        self._signs: Tensor | None = None
+    def __init__(self, layer: StandIn, producer: nn.Module, target: Target) -> None:
+        self._layer, self._producer, edit = layer, producer, layer.step.edit
+        # γ has to undo a flip, and only a norm that centres groups of channels gains from one.
+        flips = layer.weight is not None and edit.to in ("group", "layer")
+        self._signs = cancelling_signs(target.rows, edit.groups or 1) if flips else None
 
-    def observe(self, given: Input) -> Moments:
-        x, mask, samples = given.x, given.mask, given.samples
-        if self._signs is None and sum(map(len, self._rows)) < _MOST_ROWS:
-            if self._layer.step.edit.to == "layer":
-                positions = x.movedim(1, -1).flatten(0, -2)
-                self._rows.append(float64(positions[:: len(positions) // (8 * samples) | 1]))
-            else:
-                self._rows.append(float64(per_sample(x, mask, len(x))[0]))
-        return measure(x, mask)
-
-    def reset(self) -> None:
-        if self.total is None:
-            self._rows, self._signs = [], None
-
-    def finalize(self, total: Moments) -> None:
-        layer, edit = self._layer, self._layer.step.edit
-        scale = (total.var + layer.eps).rsqrt()
-        if self._signs is None:  # Chosen once, since later waves add to what was measured with them.
-            # γ has to undo a flip, and only a norm that centres groups of channels gains from one.
-            flips = layer.weight is not None and edit.to in ("group", "layer") and self._rows
-            rows = (torch.cat(self._rows) - total.mean) * scale if flips else None
-            self._signs = torch.ones_like(scale) if rows is None else _cancelling_signs(rows, edit.groups or 1)
-        # The weights keep their overall size, unless that would let eps weigh in the variance.
-        size = float64(self._producer.get_parameter("weight")).norm() / scaled_weight(self._producer, scale).norm()
-        scale = scale * self._signs * size.nan_to_num(1, 1).clamp_min(math.sqrt(_ABOVE_EPS * layer.eps))
-        layer.balance = scale, -scale * total.mean
-
-
-def _cancelling_signs(rows: Tensor, groups: int) -> Tensor:
-    """Flip one channel after another while that shrinks the group's sum over these (rows, C) means."""
-    columns: Tensor = rows.T.cpu().unflatten(0, (groups, -1))
-    signs, total = columns.new_ones(columns.shape[:2]), columns.sum(1)
-    for channel in [*range(columns.shape[1])] * 2:
-        column = columns[:, channel]
-        others = total - signs[:, channel, None] * column
-        signs[:, channel] = 1 - 2 * ((others * column).sum(1) > 0).to(signs.dtype)
-        total = others + signs[:, channel, None] * column
-    return signs.flatten().to(rows.device)
+    def act(self, tally: Tally) -> None:
+        self._layer.balance = balance(self._producer, tally.total.mean, tally.total.var, self._layer.eps, self._signs)
 
 
 class _Statistics(Observer):
+    """Gives a new BatchNorm its running statistics."""
+
     def __init__(self, layer: StandIn) -> None:
-        super().__init__()
         self._layer = layer
 
-    def finalize(self, total: Moments) -> None:
-        self._layer.statistics = total.mean, total.unbiased_var
+    def act(self, tally: Tally) -> None:
+        self._layer.statistics = tally.total.mean, tally.total.unbiased_var
 
 
 class _Match(Observer):
@@ -151,18 +91,15 @@ class _Match(Observer):
     γ = ± √(target variance / variance of z),  with its old sign;   β = target mean − γ · mean of z.
     """
 
-    def __init__(self, layer: StandIn, target: Moments | None) -> None:
-        super().__init__()
-        self._layer, self._target = layer, target
+    def __init__(self, layer: StandIn, target: Target) -> None:
+        self._layer, self._target = layer, target.output
         self._signs = None if layer.weight is None else float64(layer.weight).sign()
 
-    def measure(self, given: Input) -> Moments:
-        return measure(self._layer.normalised(given.x), given.mask)
+    def values(self, x: Tensor) -> Tensor:
+        return self._layer.normalised(x)
 
-    def finalize(self, total: Moments) -> None:
-        layer, target = self._layer, self._target
-        if target is None:
-            return
+    def act(self, tally: Tally) -> None:
+        layer, target, total = self._layer, self._target, tally.total
         if self._signs is not None:
             flips = layer.balance[0].sign() if layer.balance else 1
             layer.weight = self._signs * flips * target.var.sqrt() / total.var.sqrt().clamp_min(_LEAST_SPREAD)
@@ -170,51 +107,27 @@ class _Match(Observer):
             layer.bias = target.mean - total.mean * (1 if layer.weight is None else layer.weight)
 
 
-class _Original(Observer):
-    """Measures the output of an instance or group norm, and the input of a BatchNorm, from which its output follows."""
-
-    def __init__(self, norm: Norm) -> None:
-        super().__init__()
-        self.norm, self.by_input = norm, norm.entry.kind in BATCH_KINDS
-
-    def measure(self, given: Input) -> Moments:
-        return measure(given.x if self.by_input else as_catalogued(self.norm, given.x), given.mask)
-
-    def output(self, seen: Moments) -> Moments:
-        if not self.by_input:
-            return seen
-        scale, shift = scale_and_shift(self.norm, running_statistics(self.norm.module) or (seen.mean, seen.var))
-        return Moments(seen.size, scale * seen.mean + shift, scale.square() * seen.var)
-
-
-def output_moments(
-    engine: Engine, batches: Iterable[Batch], norms: Sequence[Norm]
-) -> tuple[dict[Norm, Moments], ObserverHooks]:
-    """Of the original layers that the data reaches, and the hooks with their log of masks. It needs no lockstep."""
-    originals, seen = [_Original(norm) for norm in norms], dict[int, Moments]()
-
-    def note(site: Site, moments: Moments) -> None:
-        seen[site.layer] = merge([moments, *filter(None, [seen.get(site.layer)])])
-
-    observers = Observers(ObserverHooks(norms, by_module=True), lambda site: originals[site.layer])
-    engine.each_batch(observers, batches, note, "Measuring the original")
-    found = {norms[index]: originals[index].output(moments) for index, moments in seen.items()}
-    return found, observers.hooks
+def measure_original(engine: Engine, batches: Iterable[Batch], steps: Sequence[Step]) -> dict[Norm, Target]:
+    """Return the targets of the layers that the data reaches."""
+    observers = Observers([step.norm for step in steps], lambda site: _Original(steps[site.layer]), by_module=True)
+    found = stream(engine, observers, batches, "Measuring the original", acting=False)
+    engine.notes += [RESIZED] if found.resized else []
+    return {steps[site.layer].norm: observers[site].target(tally.total) for site, tally in found.tallies.items()}
 
 
 def fit(
-    engine: Engine, batches: Iterable[Batch], steps: Sequence[Step], rebalance: bool, targets: Mapping[Norm, Moments]
-) -> tuple[dict[Norm, Fitted], Sweep]:
-    """Call inside the engine's sandbox. A layer that has no target is left out of the result."""
+    engine: Engine, batches: Iterable[Batch], steps: Sequence[Step], rebalance: bool, targets: Mapping[Norm, Target]
+) -> dict[Norm, Fitted]:
+    """Stream the batches through the swapped model, and return the values of the layers that have a target."""
     with isolated(engine.runner.model):
-        layers = [StandIn(step) for step in steps]
+        layers = [layer for layer in map(StandIn, steps) if layer.norm in targets]
         stages: list[tuple[Norm, Observer]] = []
         for layer in layers:
             if layer.step.edit.to == "batch":
                 stages.append((layer.norm, _Statistics(layer)))
             elif rebalance and layer.step.producer is not None:
-                stages.append((layer.norm, _Balance(layer, layer.step.producer)))
-            stages.append((layer.norm, _Match(layer, targets.get(layer.norm))))
-        hooks = ObserverHooks([norm for norm, _ in stages], by_module=True)
-        sweep = engine.sweep(Task(Observers(hooks, lambda site: stages[site.layer][1]), batches), "Fitting")
-    return {x.norm: Fitted(x.weight, x.bias, x.balance, x.statistics) for x in layers if x.norm in targets}, sweep
+                stages.append((layer.norm, _Balance(layer, layer.step.producer, targets[layer.norm])))
+            stages.append((layer.norm, _Match(layer, targets[layer.norm])))
+        observers = Observers([norm for norm, _ in stages], lambda site: stages[site.layer][1], by_module=True)
+        stream(engine, observers, batches, "Fitting")
+    return {x.norm: Fitted(x.weight, x.bias, x.balance, x.statistics) for x in layers}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normtools.data.batches import Forward, ModelRunner
+from normtools.data.runner import Forward, ModelRunner
 from normtools.errors import ModelError
 from normtools.formats.manifest import Edit
 from normtools.layers.config_edits import note_edits

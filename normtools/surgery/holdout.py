@@ -1,13 +1,12 @@
 """Keep some samples out of a fit, so that its result can be judged fairly."""
 
-import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from normtools.data.batches import Batch
+from normtools.data.batches import Batch, count_samples
 from normtools.engine.engine import Engine
 from normtools.engine.moments import Moments, as_statistics, measure, merge, widened
 from normtools.layers.state import isolated
@@ -15,53 +14,36 @@ from normtools.layers.walk import Norm
 from normtools.reports.statistics import DEFAULT_EPS, Shift
 from normtools.reports.surgery import Agreement
 from normtools.scoring.comparison import Comparison
-from normtools.surgery.fitting import Fitted, StandIn
+from normtools.surgery.fitting import Target
 from normtools.surgery.planning import Step
+from normtools.surgery.stand_in import Fitted, StandIn
 
 _ONE_IN = 5
 _MOST_SAMPLES = 256
-_MOST_HELD = 2**28  # Bytes of the original's outputs.
 
 
 class Holdout:
-    """Iterates over the batches to fit on. `held` collects the others during each reading."""
+    """Iterates over the shuffled batches to fit on. `held` collects the other samples during each reading."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        reading = iter(engine.source)
-        head = list(itertools.islice(reading, _ONE_IN))
-        engine.require_data(bool(head))
-        self._reading: Iterator[Batch] | None = itertools.chain(iter(head), reading)  # An iterator frees its list.
-        self.first, self._period = head[0], len(head) if len(head) > 1 else _ONE_IN
-        # With only a few batches, a whole one would be too large a share.
-        self._by_sample = len(head) < _ONE_IN and self.first.samples >= _ONE_IN and engine.independent(self.first)
         self.held: list[Batch] = []
         self.samples = 0
 
     def __iter__(self) -> Iterator[Batch]:
         self.held, self.samples = [], 0
-        batches = self._engine.source if self._reading is None else self._reading
-        self._reading = None
-        for position, batch in enumerate(batches, 1):
-            room = sum(held.samples for held in self.held) < _MOST_SAMPLES
-            room &= not self.held or sum(held.nbytes for held in (*self.held, batch)) <= self._engine.room
-            if (
-                self._by_sample
-                and batch.sliceable
-                and (cut := batch.samples - batch.samples // _ONE_IN) < batch.samples
-            ):
-                self._hold(batch.slice(cut, batch.samples))
-                batch = batch.slice(0, cut)
-            elif not self._by_sample and room and position % self._period == 0:
-                self._hold(batch)
-                continue
+        for batch in self._engine.steps():
+            held = count_samples(self.held)
+            due = min((self.samples + held + batch.samples) // _ONE_IN, _MOST_SAMPLES) - held
+            if due > 0 and sum(each.nbytes for each in self.held) < self._engine.room:
+                if due >= batch.samples:
+                    self.held.append(batch)
+                    continue
+                if batch.sliceable and self._engine.shortcuts.separable:
+                    self.held.append(batch.slice(0, due).map(Tensor.clone))
+                    batch = batch.slice(due, batch.samples)
             self.samples += batch.samples
             yield batch
-
-    def _hold(self, batch: Batch) -> None:
-        self.held.append(batch)
-        source = self._engine.source
-        source.aside = max(source.aside, sum(held.nbytes for held in self.held))
 
 
 class LayerError(NamedTuple):
@@ -76,12 +58,9 @@ def compare_layers(
     batches: Sequence[Batch],
     steps: Sequence[Step],
     fitted: Mapping[Norm, Fitted],
-    targets: Mapping[Norm, Moments],
+    targets: Mapping[Norm, Target],
 ) -> tuple[dict[Norm, LayerError], Agreement]:
-    """Run the original and the swapped model side by side, inside the engine's sandbox.
-
-    The original's output at every layer is held meanwhile, so the first batch goes in pairs to show its size.
-    """
+    """Run the original and the swapped model side by side, and return each layer's error and the outputs' agreement."""
     comparison, seen = Comparison(), {norm: _Pairs() for norm in fitted}
     with isolated(engine.runner.model):
         layers = [StandIn(step, fitted.get(step.norm)) for step in steps]
@@ -93,16 +72,13 @@ def compare_layers(
                     layer.on_output = pairs.compare if swapped else pairs.hold
             return engine.runner(piece)
 
-        size = 2  # The size at which samples have been shown to be independent.
-        for batch in batches:
-            for piece in batch.split(size) if engine.may_split else [batch]:
-                original = run(piece, swapped=False)
-                held = sum(t.nbytes for pairs in seen.values() for t in pairs.held)
-                size = max(min(engine.room, _MOST_HELD) * piece.samples // max(held, 1), 2)
-                comparison.add(original, run(piece, swapped=True), piece.samples)
-                for pairs in seen.values():
-                    pairs.held.clear()
-    errors = {norm: _error(norm, pairs.moments, targets[norm]) for norm, pairs in seen.items() if pairs.moments}
+        def compare(batch: Batch) -> None:
+            for pairs in seen.values():
+                pairs.held.clear()
+            comparison.add(run(batch, swapped=False), run(batch, swapped=True), batch.samples)
+
+        engine.each(batches, compare)
+    errors = {norm: _error(norm, pairs.moments, targets[norm].output) for norm, pairs in seen.items() if pairs.moments}
     return errors, comparison.result()
 
 

@@ -1,7 +1,7 @@
 """Score a swapped model against the original, and choose among settings."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -12,21 +12,22 @@ from normtools.engine.engine import Engine
 from normtools.errors import DataError
 from normtools.layers.devices import float64
 from normtools.layers.state import rehearsal
+from normtools.layers.walk import Norm
 from normtools.reports.outcome import Verdict
 from normtools.reports.surgery import SwapTrial
 from normtools.scoring.outcome import AGREEMENT, by_agreement, unknown
 from normtools.scoring.predictions import agreement, main_tensor
 from normtools.scoring.unlabelled import NOT_LOGITS, Predictor
 from normtools.scoring.validation import MARGIN, Validator
-from normtools.surgery.fitting import fit, output_moments
+from normtools.surgery.fitting import Target, fit
 from normtools.surgery.proposal import Proposal
 
-GROUP_COUNTS = (32, 8, 4, 1)
+_GROUP_COUNTS = (1, 4, 8, 32)
 _COMPARED_VALUES = 4096
 
 
 class Judge:
-    """Make it while the engine's model is the original. Its methods score the model as it is then."""
+    """Scores the engine's model as it is at the time. Make it while that is still the original."""
 
     metric: str
 
@@ -66,16 +67,16 @@ class _ByValidation(Judge):
 
 class _ByPredictions(Judge):
     def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self._before = predictor, predictor.predict() or []
+        self._predictor, self._before = predictor, predictor.predict().predictions
         self._single = all(each.single for each in self._before)
         self.metric = "overlap with the original's probabilities" if self._single else AGREEMENT
 
     def verdict(self) -> Verdict:
-        after = self._predictor.predict()
+        after = self._predictor.predict().predictions
         return by_agreement(self._before, after) if self._before and after else unknown(NOT_LOGITS)
 
     def score(self) -> float:
-        if not self._before or not (after := self._predictor.predict()):
+        if not self._before or not (after := self._predictor.predict().predictions):
             return -math.inf
         if not self._single:
             return (agreement(self._before, after) or (0.0,))[0]
@@ -85,7 +86,7 @@ class _ByPredictions(Judge):
 
 
 class _ByDistance(Judge):
-    """For embeddings, feature maps and images."""
+    """Scores embeddings, feature maps and images by their distance from the original's."""
 
     metric = "closeness to the original's outputs"
 
@@ -122,26 +123,24 @@ def choose_groups(
     engine: Engine,
     judge: Judge,
     batches: list[Batch],
-    propose: Callable[[int, bool], Proposal],
-    rebalancing: Sequence[bool],
+    propose: Callable[[int], Proposal],
+    targets: Mapping[Norm, Target],
 ) -> tuple[SwapTrial, ...]:
-    """Fit each setting on the batches. The most groups that score nearly as well as the best are chosen."""
+    """Fit ever more groups on the batches, and choose the most that score nearly as well as the best."""
     judge.begin_search()
-    targets, _ = output_moments(engine, batches, [step.norm for step in propose(1, False).steps])
-    trials, tried = [], []
-    for groups in sorted(GROUP_COUNTS):  # Of counts that narrow layers make the same, the smallest is the true one.
-        for rebalance in rebalancing:
-            proposal = propose(groups, rebalance)
-            effect = [(step.edit, rebalance and step.producer is not None) for step in proposal.steps]
-            if effect in tried:
-                continue
-            tried.append(effect)
-            proposal.fitted = fit(engine, batches, proposal.steps, rebalance, targets)[0]
-            with rehearsal(engine.runner.model) as changes:
-                proposal.carry_out(changes)
-                score = judge.score()
-            trials.append(SwapTrial(groups, rebalance, judge.metric, -math.inf if math.isnan(score) else score))
-    best = max(trial.score for trial in trials)
-    good = [trial for trial in trials if trial.score >= best - judge.margin(best)]
-    chosen = max(good, key=lambda trial: (trial.groups, trial.score))
-    return tuple(replace(trial, chosen=trial is chosen) for trial in sorted(trials, key=lambda trial: -trial.groups))
+    trials: list[SwapTrial] = []
+    chosen, edits = 0, None
+    for groups in _GROUP_COUNTS:
+        proposal = propose(groups)
+        if edits == (edits := [step.edit for step in proposal.steps]):  # The layers are too narrow for more.
+            continue
+        proposal.fitted = fit(engine, batches, proposal.steps, proposal.rebalance, targets)
+        with rehearsal(engine.runner.model) as changes:
+            proposal.carry_out(changes)
+            score = judge.score()
+        trials.append(SwapTrial(groups, proposal.rebalance, judge.metric, -math.inf if math.isnan(score) else score))
+        best = max(trial.score for trial in trials)
+        if trials[-1].score < best - judge.margin(best):  # Still more groups would keep still less.
+            break
+        chosen = groups
+    return tuple(replace(trial, chosen=trial.groups == chosen) for trial in reversed(trials))

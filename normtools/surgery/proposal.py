@@ -12,10 +12,10 @@ from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped
 from normtools.surgery.absorbing import absorb_after
-from normtools.surgery.fitting import Fitted, StandIn
 from normtools.surgery.planning import Step, plan
 from normtools.surgery.replace import apply_edit
 from normtools.surgery.sharing import Unshared
+from normtools.surgery.stand_in import Fitted, StandIn
 from normtools.surgery.wiring import Wiring
 
 
@@ -65,4 +65,4 @@ def _write(changes: Transaction, name: str, new: Any, producer: nn.Module | None
         absorb_after(changes, producer, *values.balance)
         written += producer.parameters(recurse=False)
     if not all(tensor.isfinite().all() for tensor in written):
-        raise ModelError(f"the fitted values of {name} overflow {written[0].dtype}; convert the model to float32 first")
+        raise ModelError(f"the new values of {name} overflow {written[0].dtype}; convert the model to float32 first")

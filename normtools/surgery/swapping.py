@@ -3,17 +3,19 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
 
-from normtools.data.batches import Forward, Mask, example_call
-from normtools.data.model_info import declared_example
+from normtools.data.model_info import declared_example, image_channels
+from normtools.data.runner import Forward, Mask, example_call
 from normtools.data.samples import require_positive
 from normtools.engine.engine import Engine, engine_for
-from normtools.errors import ArgumentError, count, warn
+from normtools.errors import ArgumentError, count, some, warn
 from normtools.formats.manifest import Target
+from normtools.layers.catalog import running_statistics
 from normtools.layers.config_edits import note_edits
 from normtools.layers.devices import Device, resolve_device
 from normtools.layers.state import rehearsal, transaction
@@ -24,21 +26,25 @@ from normtools.scoring.outcome import AGREEMENT, unknown
 from normtools.scoring.unlabelled import NOT_LOGITS, SEARCH_SAMPLES, Predictor
 from normtools.scoring.validation import Validate, Validator, validator_for
 from normtools.surgery.checking import EditCheck, require_running
+from normtools.surgery.deriving import derive, has_seen_data
 from normtools.surgery.editing import edited
 from normtools.surgery.eligibility import replaceable
-from normtools.surgery.fitting import fit, output_moments
+from normtools.surgery.fitting import fit, measure_original
 from normtools.surgery.holdout import Holdout, LayerError, compare_layers
 from normtools.surgery.inplace import overwriting_activations, switch_off
-from normtools.surgery.judging import GROUP_COUNTS, Judge, choose_groups, judge_for
+from normtools.surgery.judging import Judge, choose_groups, judge_for
 from normtools.surgery.planning import Step
 from normtools.surgery.proposal import Proposal, propose
 from normtools.surgery.replace import build_replacement
 from normtools.surgery.sharing import unshare
 from normtools.surgery.wiring import Wiring, wiring
 
-_UNFITTED = (
-    "without data, a swap only copies each weight and bias, and a pretrained model loses nearly all its accuracy; "
-    "give about a hundred unlabelled samples with --data (data= in Python), or retrain"
+_USUAL_GROUPS, _TRIED_SIDE = 32, 224
+_DERIVED = "The new values were derived from the stored statistics. Data (--data) lets them be fitted and judged."
+_UNWIRED = "No layer was rebalanced, which costs accuracy; give the input's shape (--input-shape, or example=)."
+_UNTRACKED = (
+    "these layers keep no statistics to derive new values from, so their weights and biases were only copied: {}; "
+    "if the model is trained, give about a hundred unlabelled samples with --data (data= in Python)"
 )
 _UNSEEN = {"group": "groups were chosen cautiously", "instance": "an instance norm that meets a 1×1 map will fail"}
 _OPACUS = 'The model overwrites the outputs of layers in place, so Opacus needs grad_sample_mode="ew"'
@@ -49,10 +55,10 @@ def swap(
     model: nn.Module,
     to: Target = "group",
     *,
-    groups: int | Literal["auto"] = 32,
+    groups: int | Literal["auto"] | None = None,
     data: Any = None,
     validate: Validate | None = None,
-    rebalance: bool = False,
+    rebalance: bool | None = None,
     layers: Patterns = None,
     example: Any = None,
     dry_run: bool = False,
@@ -71,24 +77,29 @@ def swap(
 
     Args:
         groups: An upper bound. Each layer gets the largest divisor of its channels that leaves enough values.
-            `auto` needs `data`, and tries several counts, with and without rebalancing.
-        data: Unlabelled samples, as for `recalibrate`. Weights and biases are then fitted so that the model
-            keeps most of what it learned. About a fifth is held out to judge the result.
+            By default, and with `auto`, it is chosen by trials on `data`. Without data it is 1, which keeps most,
+            or 32 for an untrained model.
+        data: Unlabelled samples, as for `recalibrate`. Weights and biases are fitted on them, and about a fifth is
+            held out to judge the result. Without data, they are derived from the stored statistics.
         validate: Labelled data, or a function from the model to a score. It judges the swap, and never undoes it.
-        rebalance: First standardise each channel inside the layer that feeds the norm. Needs `data`.
-        example: Without data, one batch that shows each layer's input size.
+        rebalance: First standardise each channel inside the layer that feeds the norm, which may give that layer a
+            bias. It is the default for `group`, `layer` and `rms`.
+        example: Without data, one batch that shows each layer's input size and what feeds it.
         dry_run: Only report the plan.
         keep_inplace: Leave in-place activations alone, even where only they would keep Opacus from working.
 
     The other options are those of `recalibrate`.
 
     Example:
-        >>> report = nt.swap(model, "group", groups=4, data=loader, rebalance=True)
+        >>> report = nt.swap(model, data=loader)
     """
     _check(to, groups, rebalance, data)
     require_positive("max_samples", max_samples)
     norms, skipped = replaceable(model, layers, "swap", lambda _: None, to_batch=to == "batch")
-    job = _Swap(model, norms, to, groups, rebalance, dry_run)
+    if groups in (None, "auto") and (data is None or to != "group"):
+        groups = 1 if any(map(has_seen_data, norms)) else _USUAL_GROUPS
+    rebalance = to not in ("instance", "batch") if rebalance is None else rebalance
+    job = _Swap(model, norms, to, groups or "auto", rebalance, dry_run)
     if data is None:
         job.plan_without_data(example, forward)
     if data is not None or (validate is not None and not dry_run):
@@ -98,12 +109,14 @@ def swap(
             engine.allow_rereading()
             validator = None if validate is None else validator_for(engine, validate, data, home)
             job.work_out(engine, validator, with_data=data is not None)
-        job.notes += [*engine.source.notes, *engine.notes, *(validator.notes if validator else ())]
+            engine.conclude(engine.source)
+            job.notes += [*engine.source.notes, *engine.notes, *(validator.notes() if validator else ())]
     # Before the edit, so that the model stays as it was if warnings are errors.
     if job.verdict and job.verdict.outcome == "worse":
         warn(f"the swap made the model worse. {job.verdict.evidence.reason} {_advice(job, validate)[1]}")
-    elif data is None and job.proposal.steps and not dry_run:
-        warn(_UNFITTED)
+    untracked = [step.norm.name for step in job.proposal.steps if running_statistics(step.norm.module) is None]
+    if untracked and data is None and not dry_run:
+        warn(_UNTRACKED.format(some(untracked)))
     report = job.commit(keep_inplace, None if data is None or device is None else resolve_device(device))
     if job.verdict:
         outcome, evidence = job.verdict
@@ -111,18 +124,17 @@ def swap(
     return replace(report, skipped=(*skipped, *job.proposal.skipped))
 
 
-def _check(to: str, groups: Any, rebalance: bool, data: object) -> None:
+def _check(to: str, groups: Any, rebalance: bool | None, data: object) -> None:
     if to not in get_args(Target):
         raise ArgumentError(f"to is {to!r}; choose from {', '.join(get_args(Target))}")
     if groups != "auto":
-        require_positive("groups", groups or 0)
+        require_positive("groups", groups)
     elif to != "group":
         raise ArgumentError(f"groups auto chooses among group norms, but to is {to!r}; leave one of them out")
     if rebalance and to == "batch":
         raise ArgumentError("BatchNorm standardises each channel by itself; leave rebalance out")
-    needs = {"rebalance": rebalance, "groups auto": groups == "auto", "a swap to batch": to == "batch"}
-    if data is None and (what := next((name for name, asked in needs.items() if asked), None)):
-        raise ArgumentError(f"{what} needs data to measure the channels; give --data (data= in Python)")
+    if data is None and to == "batch":
+        raise ArgumentError("a swap to batch needs data to measure the channels; give --data (data= in Python)")
 
 
 @dataclass
@@ -149,12 +161,14 @@ class _Swap:
         if example is not None:
             self._look(example_call(self.model, example, device, forward))
         else:
-            with suppress(Exception):  # This input is our guess, and the swap works without it.
-                if (declared := declared_example(self.model)) is not None:
-                    self._look(example_call(self.model, declared, device, None))
+            with suppress(Exception):  # This input is ours, and the swap works without it.
+                self._look_unaided(device)
         self._plan()
-        self.notes.append(f"Note that {_UNFITTED}.")
-        if not self._wires and self.to in _UNSEEN:
+        trained = [step for step in self.proposal.steps if has_seen_data(step.norm)]
+        self.proposal.fitted = {step.norm: derive(step, self.rebalance) for step in trained}
+        if trained:
+            self.notes += [_DERIVED, _UNWIRED] if self.rebalance and not self._wires else [_DERIVED]
+        if not any(wire.shapes for wire in self._wires.values()) and self.to in _UNSEEN and self.groups != 1:
             self.notes.append(f"Input sizes were not seen, so {_UNSEEN[self.to]}; data or an example shows them.")
         if self.proposal.steps and not self.dry_run:
             self.verdict = unknown("Without data, nothing shows what the model has kept.")
@@ -164,38 +178,33 @@ class _Swap:
         if not with_data:
             self._judge(judge_for(engine, predictor, validator))
             return
-        holdout = Holdout(engine)
-        self._look(lambda: engine.runner(holdout.first))
+        engine.require_data()
+        self._look(partial(engine.runner, engine.example))
         self._plan()
-        example = engine.smallest(holdout.first)
-        self._run = lambda: engine.runner(example)
         if not self.proposal.steps or (self.dry_run and self.groups != "auto"):
             return
-        targets, hooks = output_moments(engine, holdout, [step.norm for step in self.proposal.steps])
-        self.notes += engine.mask_notes(hooks).doubts
+        holdout = Holdout(engine)
+        targets = measure_original(engine, holdout, self.proposal.steps)
         judge = judge_for(engine, predictor, validator)
         if self.groups == "auto":
             self._try_out()
-            rebalancing = (True,) if self.rebalance else (False, True)
-            trials = choose_groups(engine, judge, predictor.batches, self._propose, rebalancing)
-            self.proposal = next(self._propose(trial.groups, trial.rebalance) for trial in trials if trial.chosen)
+            trials = choose_groups(engine, judge, predictor.batches, self._propose, targets)
+            self.proposal = next(self._propose(trial.groups) for trial in trials if trial.chosen)
             self.report = replace(self.report, trials=trials)
         if self.dry_run:
             return
         steps = self.proposal.steps
-        self.proposal.fitted, sweep = fit(engine, holdout, steps, self.proposal.rebalance, targets)
-        if sweep.waves > 1:
-            self.notes.append(f"The activations did not fit in memory, so the fit pooled {sweep.waves} waves.")
+        self.proposal.fitted = fit(engine, holdout, steps, self.rebalance, targets)
         if not holdout.held:
             self.notes.append("There was too little data to hold any out, so the errors flatter the fit.")
-        batches = holdout.held or [holdout.first]
+        batches = holdout.held or predictor.batches[:1]
         self._errors, agreement = compare_layers(engine, batches, steps, self.proposal.fitted, targets)
         agreed = agreement if holdout.held else None
         self.report = replace(self.report, fitted=True, samples=holdout.samples, agreement=agreed)
         self._judge(judge)
 
     def commit(self, keep_inplace: bool, device: torch.device | None) -> SurgeryReport:
-        """`device` is where the example runs, if not where the model is."""
+        """Edit the real model. `device` is where the example runs, if not where the model is."""
         steps, switched = self.proposal.steps, [] if keep_inplace or self.to == "batch" else self._overwriting or []
         if self.dry_run or not steps:
             made = [build_replacement(step.norm, step.edit) for step in steps]
@@ -220,14 +229,23 @@ class _Swap:
         self._wires, self._overwriting = wiring(self.model, self.norms, run), overwriting_activations(self.model, run)
         self._run = run
 
-    def _propose(self, groups: int, rebalance: bool) -> Proposal:
-        return propose(self.norms, self._wires, self.to, groups, rebalance)
+    def _look_unaided(self, device: torch.device) -> None:
+        """Run the input that the model declares, or else a picture, which shows the wiring but not the real sizes."""
+        if (declared := declared_example(self.model)) is not None:
+            self._look(example_call(self.model, declared, device, None))
+        elif channels := image_channels(self.model):
+            picture = declared_example(self.model, (channels, _TRIED_SIDE, _TRIED_SIDE))
+            self._look(example_call(self.model, picture, device, None))
+            self._wires = {norm: wire._replace(shapes=[]) for norm, wire in self._wires.items()}
+
+    def _propose(self, groups: int) -> Proposal:
+        return propose(self.norms, self._wires, self.to, groups, self.rebalance)
 
     def _plan(self) -> None:
-        self.proposal = self._propose(max(GROUP_COUNTS) if self.groups == "auto" else self.groups, self.rebalance)
+        self.proposal = self._propose(1 if self.groups == "auto" else self.groups)
 
     def _try_out(self) -> None:
-        """A model that cannot run once it is edited should fail the check, which says so, and not a scoring pass."""
+        """Run the edited model once, so that a failure gets the check's message and not a scoring pass's."""
         if self._run:
             with rehearsal(self.model) as changes:
                 self.proposal.carry_out(changes)
@@ -261,26 +279,26 @@ class _Swap:
         notes, values = [step.note] if step.note else [], self.proposal.fitted.get(step.norm)
         if self.report.fitted and values is None:
             notes.append("not reached by the data, so its weight and bias were only copied")
-        elif self.proposal.rebalance and step.producer is None:
+        elif values is not None and self.rebalance and step.producer is None and self._wires:
             notes.append(f"not rebalanced, because {self._wires[step.norm].reason or 'several layers feed it'}")
         if values is not None and (values.weight is None or values.bias is None) and self.to != "batch":
-            notes.append("only partly fitted, because it has no weight or no bias")
+            notes.append("only partly matched, because it has no weight or no bias")
         error = self._errors.get(step.norm)
         return replace(edited(step.norm, new), error=error and error.distance, note="; ".join(notes) or None)
 
 
 def _advice(job: _Swap, validate: object) -> tuple[dict[str, str | int], str]:
-    """The options to try next, and the same in words."""
+    """Return the options to try next, and the same in words."""
     if job.verdict is None or job.verdict.outcome in ("better", "same"):
         return {}, ""
-    auto: dict[str, str | int] = {"groups": "auto"} if job.to == "group" else {"to": "group", "groups": "auto"}
     if not job.report.fitted:
-        return {"data": "DATA", **auto}, "Give data to fit it on."
+        return {"data": "DATA"}, "Give data to fit it on."
     if job.verdict.outcome == "worse" and job.to != "batch":
         best = max(job.report.trials, key=lambda trial: (trial.score, -trial.groups), default=None)
-        if best is None:
+        if best is None and (job.to, job.groups) != ("group", 1):
+            auto: dict[str, str | int] = {"groups": "auto"} if job.to == "group" else {"to": "group", "groups": "auto"}
             return auto, 'On the original, try --groups auto (groups="auto").'
-        if not best.chosen:
-            return {"groups": best.groups, "rebalance": best.rebalance}, "Fine-tune it, or take fewer groups."
+        if best and not best.chosen:
+            return {"groups": best.groups}, "Fine-tune it, or take fewer groups."
     labels_help = validate is None and job.verdict.evidence.reason != NOT_LOGITS
     return {"validate": "LABELLED_DATA"} if labels_help else {}, "Fine-tune it, or keep the original."

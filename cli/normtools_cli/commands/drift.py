@@ -42,7 +42,8 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, data: DataOpti
     report = nt.drift(loaded.model, layers=layers, **arguments)
     values = {name: value for name, value in typed_values().items() if name not in _FOR_THIS_REPORT}
     if report.suggestion:
-        following = command_line(recalibrate.command, values | report.suggestion | {"output": _free_name()})
+        options = {name: value for name, value in report.suggestion.items() if value != "auto"}  # That is the default.
+        following = command_line(recalibrate.command, values | options | {"output": _free_name()})
     else:
         following = command_line(inspect.command, values | inputs.deep_options(loaded, arguments["data"]))
     finish(loaded, replace(report, command=following), out)

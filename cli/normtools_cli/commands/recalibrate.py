@@ -16,7 +16,7 @@ from normtools_cli.options import (
     output_options,
 )
 from normtools_cli.outputs import check_outputs
-from normtools_cli.results import finish, stop_if_worse, with_command
+from normtools_cli.results import finish, stop_if_refused, with_command
 
 
 @click.command("recalibrate")
@@ -30,17 +30,16 @@ from normtools_cli.results import finish, stop_if_worse, with_command
     "--keep",
     type=OrAuto("K|auto", click.FloatRange(0, 1)),
     metavar="K|auto",
-    help="Share of the stored statistics that stays, 0 to 1. auto, which we recommend, picks it without labels.",
+    help="Share of the stored statistics that stays, 0 to 1. Default: auto, which moves each layer only as far as is safe.",
 )
 @click.option(
-    "--method", type=click.Choice(["auto", "exact", "pooled", "average", "ema"]), default="auto", help="Default: auto."
+    "--method",
+    type=click.Choice(["auto", "exact", "pooled", "average", "ema"]),
+    default="auto",
+    help="Default: auto, which streams. Naming another makes 0 the default of --keep.",
 )
 @layers_option
-@click.option(
-    "--frozen",
-    is_flag=True,
-    help="Include frozen layers. Add --keep auto: a model fine-tuned behind them usually needs them kept.",
-)
+@click.option("--frozen", is_flag=True, help="Include frozen layers.")
 @click.option("--stats-only", is_flag=True, help="Write only the statistics, for 'normtools apply'.")
 @check_option
 @data_options()
@@ -60,7 +59,7 @@ def command(
 
     \b
     Example:
-      normtools recalibrate timm/resnet18.a1_in1k --data photos/ --keep auto -o tuned.safetensors
+      normtools recalibrate timm/resnet18.a1_in1k --data photos/ -o tuned.safetensors
     """
     leader = os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
     if leader:
@@ -74,6 +73,6 @@ def command(
         labelled = inputs.dataset(loaded, data, (validate,)) if validate else None
         report = nt.recalibrate(loaded.model, validate=labelled, distributed=distributed, **options)
     report = with_command(report)
-    stop_if_worse(report, out, leader)
+    stop_if_refused(report, out, leader)
     if leader:
         finish(loaded, report, out, stats_only)

@@ -17,7 +17,7 @@ from normtools_cli.options import (
     output_options,
 )
 from normtools_cli.outputs import check_outputs, refuse_to_keep_format
-from normtools_cli.results import finish, stop_if_worse, with_command
+from normtools_cli.results import finish, stop_if_refused, with_command
 
 
 @click.command("swap")
@@ -32,12 +32,13 @@ from normtools_cli.results import finish, stop_if_worse, with_command
     "--groups",
     type=OrAuto("N|auto", click.IntRange(min=1)),
     metavar="N|auto",
-    default=32,
-    help="At most this many groups. Default: 32. auto tries several.",
+    help="At most this many groups. Default: auto, which tries several on --data, and otherwise takes 1 (32 if untrained).",
 )
 @click.option("--validate", type=click.Path(readable=False), help="Labelled data, to score the model before and after.")
 @click.option(
-    "--rebalance", is_flag=True, help="Also standardise channels inside the layer before each norm. Needs --data."
+    "--rebalance/--no-rebalance",
+    default=None,
+    help="Also standardise channels inside the layer before each norm. Default: on.",
 )
 @layers_option
 @input_shape_option
@@ -57,18 +58,16 @@ def command(
 ) -> None:
     """Replace BatchNorm by a norm that ignores the batch.
 
-    With --data, about a hundred unlabelled samples, the model keeps most of what it learned.
+    It needs no data. With --data, about a hundred unlabelled samples, the result is fitted and judged.
 
     \b
     Example:
-      normtools swap timm/resnet18.a1_in1k --data photos/ --groups auto -o gn.safetensors
+      normtools swap timm/resnet18.a1_in1k -o gn.safetensors
     """
     if options["dry_run"]:
         out = replace(out, output=None)
     elif out.output is None:
         raise click.UsageError("give -o OUTPUT, or --dry-run to see the plan")
-    if options["rebalance"] and not data.data:
-        raise click.UsageError("--rebalance needs --data")
     refuse_to_keep_format(out, "swap")
     check_outputs(out, source, (*data.data, validate))
     from normtools_cli import inputs
@@ -80,5 +79,5 @@ def command(
     options |= inputs.data_arguments(loaded, data)
     labelled = inputs.dataset(loaded, data, (validate,)) if validate else None
     report = with_command(nt.swap(loaded.model, example=example, validate=labelled, **options))
-    stop_if_worse(report, out)
+    stop_if_refused(report, out)
     finish(loaded, report, out)

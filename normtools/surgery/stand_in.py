@@ -1,0 +1,72 @@
+"""Compute what a swapped layer will, without replacing it yet."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from normtools.engine.moments import widened
+from normtools.layers.catalog import own_tensor
+from normtools.reports.statistics import DEFAULT_EPS
+from normtools.surgery.eligibility import as_catalogued
+from normtools.surgery.planning import Step
+from normtools.surgery.replace import build_replacement
+
+
+class Fitted(NamedTuple):
+    """The new values of one layer.
+
+    Attributes:
+        balance: The scale and shift for its producer.
+        statistics: The running mean and variance, for a swap to BatchNorm.
+    """
+
+    weight: Tensor | None
+    bias: Tensor | None
+    balance: tuple[Tensor, Tensor] | None = None
+    statistics: tuple[Tensor, Tensor] | None = None
+
+
+class StandIn:
+    """Runs in place of a layer's forward, as its replacement or as the original. Make it inside a sandbox."""
+
+    def __init__(self, step: Step, fitted: Fitted | None = None) -> None:
+        self.step, self.norm = step, step.norm
+        self.normalise = build_replacement(step.norm, step.edit)
+        self.normalise._parameters.update(weight=None, bias=None)
+        copied = Fitted(own_tensor(step.norm.module, "weight"), own_tensor(step.norm.module, "bias"))
+        self.weight, self.bias, self.balance, self.statistics = fitted or copied
+        self._after = list(step.norm.fused_children.values())
+        self.eps = step.norm.eps or DEFAULT_EPS
+        self.swapped = True
+        self.on_output: Callable[[Tensor], None] | None = None
+        vars(step.norm.module)["forward"] = self.forward
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = (*args, *kwargs.values())
+        if self.swapped:
+            y = _affine(self.normalised(x), self.weight, self.bias).to(x.dtype)
+        else:
+            y = as_catalogued(self.norm, x)
+        if self.on_output:
+            self.on_output(y.detach())
+        for child in self._after:
+            y = child(y)
+        return y
+
+    def normalised(self, x: Tensor) -> Tensor:
+        x = widened(x)
+        if self.step.edit.to == "batch":
+            mean, var = self.statistics or (x.new_zeros(x.shape[1]), x.new_ones(x.shape[1]))
+            return F.batch_norm(x, mean.to(x), var.to(x), eps=self.eps)
+        z: Tensor = self.normalise(_affine(x, *self.balance) if self.balance else x)
+        return z
+
+
+def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    shape = (-1, *[1] * (x.ndim - 2))
+    if scale is not None and shift is not None:
+        return torch.addcmul(shift.to(x).view(shape), x, scale.to(x).view(shape))
+    return x * scale.to(x).view(shape) if scale is not None else x if shift is None else x + shift.to(x).view(shape)
