@@ -202,7 +202,7 @@ def lightning_trainer(rank):
     from normtools.integrations.lightning import MonitorCallback, RecalibrateCallback
 
     as_under_torchrun(rank)
-    model, x, callback = on.Validating(), pictures(48), RecalibrateCallback(when="validation")
+    model, x, callback = on.Validating(), pictures(48), RecalibrateCallback(when="validation", method="exact")
     callbacks = [callback, on.EMAWeightAveraging(decay=0.7), monitor := MonitorCallback(guard=True)]
     options = {"strategy": "ddp", "devices": 2, "num_sanity_val_steps": 0}
     on.fit(model, callbacks, on.loader(x, shuffle=True), on.loader(x[:16]), **options).save_checkpoint("last.ckpt")
@@ -216,7 +216,7 @@ def transformers_trainer(rank):
     from normtools.integrations.transformers import MonitorCallback, RecalibrateCallback
 
     as_under_torchrun(rank)
-    model, x, callback = on.resnet(), pictures(50, 32), RecalibrateCallback(when="validation")
+    model, x, callback = on.resnet(), pictures(50, 32), RecalibrateCallback(when="validation", method="exact")
     on.train(model, on.rows(x), [callback, monitor := MonitorCallback()], save_strategy="steps", save_steps=2)
     assert (callback.report.ranks, callback.report.samples, monitor.report.steps) == (2, 50, 5)
     for each in (model, type(model).from_pretrained("checkpoint-2")):

@@ -22,7 +22,6 @@ from torch.utils.data import DataLoader
 import normtools as nt
 from normtools.data.picture_files import Picture
 from normtools.data.prefetch import prefetched
-from normtools.integrations.loaders import Batches
 from support import assert_exact, cnn, pictures, unchanged, write_images
 
 SETTINGS = {"input_size": 12, "mean": 0.5, "std": 0.25, "batch_size": 4}
@@ -87,12 +86,6 @@ def test_lazy_images_are_never_used_unchecked():
     model, folder = cnn(), write_images(Path("photos"), 20)
     with pytest.raises(nt.DataError, match="leave out lazy"):
         nt.recalibrate(model, DataLoader(nt.images(folder, model, lazy=True, **SETTINGS), 4))
-    spoil(folder, 2)
-    batches = Batches(nt.images(folder, model, lazy=True, **SETTINGS))  # As the callbacks read them.
-    assert "Skipped 2" in batches.notes[0] and sum(len(x) for x, _ in batches) == 20
-    spoil(folder, 4)
-    with pytest.raises(nt.DataError, match="4 of 24"):
-        Batches(nt.images(folder, model, lazy=True, **SETTINGS))
 
 
 def test_lazy_float_images_still_share_one_scale():

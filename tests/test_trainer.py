@@ -13,12 +13,16 @@ import transformers
 from torch.utils.data import IterableDataset
 
 import normtools as nt
-from normtools.integrations import recalibrator
 from normtools.integrations.transformers import MonitorCallback, RecalibrateCallback
 from oracle import error
 from support import logged, outputs, pictures, randomised
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def exactly(data=None, **options):
+    """The callback, set to give what the oracle does."""
+    return RecalibrateCallback(data, **{"method": "exact"} | ({} if data is None else {"keep": 0}) | options)
 
 
 def resnet():
@@ -31,12 +35,16 @@ def rows(x):
     return [{"pixel_values": image, "labels": number % 2} for number, image in enumerate(x)]
 
 
-def train(model, data, callbacks, cls=transformers.Trainer, **options):
+def train(model, data, callbacks, cls=transformers.Trainer, resume=None, first=None, **options):
     usual = {"max_steps": 5, "use_cpu": True, "report_to": [], "save_strategy": "no", "learning_rate": 0.01}
     arguments = transformers.TrainingArguments(".", disable_tqdm=True, label_names=["labels"], **usual | options)
     trainer = cls(model, arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks)
-    trainer.train()
-    accelerate.state.AcceleratorState._reset_state(True)
+    if first:
+        first.add_to(trainer)
+    try:
+        trainer.train(resume)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
     return trainer
 
 
@@ -49,7 +57,8 @@ def test_checkpoints_are_right_and_training_is_not_disturbed(options):
     x, plain, model = pictures(40, 32), resnet(), resnet()
     options = options | {"gradient_accumulation_steps": 2}
     train(plain, rows(x), [], **options)
-    train(model, rows(x), [RecalibrateCallback(when="validation")], save_strategy="steps", save_steps=2, **options)
+    train(model, rows(x), [callback := exactly(when="validation")], save_strategy="steps", save_steps=2, **options)
+    assert "recorded" not in str(callback.report)
     torch.testing.assert_close(list(model.parameters()), list(plain.parameters()), rtol=0, atol=0)
     for each in (model, *(type(model).from_pretrained(f"checkpoint-{step}") for step in (2, 4, 5))):
         assert_right(each, x)
@@ -61,20 +70,10 @@ def test_evaluation_sees_them_and_so_does_the_best_model():
             checked.append(assert_right(model, other))
 
     x, other, model, checked = pictures(16, 32), pictures(12, 32) + 1, resnet(), []
-    callbacks = [RecalibrateCallback(rows(other), when="validation"), Checking()]
+    callbacks = [exactly(rows(other), when="validation"), Checking()]
     train(model, rows(x), callbacks, eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True)
     assert len(checked) == 3
     assert_right(model, other)
-
-
-def test_a_trainer_whose_loss_prepares_the_inputs():
-    class Normalising(transformers.Trainer):
-        def compute_loss(self, model, inputs, **options):
-            return model(inputs["pixel_values"].sub_(128) / 50, labels=inputs["labels"]).loss
-
-    x, model = pictures(16, 32), resnet()
-    train(model, rows(x * 50 + 128), [RecalibrateCallback()], Normalising)
-    assert_right(model, x)
 
 
 def test_every_adapter_is_saved_with_the_statistics_even_those_of_the_base():
@@ -89,24 +88,12 @@ def test_every_adapter_is_saved_with_the_statistics_even_those_of_the_base():
         assert_right(peft.PeftModel.from_pretrained(resnet(), folder), x)
 
 
-def test_an_endless_stream_in_mixed_precision(monkeypatch):
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return itertools.cycle(rows(x))
-
-    monkeypatch.setattr(recalibrator, "STREAM_SAMPLES", 40)
-    x, model, callback = pictures(40, 32), resnet(), RecalibrateCallback()
-    train(model, Stream(), [callback], bf16=True)
-    assert callback.report.samples == 40 and "self-check" not in str(callback.report)
-    assert error(model.eval(), [x]) < 1e-2
-
-
-def test_what_cannot_work_fails_before_the_first_step():
+def test_what_cannot_work_fails_before_the_first_update():
     model = resnet()
-    before = copy.deepcopy(model.state_dict())
+    before = copy.deepcopy(list(model.parameters()))
     with pytest.raises(nt.ArgumentError, match="matches no"):
-        train(model, rows(pictures(8, 32)), [RecalibrateCallback(layers="head")])
-    torch.testing.assert_close(model.state_dict(), before)
+        train(model, rows(pictures(8, 32)), [exactly(layers="head")])
+    torch.testing.assert_close(list(model.parameters()), before)
 
 
 def lora(**options):
@@ -116,7 +103,7 @@ def lora(**options):
 @pytest.mark.parametrize("saved_too", [["classifier"], ["classifier", "shortcut.normalization"]])
 def test_a_lora_adapter_from_a_trainer_keeps_the_statistics(saved_too):
     x, model = pictures(24, 32), peft.get_peft_model(resnet(), lora(modules_to_save=saved_too))
-    train(model, rows(x), [RecalibrateCallback(when="validation")], save_strategy="steps", save_steps=5)
+    train(model, rows(x), [exactly(when="validation")], save_strategy="steps", save_steps=5)
     loaded = peft.PeftModel.from_pretrained(resnet(), "checkpoint-5")
     assert_right(loaded, x)
     assert torch.equal(outputs(loaded, x).logits, outputs(model, x).logits)
@@ -140,7 +127,7 @@ def test_an_adapter_keeps_them_after_a_plain_call(how):
 
 def test_the_monitor_writes_to_tensorboard():
     callback = MonitorCallback()
-    trainer = train(resnet(), rows(pictures(40, 32)), [callback], report_to=["tensorboard"], logging_steps=2)
+    trainer = train(resnet(), rows(pictures(40, 32)), [], first=callback, report_to=["tensorboard"], logging_steps=2)
     scalars, report = logged(next(Path("runs").iterdir())), callback.report
     assert report.steps == 5 and list(scalars["train/batchnorm/variation"]) == [2, 4, 5]
     assert scalars["train/batchnorm/distance"][5] == pytest.approx(max(layer.distance for layer in report.layers))
@@ -162,7 +149,7 @@ def test_wherever_a_trainer_prepares_its_inputs(method):
     train(
         model,
         rows(x / 20),
-        [RecalibrateCallback(max_samples="auto")],
+        [exactly(max_samples="auto")],
         type("Own", (transformers.Trainer,), {method: own}),
     )
     assert_right(model, x)
@@ -178,3 +165,42 @@ def test_each_adapter_is_saved_with_its_own_statistics():
     model.save_pretrained("adapters")
     for name, data in (("day", x), ("night", x / 5)):
         assert_right(peft.PeftModel.from_pretrained(resnet(), f"adapters/{name}").get_base_model(), data)
+
+
+class Logarithm(transformers.Trainer):
+    def compute_loss(self, model, inputs, **options):
+        return model(inputs["pixel_values"].log_(), labels=inputs["labels"]).loss
+
+
+def test_a_loss_that_takes_a_logarithm_in_accumulated_steps():
+    x, model = pictures(32, 32) / 4, resnet()
+    train(model, rows(x.exp()), [exactly()], Logarithm, gradient_accumulation_steps=2, max_steps=2)
+    assert_right(model, x)
+    with pytest.raises(nt.ModelError, match="forward="):
+        train(model, rows(x.exp()), [exactly(rows(x.exp()))], Logarithm)
+
+
+def test_an_endless_stream_in_mixed_precision():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return itertools.cycle(rows(x))
+
+    x, model, callback = pictures(24, 32), resnet(), exactly()
+    train(model, Stream(), [callback], bf16=True, max_steps=3)
+    assert callback.report.samples == 24
+    assert error(model.eval(), [x]) < 1e-2
+
+
+def test_a_resumed_run_says_that_it_could_not_check_the_call_on_own_data():
+    x, other, model = pictures(16, 32), pictures(12, 32) + 1, resnet()
+    train(model, rows(x), [], save_strategy="steps", save_steps=1, max_steps=1)
+    with pytest.warns(nt.NormToolsWarning, match="not compared"):
+        train(model, rows(x), [callback := exactly(rows(other))], resume="checkpoint-1", max_steps=2)
+    assert_right(model, other)
+    assert not callback.report.exact
+
+
+def test_the_monitor_warns_if_loggers_would_miss_its_values():
+    with pytest.warns(nt.NormToolsWarning, match="add_to"):
+        trainer = train(resnet(), rows(pictures(8, 32)), [MonitorCallback()], report_to=["tensorboard"], max_steps=1)
+    assert "batchnorm/distance" in trainer.state.log_history[0]

@@ -1,203 +1,203 @@
-"""What the recalibrating callbacks of all trainers share."""
+"""Recalibrate a model during one training run, for any trainer."""
 
 import glob
-import hashlib
 import inspect
 import itertools
-import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from normtools.calibration.recalibration import recalibrate
 from normtools.data.order import require_random_order
+from normtools.data.samples import Samples
 from normtools.engine.communicator import Communicator
 from normtools.engine.observers import NonFinite
 from normtools.errors import ArgumentError, DistributedError, NormToolsWarning, some, warn
-from normtools.formats.keys import COUNTER, STATISTICS
+from normtools.integrations.following import StepFollower
 from normtools.integrations.loaders import Batches
-from normtools.layers.catalog import running_statistics
-from normtools.layers.operators import packed_parts
-from normtools.layers.process import same_random_state
-from normtools.layers.state import sandbox, transaction
-from normtools.layers.trees import map_tensors
-from normtools.layers.walk import Norm, norms
+from normtools.integrations.recording import Recording
+from normtools.integrations.results import LatestResult
+from normtools.integrations.selection import Selection
+from normtools.integrations.steps import StepWatcher
+from normtools.layers.state import sandbox
 from normtools.reports.base import label
 from normtools.reports.calibration import CalibrationReport
 
 STREAM_SAMPLES = 4096
+_RECORDED_BYTES = 2**30
 _TRIAL_BATCHES = 2
-_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg)|Ema|EMA|[Aa]verage")
+_ALL_PINNED = "training keeps every BatchNorm in eval mode, so the callback leaves them; frozen=True includes them"
 
 
-def is_distributed(world_size: int) -> bool:
-    return world_size > 1 and dist.is_initialized()
+@dataclass(frozen=True)
+class TrainerParts:
+    """What a trainer supplies.
+
+    Attributes:
+        loader: The training batches.
+        is_indexed: They can be read again without disturbing the training.
+        prepare: `prepare(batch, training=...)` does what the trainer does between the loader and the step.
+        precision: Gives the context in which the trainer runs the model.
+    """
+
+    loader: Any
+    is_indexed: bool
+    distributed: bool
+    prepare: Callable[..., Any] = lambda batch, training: batch
+    precision: Callable[[], AbstractContextManager[object]] = nullcontext
+    is_transformers: bool = False
+
+
+def check_arguments(data: Any, when: str, options: dict[str, Any]) -> None:
+    if when not in ("end", "validation"):
+        raise ArgumentError(f"when is {when!r}; choose 'end' or 'validation'")
+    try:
+        inspect.signature(recalibrate).bind(None, None, **options)
+    except TypeError as error:
+        raise ArgumentError(f"the callback {error}; give it the options of nt.recalibrate") from None
+    if isinstance(data, Iterator) and when == "validation":
+        raise ArgumentError("the data can be read only once, but is needed at each validation; give a loader")
 
 
 class Recalibrator:
-    """Recalibrates with fixed options, and remembers for which weights.
+    """Watches the steps of one training run, and recalibrates on request. Without `data`, it uses the trainer's."""
 
-    Attributes:
-        statistics: The latest result, under its state dict keys.
-    """
-
-    def __init__(self, data: Any, when: str, options: dict[str, Any]) -> None:
-        if when not in ("end", "validation"):
-            raise ArgumentError(f"when is {when!r}; choose 'end' or 'validation'")
-        try:
-            inspect.signature(recalibrate).bind(None, None, **options)
-        except TypeError as error:
-            raise ArgumentError(f"the callback {error}; give it the options of nt.recalibrate") from None
-        if isinstance(data, Iterator) and when == "validation":
-            raise ArgumentError("the data can be read only once, but is needed at each validation; give a loader")
-        self.options = options
+    def __init__(self, model: nn.Module, data: Any, options: dict[str, Any], trainer: TrainerParts) -> None:
+        self._model, self._data, self._trainer = model, data, trainer
+        self._options = {"distributed": trainer.distributed} | options
+        if data is None and options.get("keep") is None and options.get("validate") is None:
+            self._options["keep"] = 0  # The stored statistics come from this very data.
+        self._with_pinned = options.get("layers") is not None or bool(options.get("frozen"))
+        self._selection = Selection(model)
+        self._watcher = StepWatcher(model, self._selection.names)
+        self._follower = self._new_follower() if options.get("forward") is None and self._selection.names else None
+        self._index, self._has_stepped = 0, False
+        self.latest = LatestResult()
         self.report: CalibrationReport | None = None
-        self.statistics: dict[str, Tensor] = {}
-        self._digest: str | None = None
-        self._norms: list[Norm] = []
-        self._trained: set[str] = set()
-        self._reached: set[str] = set()
-        self._has_stepped = False
-        self._averages: dict[str, str] = {}
 
-    def run(
-        self, model: nn.Module, data: Batches, notes: Iterable[str] = (), faithful: bool = True, **more: Any
-    ) -> None:
-        """Unless the model is run `faithful` to its training, the result is not called exact."""
-        options, notes = self._options(more), list(notes)
-        if self._spares_pinned and self._has_stepped:
-            options |= self._sparing_pinned(notes)
-        notes += data.notes
-        capped = data.length is None and options.get("max_samples") is None
+    def before_epoch(self) -> None:
+        self._index = 0
+
+    def before_step(self, batch: Any) -> None:
+        """Start to watch the step if it is needed. The batch is None if the trainer does not show it."""
+        if not self._has_stepped:
+            self._watcher.start()
+        if self._follower and (self._has_layers or not self._has_stepped):
+            self._follower.before_step(self._index, batch)
+
+    def after_step(self) -> None:
+        """Take note of the step. After the first, raise whatever would go wrong at the end of training."""
+        self._watcher.stop()
+        is_first, self._has_stepped = not self._has_stepped, True
+        self._index += 1
+        self._selection.note_modes()
+        if self._follower:
+            self._follower.after_step(must_work=is_first and self._has_layers)
+        self._watcher.calls = []
+        if is_first:
+            self._selection.find_twins(self._watcher.called)
+            if not self._has_layers:
+                warn(_ALL_PINNED)
+            elif not isinstance(self._data, Iterator):
+                self._try_out()
+
+    def stop_watching(self) -> None:
+        self._watcher.stop()
+
+    def update(self, **defaults: Any) -> None:
+        """Give the model statistics for its present weights. The user's options override `defaults`."""
+        self._watcher.stop()
+        is_ready = self._has_stepped and self._has_layers and (self._follower is None or self._follower.is_ready)
+        if not all(Communicator(self._trainer.distributed).exchange(is_ready)):
+            self.latest = LatestResult()
+        elif not self.latest.restore(self._model, self._trainer.distributed):
+            self.report = self._run(defaults)
+            self.latest.remember(self._model)
+
+    @property
+    def _has_layers(self) -> bool:
+        """False if training has pinned all layers. A model with none at all is left to `recalibrate` to refuse."""
+        return self._with_pinned or bool(self._selection.trained) or not self._selection.names
+
+    @property
+    def _has_labelled_data(self) -> bool:
+        validate = self._options.get("validate")
+        return validate is not None and not callable(validate)
+
+    def _new_follower(self) -> StepFollower:
+        limit = self._options.get("max_samples")
+        recording = Recording(
+            self._options.get("memory") or _RECORDED_BYTES,
+            limit if isinstance(limit, int) else STREAM_SAMPLES,
+            Batches(self._trainer.loader).in_random_order,
+        )
+        return StepFollower(
+            self._model,
+            self._watcher,
+            recording,
+            needs_batches=self._data is not None or self._has_labelled_data or callable(self._options.get("mask")),
+            prefers_replay=not self._trainer.is_indexed,
+            with_pinned=self._with_pinned,
+            in_transformers=self._trainer.is_transformers,
+        )
+
+    def _arguments(self) -> tuple[Any, dict[str, Any]]:
+        """Return the data and the options for `recalibrate`."""
+        options = dict(self._options)
+        if self._has_labelled_data:
+            options["validate"] = self._prepared(options["validate"], training=False)
+        if self._follower:
+            options["forward"] = self._follower.forward
+            if self._follower.recording is not None:
+                return self._follower.recording, options
+        return self._prepared(self._trainer.loader if self._data is None else self._data, training=True), options
+
+    def _prepared(self, data: Any, training: bool) -> Any:
+        if isinstance(data, Samples):  # nt.images and nt.arrays give the network's inputs.
+            return data
+        if data is not self._trainer.loader and isinstance(getattr(data, "dataset", None), Samples):
+            return Batches(data)
+        return Batches(data, partial(self._trainer.prepare, training=training))
+
+    def _run(self, defaults: dict[str, Any]) -> CalibrationReport:
+        data, options = self._arguments()
+        notes = [self._follower.note] if self._follower and self._follower.note else []
+        capped = isinstance(data, Batches) and data.length is None and options.get("max_samples") is None
         if capped:
             options["max_samples"] = STREAM_SAMPLES
-        with ExitStack() as stack:
-            for average, source in self._averages.items():
-                follow = partial(_also_call, model.get_submodule(average))
-                stack.enter_context(model.get_submodule(source).register_forward_pre_hook(follow, with_kwargs=True))
-            report = recalibrate(model, data, **options)
+        with self._selection.with_averages() as chosen, self._trainer.precision():
+            names = self._selection.names
+            pinned = [label(name) for norm, name in names.items() if norm not in chosen]
+            if pinned and not self._with_pinned:
+                options["layers"] = [glob.escape(name) for norm, name in names.items() if norm in chosen]
+                notes.append(
+                    f"Left as they were, since training keeps them in eval mode: {some(pinned)}. "
+                    "frozen=True includes them."
+                )
+            report = recalibrate(self._model, data, **defaults | options)
         if capped and report.samples >= STREAM_SAMPLES:
             notes.append(f"The data has no length, so reading stopped at {STREAM_SAMPLES:,} samples; see max_samples.")
-        self.report = replace(report, exact=report.exact and faithful, notes=(*report.notes, *notes))
-        self.remember(model)
+        checked = self._follower is None or self._follower.checked
+        return replace(report, exact=report.exact and checked, notes=(*report.notes, *notes))
 
-    def remember(self, model: nn.Module) -> None:
-        """Take the model's statistics as the result for its present weights."""
-        state = model.state_dict()
-        self.statistics = {key: t.detach().to("cpu", copy=True) for key, t in state.items() if key.endswith(STATISTICS)}
-        self._digest = weights_digest(state)
-
-    def _sparing_pinned(self, notes: list[str]) -> dict[str, Any]:
-        """Options that select the layers that train, and their averages. It adds to the notes."""
-        names = [norm.name for norm in self._norms]
-        chosen = self._trained | {name for name in names if name.partition(".")[0] in self._averages}
-        if self._trained and not chosen & self._reached:  # In eval mode, the model calls an average instead.
-            chosen |= self._reached
-        if not (pinned := [label(name) for name in names if name not in chosen]):
-            return {}
-        notes.append(
-            f"Left as they were, since training keeps them in eval mode: {some(pinned)}. frozen=True includes them."
-        )
-        return {"layers": [glob.escape(name) for name in sorted(chosen)]} if chosen else {"keep": 1, "validate": None}
-
-    def try_out(self, model: nn.Module, data: Batches, **more: Any) -> None:
-        """On a few batches and a scratch copy, so that what cannot work fails before the training."""
-        options = self._options(more | {"progress": False})
+    def _try_out(self) -> None:
+        """Recalibrate a scratch copy on a few batches."""
+        data, options = self._arguments()
         if options.get("max_samples") == "auto":
             require_random_order(data)
             if options.get("method") != "ema":  # That pair is an error, which must show now.
                 del options["max_samples"]
-        with same_random_state(), sandbox(model), warnings.catch_warnings():
+        # Untrained weights may overflow where trained ones do not. A rank with another error raises it by itself.
+        with sandbox(self._model), warnings.catch_warnings(), suppress(NonFinite, DistributedError):
             warnings.simplefilter("ignore", NormToolsWarning)
             validate = options.pop("validate", None)
-            if not (validate is None or callable(validate) or isinstance(validate, Iterator)):
+            if self._has_labelled_data and not isinstance(self._options["validate"], Iterator):
                 options["validate"] = list(itertools.islice(Batches(validate), 1))
-            try:
-                report = recalibrate(model, list(itertools.islice(data, _TRIAL_BATCHES)), **options)
-                unreached = {layer.name for layer in report.skipped if "reached" in layer.reason}
-                self._averages = _averages(model, unreached)
-                self._reached = {norm.name for norm in self._norms} - unreached
-            except (NonFinite, DistributedError) as error:  # Untrained weights may overflow where trained ones do not.
-                if "NaN or infinite" not in str(error):
-                    raise
-
-    def begin(self, model: nn.Module) -> None:
-        self.report, self._digest, self._trained, self._has_stepped = None, None, set(), False
-        self._norms = [norm for norm in norms(model) if norm.entry.kind == "batch" and running_statistics(norm.module)]
-
-    def note_modes(self) -> None:
-        """After a step of training."""
-        self._trained.update(norm.name for norm in self._norms if norm.module.training)
-        if self._norms and self._spares_pinned and not (self._trained or self._has_stepped):
-            warn("training keeps every BatchNorm in eval mode, so the callback leaves them; frozen=True includes them")
-        self._has_stepped = True
-
-    @property
-    def _spares_pinned(self) -> bool:
-        return self.options.get("layers") is None and not self.options.get("frozen")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_norms": []}
-
-    def restore(self, model: nn.Module, distributed: bool) -> bool:
-        """Give the model the latest result, if that belongs to its weights."""
-        state = model.state_dict(keep_vars=True)
-        if not self.is_current(state, distributed):
-            return False
-        with transaction(model) as changes:
-            for key, value in self.statistics.items():
-                changes.write(state[key], value)
-        return True
-
-    def is_current(self, state: Mapping[str, Any], distributed: bool) -> bool:
-        """Whether the latest result belongs to these weights, on every rank."""
-        return all(Communicator(distributed).exchange(self._digest == weights_digest(state)))
-
-    def _options(self, more: dict[str, Any]) -> dict[str, Any]:
-        return self.options | more | {key: self.options[key] for key in ("distributed",) if key in self.options}
-
-
-def _averages(model: nn.Module, unreached: set[str]) -> dict[str, str]:
-    """Children that hold the averaged weights of another, which training never calls; each with that other's name."""
-
-    def shapes(child: nn.Module) -> list[torch.Size]:
-        return [parameter.shape for parameter in child.parameters()]
-
-    idle = {name.partition(".")[0] for name in unreached}
-    found: dict[str, str] = {}
-    for name, child in model.named_children():
-        if name in idle and _AVERAGED.search(f"{name} {type(child).__name__}"):
-            sources = [n for n, other in model.named_children() if n not in idle and shapes(other) == shapes(child)]
-            found |= {name: sources[0]} if len(sources) == 1 else {}
-    return found
-
-
-def _also_call(average: nn.Module, source: nn.Module, args: Any, kwargs: Any) -> None:
-    args, kwargs = map_tensors(torch.clone, (args, kwargs))
-    average(*args, **kwargs)
-
-
-def is_lazy(model: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values()))
-
-
-def weights_digest(state: Mapping[str, Any]) -> str:
-    digest = hashlib.sha256()
-    for key, value in state.items():
-        if isinstance(value, Tensor) and value.layout == torch.strided and not key.endswith((*STATISTICS, COUNTER)):
-            for part in _plain(value):
-                digest.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def _plain(tensor: Tensor) -> list[Tensor]:
-    if parts := packed_parts(tensor):
-        return [inner for part in parts for inner in _plain(part)]
-    return [tensor.dequantize() if tensor.is_quantized else tensor]
+            few = list(itertools.islice(Batches(data), _TRIAL_BATCHES))
+            with self._trainer.precision():
+                recalibrate(self._model, few, **options | {"progress": False})

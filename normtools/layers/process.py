@@ -22,12 +22,15 @@ class RandomState:
     def __init__(self) -> None:
         self._torch, self._numpy, self._python = (torch.get_rng_state(), np.random.get_state(), random.getstate())
         self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._mps = torch.mps.get_rng_state() if torch.mps.device_count() else None
 
     def restore(self) -> None:
         torch.set_rng_state(self._torch)
         np.random.set_state(self._numpy)
         random.setstate(self._python)
         torch.cuda.set_rng_state_all(self._cuda)
+        if self._mps is not None:
+            torch.mps.set_rng_state(self._mps)
 
 
 @contextmanager

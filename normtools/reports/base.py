@@ -43,10 +43,11 @@ class Report:
 
 @dataclass(frozen=True)
 class Skipped:
-    """A layer that an operation left alone, and why."""
+    """A layer that an operation left alone, and why: `reason` is for people, and `code` for programs."""
 
     name: str
     reason: str
+    code: str = "unsupported"
 
 
 def plain(value: object) -> Any:

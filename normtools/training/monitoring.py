@@ -108,13 +108,13 @@ class Monitor:
 
     def _blind_spots(self, gone: list["_Layer"]) -> list[Skipped]:
         unseen = self._find_unseen() if self._unseen is None else self._unseen
-        reasons = {
-            _UNSEEN: unseen,
-            _NO_MOMENTUM: [layer for layer in self._order if not layer.recoverable],
-            _REPLACED: gone,
-            _IDLE: [layer for layer in self._layers if layer not in (*self._order, *unseen, *gone)],
-        }
-        return [Skipped(layer.norm.name, reason) for reason, layers in reasons.items() for layer in layers]
+        causes = [
+            (_UNSEEN, "unseen", unseen),
+            (_NO_MOMENTUM, "unsupported", [layer for layer in self._order if not layer.recoverable]),
+            (_REPLACED, "unseen", gone),
+            (_IDLE, "unreached", [layer for layer in self._layers if layer not in (*self._order, *unseen, *gone)]),
+        ]
+        return [Skipped(layer.norm.name, reason, code) for reason, code, layers in causes for layer in layers]
 
     def _has_stopped(self, layer: "_Layer") -> bool:
         return self._step is not None and self._step - layer.trace.step > WINDOW

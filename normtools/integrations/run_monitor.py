@@ -9,7 +9,7 @@ from normtools.reports.monitoring import MonitorReport
 from normtools.training.monitoring import Monitor, monitor
 
 
-class Watcher:
+class RunMonitor:
     """A monitor for the length of one training run."""
 
     def __init__(self, guard: bool, layers: Patterns, per_layer: bool) -> None:
@@ -36,7 +36,7 @@ class Watcher:
             self._final, self._monitor = self._monitor.report(), None
 
     def scalars(self, tell: bool) -> dict[str, float]:
-        """The worst layer's measures. With `tell`, each kind of finding is also a warning, once."""
+        """Return the worst layer's measures. With `tell`, each kind of finding is also a warning, once."""
         report = self.report
         if report is None:
             return {}
@@ -53,7 +53,7 @@ class Watcher:
 
     def _tell(self, report: MonitorReport) -> None:
         messages = [(f.code, f"{label(f.layer or '')}: {f.message}") for f in report.findings]
-        messages += [("unseen", f"{s.name}: {s.reason}") for s in report.skipped if "cannot see" in s.reason]
+        messages += [(s.code, f"{s.name}: {s.reason}") for s in report.skipped if s.code == "unseen"]
         for code, message in messages:
             if code not in self._told:
                 self._told.add(code)
