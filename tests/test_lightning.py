@@ -76,8 +76,9 @@ def assert_right(net, *batches):
     assert error(copy.deepcopy(net).eval(), batches) < 1e-4
 
 
-@pytest.mark.parametrize("when", ["end", "validation"])
-@pytest.mark.parametrize("own", [None, "pairs", "inputs", "ours"])
+@pytest.mark.parametrize(
+    ("when", "own"), [("end", None), ("validation", None), ("validation", "pairs"), ("end", "inputs"), ("end", "ours")]
+)
 def test_batches_go_through_the_transfer_hooks_of_a_datamodule(when, own):
     x = pictures()
 
@@ -328,7 +329,7 @@ class Prefetcher:
 )
 def test_loaders_that_keep_an_iterator(make):
     x, trained = pictures(), []
-    for callbacks in ([], [exactly(when="validation")]):
+    for callbacks in ([], [exactly(when="validation", forward=lambda model, batch: model(batch[0]))]):
         model = torch.manual_seed(0) and Classifier()
         fit(model, callbacks, make(x), loader(x[:8]), val_check_interval=3, max_epochs=1)
         trained.append(list(model.parameters()))

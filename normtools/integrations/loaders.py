@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -34,7 +34,7 @@ def is_indexed(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset) and bool(_length(loader))
 
 
-def unshared(loader: Iterable[Any]) -> Iterable[Any]:
+def unshared(loader: Any) -> Any:
     """Return a copy of a loader with workers, samplers and a random generator of its own."""
     loader = _without_accelerate(loader)
     if not isinstance(loader, DataLoader):  # It may wrap one, as a prefetcher does.

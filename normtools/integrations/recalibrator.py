@@ -162,12 +162,14 @@ class Recalibrator:
             return data
         if data is not self._trainer.loader and isinstance(getattr(data, "dataset", None), Samples):
             return Batches(data)
-        return Batches(data, partial(self._trainer.prepare, training=training))
+        batches = Batches(data, partial(self._trainer.prepare, training=training))
+        return iter(batches) if isinstance(data, Iterator) else batches  # So that nothing tries to read it twice.
 
     def _run(self, defaults: dict[str, Any]) -> CalibrationReport:
         data, options = self._arguments()
         notes = [self._follower.note] if self._follower and self._follower.note else []
-        capped = isinstance(data, Batches) and data.length is None and options.get("max_samples") is None
+        is_stream = isinstance(data, Iterator) or (isinstance(data, Batches) and data.length is None)
+        capped = is_stream and options.get("max_samples") is None
         if capped:
             options["max_samples"] = STREAM_SAMPLES
         with self._selection.with_averages() as chosen, self._trainer.precision():
@@ -188,6 +190,7 @@ class Recalibrator:
     def _try_out(self) -> None:
         """Recalibrate a scratch copy on a few batches."""
         data, options = self._arguments()
+        options["progress"] = False
         if options.get("max_samples") == "auto":
             require_random_order(data)
             if options.get("method") != "ema":  # That pair is an error, which must show now.
@@ -196,8 +199,8 @@ class Recalibrator:
         with sandbox(self._model), warnings.catch_warnings(), suppress(NonFinite, DistributedError):
             warnings.simplefilter("ignore", NormToolsWarning)
             validate = options.pop("validate", None)
-            if self._has_labelled_data and not isinstance(self._options["validate"], Iterator):
+            if self._has_labelled_data and not isinstance(validate, Iterator):
                 options["validate"] = list(itertools.islice(Batches(validate), 1))
             few = list(itertools.islice(Batches(data), _TRIAL_BATCHES))
             with self._trainer.precision():
-                recalibrate(self._model, few, **options | {"progress": False})
+                recalibrate(self._model, few, **options)
