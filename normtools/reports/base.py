@@ -43,7 +43,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Skipped:
-    """A layer that an operation left alone, and why."""
+    """A layer that an operation left alone, and why: `reason` is for people, and `code` for programs."""
 
     name: str
     reason: str

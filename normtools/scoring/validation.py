@@ -81,7 +81,7 @@ class Validator:
 
 
 def validator_for(engine: Engine, validate: Validate, data: object, home: Device) -> Validator:
-    """Return the validator for data or a function. `home` is where the function expects the model, if the engine has moved it."""
+    """Return the validator for data or a function. `home` is where a function expects the model."""
     if callable(validate) and not isinstance(validate, Iterable):
         return _Function(engine, validate, home)
     return _Accuracy(engine, validate, data)

@@ -30,7 +30,7 @@ from normtools_cli.results import finish, stop_if_refused, with_command
     "--keep",
     type=OrAuto("K|auto", click.FloatRange(0, 1)),
     metavar="K|auto",
-    help="Share of the stored statistics that stays, 0 to 1. Default: auto, which moves each layer only as far as is safe.",
+    help="Share of the stored statistics that stays, 0 to 1. Default: auto, which moves only as far as is safe.",
 )
 @click.option(
     "--method",

@@ -32,7 +32,7 @@ from normtools_cli.results import finish, stop_if_refused, with_command
     "--groups",
     type=OrAuto("N|auto", click.IntRange(min=1)),
     metavar="N|auto",
-    help="At most this many groups. Default: auto, which tries several on --data, and otherwise takes 1 (32 if untrained).",
+    help="At most this many groups. Default: auto, which tries several on --data, or else takes 1 (untrained: 32).",
 )
 @click.option("--validate", type=click.Path(readable=False), help="Labelled data, to score the model before and after.")
 @click.option(
