@@ -35,12 +35,10 @@ def rows(x):
     return [{"pixel_values": image, "labels": number % 2} for number, image in enumerate(x)]
 
 
-def train(model, data, callbacks, cls=transformers.Trainer, resume=None, first=None, **options):
+def train(model, data, callbacks, cls=transformers.Trainer, resume=None, **options):
     usual = {"max_steps": 5, "use_cpu": True, "report_to": [], "save_strategy": "no", "learning_rate": 0.01}
     arguments = transformers.TrainingArguments(".", disable_tqdm=True, label_names=["labels"], **usual | options)
     trainer = cls(model, arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks)
-    if first:
-        first.add_to(trainer)
     try:
         trainer.train(resume)
     finally:
@@ -127,7 +125,7 @@ def test_an_adapter_keeps_them_after_a_plain_call(how):
 
 def test_the_monitor_writes_to_tensorboard():
     callback = MonitorCallback()
-    trainer = train(resnet(), rows(pictures(40, 32)), [], first=callback, report_to=["tensorboard"], logging_steps=2)
+    trainer = train(resnet(), rows(pictures(40, 32)), [callback], report_to=["tensorboard"], logging_steps=2)
     scalars, report = logged(next(Path("runs").iterdir())), callback.report
     assert report.steps == 5 and list(scalars["train/batchnorm/variation"]) == [2, 4, 5]
     assert scalars["train/batchnorm/distance"][5] == pytest.approx(max(layer.distance for layer in report.layers))
@@ -200,7 +198,3 @@ def test_a_resumed_run_says_that_it_could_not_check_the_call_on_own_data():
     assert not callback.report.exact
 
 
-def test_the_monitor_warns_if_loggers_would_miss_its_values():
-    with pytest.warns(nt.NormToolsWarning, match="add_to"):
-        trainer = train(resnet(), rows(pictures(8, 32)), [MonitorCallback()], report_to=["tensorboard"], max_steps=1)
-    assert "batchnorm/distance" in trainer.state.log_history[0]

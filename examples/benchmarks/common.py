@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from pathlib import Path
 
 import torch
 
@@ -28,6 +29,12 @@ def run_timed(command, **options):
     start = time.perf_counter()
     printed = subprocess.run(command, stdout=subprocess.PIPE, check=True, **options).stdout
     return time.perf_counter() - start, printed
+
+
+def peak_megabytes():
+    """This process's own peak, as Linux gives it. getrusage would include that of the parent."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return int(next(line for line in lines if line.startswith("VmHWM")).split()[1]) / 1024
 
 
 def print_row(*cells):

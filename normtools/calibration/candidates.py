@@ -136,7 +136,7 @@ class Calibrator:
             keeps.append(float(observer.keep(tally)))
             errors.append(tally.sampling_error(layer.norm.eps, distinct * share))
             sizes[row, observer.channels] = tally.total.size
-            means[row, observer.channels], variances[row, observer.channels] = observer.blend(*estimate, keeps[-1])
+            means[row, observer.channels], variances[row, observer.channels] = observer.blend(estimate, keeps[-1])
         shares, used = sizes / sizes.sum(0).clamp_min(1), sizes.any(0)
         mean = (shares * means).sum(0)
         var = (shares * (variances + (means - mean).square())).sum(0)

@@ -51,14 +51,12 @@ class Blender(Observer):
         self.stored = [value[self.channels] for value in layer.values]
 
     def act(self, tally: Tally) -> None:
-        self.layer.write(self.blend(tally.total.mean, tally.total.unbiased_var, self.keep(tally)), self.channels)
+        self.layer.write(self.blend([tally.total.mean, tally.total.unbiased_var], self.keep(tally)), self.channels)
 
-    def blend(self, mean: Tensor, var: Tensor, keep: float | Tensor) -> list[Tensor]:
-        new = [measured.lerp(stored, keep) for stored, measured in zip(self.stored, (mean, var), strict=True)]
-        if not self.layer.invalid:
-            return new
-        choices = zip(new, self.layer.valid, (mean, var), strict=True)
-        return [blended.where(valid[self.channels], measured) for blended, valid, measured in choices]
+    def blend(self, measured: Sequence[Tensor], keep: float | Tensor) -> list[Tensor]:
+        """Return the new mean and variance. Invalid stored values are never kept."""
+        parts = zip(measured, self.stored, self.layer.valid, strict=True)
+        return [new.lerp(old, keep).where(valid[self.channels], new) for new, old, valid in parts]
 
     def keep(self, tally: Tally) -> float | Tensor:
         """Return the share that stays. It is a tensor under the guard, so that a GPU need not wait."""
@@ -77,4 +75,4 @@ class Blender(Observer):
         # collapse that of a layer without positions, so there it shows no damage.
         beside_stored = tally.squared_noise(pooled) + _ONE_VALUE / samples.square()
         least = torch.where(total.size > 2 * samples, noise.minimum(beside_stored), noise)
-        return (strength * noise / drift).clamp_max(1).where(drift < _FAR**2 * least, 0)
+        return torch.where(drift < _FAR**2 * least, (strength * noise / drift).clamp_max(1), 0)

@@ -24,7 +24,8 @@ def cut(batch: Batch) -> list[Batch] | None:
 
     Returns None if a mask has holes, or if shapes do not show which inputs and axes it describes.
     """
-    inputs, plans = list(named_tensors(batch.payload)), []
+    inputs = list(named_tensors(batch.payload))
+    plans: list[tuple[dict[int, tuple[int, ...]], list[list[_Span]]]] = []  # For each mask, its inputs and spans.
     for name, mask in batch.masks.items():
         if not mask.all():
             axes, spans = _described(name, mask, inputs), _spans(mask)

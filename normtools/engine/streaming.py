@@ -155,8 +155,9 @@ class _Stream:
             raise
         self._require_finite()
         self._samples, self._summed, self.steps = samples, summed, self.steps + 1
-        for piece, output in zip(pieces, outputs, strict=True) if self._done else ():
-            self._done(piece, output)
+        if self._done:
+            for piece, output in zip(pieces, outputs, strict=True):
+                self._done(piece, output)
 
     def _visit(self, batch: Batch, masked: bool, due: bool, site: Site, x: Tensor) -> None:
         observer = self._observers[site]

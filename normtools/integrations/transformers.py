@@ -1,5 +1,6 @@
 """Recalibration and monitoring inside transformers' Trainer. Needs the `transformers` extra."""
 
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -8,7 +9,6 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback
 
 from normtools.data.samples import Samples
-from normtools.errors import warn
 from normtools.integrations.loaders import Batches, is_indexed
 from normtools.integrations.recalibrator import Recalibrator, TrainerParts, check_arguments
 from normtools.integrations.run_monitor import RunMonitor
@@ -26,7 +26,7 @@ class RecalibrateCallback(TrainerCallback):  # type: ignore[misc]
     """Recalibrates the model, on all ranks together and in the trainer's precision.
 
     It watches real steps to give the norms what training gives them. What cannot work fails after the first step.
-    List it after callbacks that ask for evaluations or change weights. A PEFT adapter is saved with the statistics.
+    A PEFT adapter is saved with the statistics.
 
     Args:
         data: A Dataset is batched with the trainer's collator. Default: the training data, with `keep=0`.
@@ -49,6 +49,7 @@ class RecalibrateCallback(TrainerCallback):  # type: ignore[misc]
         return vars(self) | {"_recalibrator": None}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        _move(self, first=False)  # Others may ask for an evaluation, or change the weights for it.
         if self._recalibrator:  # Callbacks are not told of an error that ends a run.
             self._recalibrator.stop_watching()
         loader, data = given["train_dataloader"], self._data
@@ -117,8 +118,6 @@ def _holds_rows(data: Any, training: Any) -> bool:
 class MonitorCallback(TrainerCallback):  # type: ignore[misc]
     """Runs `normtools.monitor` during training, adds to the trainer's logs, and warns of each kind of finding.
 
-    Loggers such as TensorBoard get its values only if it is added with `add_to`.
-
     Args:
         guard: Like `layers`, as for `normtools.monitor`.
         per_layer: Log every layer, and not only the worst.
@@ -126,13 +125,6 @@ class MonitorCallback(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, *, guard: bool = False, layers: Patterns = None, per_layer: bool = False) -> None:
         self._monitor = RunMonitor(guard, layers, per_layer)
-        self._precedes_loggers = False
-
-    def add_to(self, trainer: Trainer) -> None:
-        """Make this the trainer's first callback. The loggers are callbacks too, and run before any in `callbacks`."""
-        others = [callback for callback in trainer.callback_handler.callbacks if callback is not self]
-        trainer.callback_handler.callbacks = [self, *others]
-        self._precedes_loggers = True
 
     @property
     def report(self) -> MonitorReport | None:
@@ -140,8 +132,7 @@ class MonitorCallback(TrainerCallback):  # type: ignore[misc]
         return self._monitor.report
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if args.report_to and not self._precedes_loggers and state.is_world_process_zero:
-            warn("the trainer's loggers run before MonitorCallback and miss its values; call callback.add_to(trainer)")
+        _move(self, first=True)  # The loggers are callbacks too, and must find our values in the logs.
         self._monitor.start(given["model"])
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -155,3 +146,12 @@ class MonitorCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._monitor.stop()
+
+
+def _move(callback: object, first: bool) -> None:
+    """Move a callback to one end of the trainer's list. It is not given its Trainer, but is called by it."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    if handler := next((caller.callback_handler for caller in callers if isinstance(caller, Trainer)), None):
+        others = [each for each in handler.callbacks if each is not callback]
+        if len(others) < len(handler.callbacks):
+            handler.callbacks = [callback, *others] if first else [*others, callback]

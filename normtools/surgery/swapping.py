@@ -179,7 +179,8 @@ class _Swap:
             self._judge(judge_for(engine, predictor, validator))
             return
         engine.require_data()
-        self._look(partial(engine.runner, engine.example))
+        if example := engine.example:
+            self._look(partial(engine.runner, example))
         self._plan()
         if not self.proposal.steps or (self.dry_run and self.groups != "auto"):
             return
