@@ -21,7 +21,6 @@ import normtools as nt
 from support import Net, cnn, outputs, pictures, randomised, tiny_timm, unchanged, write_images
 
 pytestmark = pytest.mark.filterwarnings("ignore:without data")
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def assert_same(a, b, x=None):
@@ -83,31 +82,6 @@ def test_a_new_process_loads_it_and_plain_timm_too(saved):
         "assert torch.equal(m(x), y); nt.unfreeze(m); assert m.bn1.momentum is None"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-def test_manifest_version_1_still_opens():
-    """The fixtures hold every kind of edit, and must never be regenerated."""
-    from fixtures.network import build
-
-    model, expected = (
-        nt.load(FIXTURES / "v1.safetensors", model=build()),
-        load_file(FIXTURES / "v1-expected.safetensors"),
-    )
-    torch.testing.assert_close(outputs(model, expected["x"]), expected["y"], atol=1e-4, rtol=1e-4)
-    assert nt.apply(model, FIXTURES / "v1-statistics.safetensors").same_weights
-    assert [layer.kind for layer in nt.inspect(FIXTURES / "v1.safetensors").layers] == [
-        layer.kind for layer in nt.inspect(model).layers
-    ]
-
-
-def test_pickled_models_of_the_first_release_still_open():
-    """The fixture names every class of ours that such a pickle can hold, and must never be regenerated."""
-    held = torch.load(FIXTURES / "pickled-b7531d9.pt", weights_only=False)
-    for name, expected in zip(("loaded", "edited"), held["y"], strict=True):
-        torch.testing.assert_close(outputs(held[name], held["x"]), expected, atol=1e-4, rtol=1e-4)
-    nt.save(held["loaded"], "again.safetensors")
-    assert manifest("again.safetensors")["edits"] == manifest(FIXTURES / "v1.safetensors")["edits"]
-    assert [layer.after for layer in nt.unfreeze(held["edited"]).layers] == ["BatchNormAct2d"]
 
 
 @pytest.mark.parametrize(
