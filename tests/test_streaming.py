@@ -43,7 +43,7 @@ def spoil(folder, number):
 @pytest.mark.parametrize("max_samples", [None, 30])
 def test_lazy_images_give_the_same_statistics_and_open_each_file_once(max_samples, reads):
     folder, model = write_images(Path("photos"), 40), cnn()
-    spoil(folder, 3)
+    spoil(folder, 2)
     with warnings.catch_warnings(record=True):
         warnings.simplefilter("always")
         eager = nt.images(folder, model, max_samples=max_samples, **SETTINGS)
@@ -59,7 +59,7 @@ def test_lazy_images_give_the_same_statistics_and_open_each_file_once(max_sample
 
 
 @pytest.mark.filterwarnings("ignore:skipped")
-@pytest.mark.parametrize(("good", "bad", "text"), [(20, 4, "4 of 24"), (0, 2, "2 of 2"), (200, 200, "of the first")])
+@pytest.mark.parametrize(("good", "bad", "text"), [(20, 4, "4 of 24"), (0, 2, "2 of 2"), (30, 30, "30 of 60")])
 def test_too_many_corrupt_files_leave_everything_unchanged(good, bad, text):
     model, folder = cnn(), write_images(Path("photos"), good)
     folder.mkdir(exist_ok=True)
@@ -134,18 +134,18 @@ def test_the_next_wave_is_decoded_while_the_model_runs_and_timing_changes_nothin
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
-def test_decoding_ahead_is_bounded_by_size_even_if_later_items_are_larger(monkeypatch):
+def test_decoding_ahead_is_bounded_by_the_size_of_the_largest_result(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
-    done, filters = [], list(warnings.filters)
-    sizes = [1] * 40 + [100] * 400
-    results = prefetched(lambda size: done.append(size) or size, sizes, 1000, lambda size: size)
-    assert next(results) == 1
+    done = []
+    sizes = [50, 100] * 200
+    results = prefetched(lambda size: done.append(size) or size, sizes, 2000, lambda size: size)
+    assert next(results) == 50
     deadline = time.monotonic() + 10
-    while sum(done) < 1000 and time.monotonic() < deadline:
+    while sum(done) < 1800 and time.monotonic() < deadline:
         time.sleep(0.01)
     time.sleep(0.05)
-    assert 1000 <= sum(done) <= 1000 + 2 * 400 + 4
-    assert list(results) == sizes[1:] and warnings.filters == filters
+    assert 1800 <= sum(done) <= 2000 + 300  # The chunk that is being used no longer waits.
+    assert list(results) == sizes[1:]
 
 
 def test_an_error_in_the_model_stops_the_decoders():
@@ -213,3 +213,42 @@ def test_a_first_part_is_not_judged_as_if_it_were_the_whole_folder():
     for seed in range(20):
         data = nt.images(folder, model, lazy=True, seed=seed, **SETTINGS)
         assert sum(len(labels) for _, labels in data.batches(limit=13)) == 13
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+@pytest.mark.parametrize("max_samples", [None, 25])
+def test_lazy_and_checked_images_give_the_same_batches(max_samples):
+    model, folder, filters = cnn(), write_images(Path("photos"), 40), list(warnings.filters)
+    spoil(folder, 2)
+    for seed in range(4):
+        checked, lazy = (
+            nt.images(folder, model, max_samples=max_samples, seed=seed, lazy=lazy, **SETTINGS)
+            for lazy in (False, True)
+        )
+        torch.testing.assert_close(list(lazy.batches()), list(checked.batches()), rtol=0, atol=0)
+        assert lazy.notes == checked.notes and lazy.identities == checked.identities
+    assert warnings.filters == filters
+
+
+def test_a_first_part_of_a_mostly_corrupt_folder_is_an_error():
+    model, folder = cnn(), write_images(Path("photos"), 30)
+    spoil(folder, 30)
+    with pytest.warns(nt.NormToolsWarning, match="skipped"), pytest.raises(nt.DataError, match="30 of 60"):
+        list(nt.images(folder, model, lazy=True, **SETTINGS).batches(limit=13))
+
+
+def test_every_lazy_shard_knows_the_whole_folder():
+    model, folder = cnn(), write_images(Path("photos"), 20)
+    spoil(folder, 1)
+    with pytest.warns(nt.NormToolsWarning, match="bad0"):
+        shards = [nt.images(folder, model, shard=(rank, 2), lazy=True, **SETTINGS) for rank in range(2)]
+    assert [sum(len(x) for x, _ in shard.batches()) for shard in shards] == [10, 10]
+    assert shards[0].notes == shards[1].notes != [] and len(shards[0].identities) == 20
+
+
+def test_a_file_that_breaks_after_the_check_is_an_error():
+    model, folder = cnn(), write_images(Path("photos"), 4)
+    data = nt.images(folder, model, **SETTINGS)
+    (folder / "002.png").write_bytes(b"")
+    with unchanged(model), pytest.raises(nt.DataError, match=r"002\.png any more"):
+        nt.recalibrate(model, data)

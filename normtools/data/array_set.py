@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from normtools.data.array_files import Array, SampleFiles, read_arrays
-from normtools.data.depth import require_white
+from normtools.data.bit_depth import require_white
 from normtools.data.model_info import first_layer, image_channels, preprocessing_of
-from normtools.data.samples import BATCH_SIZE, Samples, require_positive
+from normtools.data.samples import BATCH_SIZE, Samples, require_positive, shard_of, shuffled
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
 from normtools.data.transforms import normalise, resolve_preprocessing
 from normtools.errors import DataError, some, warn
@@ -58,9 +58,9 @@ def arrays(
     main = next((key for key in inputs if key.lower() in _INPUT_KEYS), inputs[0])
     dataset = ArraySet(named, main, labels, seed, batch_size)
     dataset._fit(file, model, {"mean": mean, "std": std}, pixel_max)
-    chosen = dataset.shuffled(length)[:max_samples]
+    chosen = shuffled(length, seed)[:max_samples]
     dataset.identities = {(str(file.resolve()), index) for index in chosen}
-    dataset._rows = dataset.share(chosen, shard)
+    dataset._rows = shard_of(chosen, shard)
     if isinstance(rows := named[main], SampleFiles):
         dataset._from_folder(rows, model, chosen)
     elif labels is None:
@@ -111,14 +111,14 @@ class ArraySet(Samples):
         return (inputs,) if self._labels is None else (inputs, _tensor(self._labels[row]))
 
     def _from_folder(self, rows: SampleFiles, model: nn.Module, chosen: list[int]) -> None:
-        labels = self.label(
+        labels = self.match_labels(
             [(str(f), classes) for f, classes in zip(rows.files, rows.classes, strict=True)], model, True
         )
         self._labels = None if labels is None else np.array(labels)
         self.identities = {str(rows.files[index].resolve()) for index in chosen}
         if not rows.alike and self.batch_size > 1:
             self.batch_size = 1
-            self.notes.append("The samples differ in shape, so they were read one at a time.")
+            self._notes.append("The samples differ in shape, so they were read one at a time.")
 
     def _fit(self, file: Path, model: nn.Module, overrides: dict[str, Any], pixel_max: float | None) -> None:
         """Decide how to read the main array, or refuse it."""
@@ -151,7 +151,7 @@ class ArraySet(Samples):
         if low < 0 or high > 1.05 * self._white:
             self.caution(f"{file} has values from {low:g} to {high:g}, not 0 to {self._white:g}; check pixel_max")
         depth = "8-bit pixels" if pixel_max is None else f"pixels up to {pixel_max:g}"
-        self.notes.append(f"{file.name} was read as {depth}, with mean {settings.mean} and std {settings.std}.")
+        self._notes.append(f"{file.name} was read as {depth}, with mean {settings.mean} and std {settings.std}.")
 
     def _fit_layout(self, file: Path, channels: int, rank: int, declared: bool, pixels: bool) -> None:
         """For a model that starts with a convolution. Unless it `declared` images, it may reshape its input."""
@@ -169,7 +169,7 @@ class ArraySet(Samples):
         if declared and not (self._channels_last or self._add_channel or shape[1:-2] == (channels,)):
             raise DataError(f"{file} has shape {shape}; the model takes images shaped (N, {channels}, height, width)")
         if self._channels_last:
-            self.notes.append(f"{file.name} was read as channels-last images.")
+            self._notes.append(f"{file.name} was read as channels-last images.")
 
 
 def _image_layout(model: nn.Module) -> tuple[int | None, int]:

@@ -1,21 +1,22 @@
 """Image datasets with a model's own preprocessing."""
 
+import math
 import sys
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normtools.data.decoding import Decoder
-from normtools.data.depth import require_white
+from normtools.data.bit_depth import require_white
+from normtools.data.image_reader import ImageReader
 from normtools.data.picture_files import find_pictures
-from normtools.data.samples import BATCH_SIZE, Samples, require_positive
-from normtools.data.survey import MOST_NAMED, Survey
+from normtools.data.samples import BATCH_SIZE, Samples, require_positive, shard_of, shuffled
 from normtools.data.transforms import Transform, resolve_preprocessing
-from normtools.errors import DataError, capitalised, warn
+from normtools.errors import DataError
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Preprocessing
 
@@ -51,7 +52,7 @@ def images(
         shard: `(rank, ranks)`: this process's share, without padding.
         input_size: Like `mean`, `std`, `interpolation`, `crop_pct` and `crop_mode`, overrides the model's.
         pixel_max: The value of white in float and 16-bit images, such as 4095.
-        lazy: Open no file yet. Give the result straight to an operation, which checks each file as it meets it.
+        lazy: Check the files while an operation reads them, instead of first. The result cannot be indexed.
 
     Example:
         >>> data = nt.images("photos", model, max_samples=512, input_size=32, mean=0.5, std=0.25)
@@ -60,63 +61,61 @@ def images(
     require_white(pixel_max)
     overrides = {"input_size": input_size, "mean": mean, "std": std, "interpolation": interpolation}
     settings = resolve_preprocessing(model, overrides | {"crop_pct": crop_pct, "crop_mode": crop_mode})
-    dataset = ImageSet(settings, seed, batch_size)
     transform, (pictures, problem) = Transform(model, settings), find_pictures(path)
+    wanted = min(max_samples or len(pictures), len(pictures))
+    reader = ImageReader(pictures, shuffled(len(pictures), seed), wanted, transform, pixel_max, progress)
+    dataset = ImageSet(reader, settings, seed, batch_size, shard)
     by_folder = all(picture.by_folder for picture in pictures)
-    labels = dataset.label([(picture.name, picture.classes) for picture in pictures], model, by_folder, problem)
-    queue, wanted = dataset.shuffled(len(pictures)), min(max_samples or len(pictures), len(pictures))
-    dataset._open(Decoder(pictures, queue, wanted, transform, pixel_max, lazy, progress), labels, shard)
+    dataset.labels = dataset.match_labels([(p.name, p.classes) for p in pictures], model, by_folder, problem)
+    # Shards must agree on which files are readable, and pixel_max is warned of if no file needs it.
+    if not lazy or tuple(shard) != (0, 1) or pixel_max is not None:
+        dataset.check_now()
     return dataset
 
 
 class ImageSet(Samples):
-    """A row is a file's place in the listing."""
+    """The Dataset that `images` returns. A row is a file's position in the listing."""
 
     decodes_ahead = True
 
-    def __init__(self, preprocessing: Preprocessing, seed: int, batch_size: int) -> None:
+    def __init__(
+        self, reader: ImageReader, preprocessing: Preprocessing, seed: int, batch_size: int, shard: tuple[int, int]
+    ) -> None:
         super().__init__(seed, batch_size)
-        self.preprocessing = preprocessing
-        self._rows: list[int] = []
-        self._spares: list[int] = []  # To stand in for rows that turn out unreadable.
-        self._conclusions: list[str] = []
+        self.preprocessing, self.identities = preprocessing, reader.digests
+        self.labels: list[int] | None = None
+        self._reader, self._shard = reader, shard
+        self._order = reader.order
+        self._rows: list[int] | None = None  # In the order of the listing, once `check_now` has run.
 
-    def _open(self, decoder: Decoder, labels: list[int] | None, shard: tuple[int, int]) -> None:
-        self._decoder, self._labels, self._shard = decoder, labels, shard
-        if decoder.lazy:
-            self.survey = decoder.survey
-            self._rows = self.share(decoder.queue[: decoder.wanted], shard)
-            self._spares = decoder.queue[decoder.wanted :][shard[0] :: shard[1]]
-        else:
-            self._check_all()
+    @property
+    def notes(self) -> list[str]:
+        return [*super().notes, *self._reader.notes]
 
     def check_now(self) -> None:
-        if self._decoder.lazy:
-            self._decoder.lazy, self._decoder.survey, self.survey, self._spares = False, Survey(), None, []
-            self._check_all()
-
-    def _check_all(self) -> None:
-        self._decoder.check_all()
-        self.conclude()
-        self._rows = self.share(list(self._decoder.survey.good), self._shard)
+        self._reader.check_all()
+        readable = self._reader.rows or []
+        self._rows = shard_of(readable, self._shard)
+        own = set(self._rows)
+        self._order = [row for row in readable if row in own]
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return self._reader.wanted if self._rows is None else len(self._rows)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, int]]:
-        """DataLoader calls this with a whole batch, which lets all cores decode."""
-        if self._decoder.lazy:  # Nothing would judge the files, and a worker's findings would be lost.
+        """Return several samples. DataLoader calls this with a whole batch, which lets all cores decode."""
+        if self._rows is None:  # Which files are readable, and so which has each index, is not known yet.
             raise DataError(
                 "lazy images can only go straight to an operation; leave out lazy=True to index or wrap them"
             )
-        decoded = list(self._decoder.resized([self._rows[index] for index in indices], sys.maxsize))
-        return [(self._decoder.transform.finish([image])[0], self._label(row)) for row, image in decoded]
+        decoded = list(self._reader.read([self._rows[index] for index in indices], len(indices), sys.maxsize))
+        return [(self._reader.transform.finish([image])[0], self._label(row)) for row, image in decoded]
 
-    def batches(self, ahead: int = 0, limit: int | None = None) -> Iterable[Any]:
-        return _Reading(self, ahead, min(limit or len(self), len(self)))
+    def batches(self, ahead_bytes: int = 0, limit: int | None = None) -> Iterable[Any]:
+        return _Batches(self, ahead_bytes, min(limit or len(self), len(self)))
 
     def collate(self, items: list[Any]) -> Any:
         """Detection processors keep each image's proportions; those batches are padded and masked."""
@@ -130,59 +129,30 @@ class ImageSet(Samples):
             pixels[i, :, :h, :w], mask[i, :h, :w] = image, 1
         return {"pixel_values": pixels, "pixel_mask": mask}, torch.tensor([label for _, label in items])
 
-    def conclude(self, others: Iterable[Survey] = ()) -> None:
-        survey, earlier = self._decoder.survey, self._conclusions
-        for other in others if self._shard[1] > 1 else ():  # Otherwise the ranks need not have one listing.
-            survey.update(other)
-        survey.require_readable()
-        self.identities = {each.digest for each in survey.good.values()}
-        skipped, problems = survey.skipped(), survey.depth(self._decoder.pixel_max)[1]
-        self._conclusions = [f"{capitalised(text)}." for text in (*skipped, *problems)]
-        self.notes[:] = [*(note for note in self.notes if note not in earlier), *self._conclusions]
-        named_when_met = self._decoder.lazy and len(survey.bad) <= MOST_NAMED
-        for text in problems if named_when_met else (*skipped, *problems):
-            if f"{capitalised(text)}." not in earlier:
-                warn(text)
-
     def _label(self, row: int) -> int:
-        return self._labels[row] if self._labels else NO_LABEL
+        return self.labels[row] if self.labels else NO_LABEL
 
-    def _read(self, ahead: int, wanted: int) -> Generator[Any, None, None]:
-        queue = [*(self._rows[index] for index in self.shuffled(len(self))), *self._spares]
-        found, whole = list[tuple[int, Any]](), wanted == len(self)
-        while rows := queue[:wanted]:
-            del queue[:wanted]
-            with closing(self._decoder.resized(rows, ahead)) as decoded:
-                for row, image in decoded:
-                    if image is not None:
-                        found.append((row, image))
-                        wanted -= 1
-                    if len(found) == self.batch_size:
-                        yield self._batch(found)
-                        found = []
-        if self._decoder.lazy and whole and self._shard[1] == 1:  # Otherwise the operation concludes as it ends.
-            self.conclude()
-        if found:
-            yield self._batch(found)
-
-    def _batch(self, found: list[tuple[int, Any]]) -> Any:
-        pixels = self._decoder.transform.finish([image for _, image in found])
-        labels = [self._label(row) for row, _ in found]
-        if isinstance(pixels, Tensor):
-            return pixels, torch.tensor(labels, device="cpu")
-        return self.collate(list(zip(pixels, labels, strict=True)))
+    def _read(self, ahead_bytes: int, samples: int) -> Generator[Any, None, None]:
+        with closing(self._reader.read(self._order, samples, ahead_bytes)) as decoded:
+            while found := list(islice(decoded, self.batch_size)):
+                pixels = self._reader.transform.finish([image for _, image in found])
+                labels = [self._label(row) for row, _ in found]
+                if isinstance(pixels, Tensor):
+                    yield pixels, torch.tensor(labels, device="cpu")
+                else:
+                    yield self.collate(list(zip(pixels, labels, strict=True)))
 
 
 @dataclass
-class _Reading:
-    """Batches that can be read again and again. Unreadable files may make them fewer than their length says."""
+class _Batches:
+    """An ImageSet's batches, which can be iterated repeatedly. Unreadable files may leave fewer than `len` says."""
 
     images: ImageSet
-    ahead: int
+    ahead_bytes: int
     samples: int
 
     def __len__(self) -> int:
-        return -(-self.samples // self.images.batch_size)
+        return math.ceil(self.samples / self.images.batch_size)
 
     def __iter__(self) -> Generator[Any, None, None]:
-        return self.images._read(self.ahead, self.samples)
+        return self.images._read(self.ahead_bytes, self.samples)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from PIL import ExifTags, Image
 
-from normtools.data.depth import Scale, is_deep
+from normtools.data.bit_depth import Scale, is_deep
 from normtools.errors import DataError, brief
 from normtools.formats.listing import IMAGE_SUFFIXES, LISTING_SUFFIXES, is_image_name, read_listing
 from normtools.formats.locate import Source

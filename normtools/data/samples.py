@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from normtools.data.labels import match_labels
-from normtools.data.survey import Survey
 from normtools.errors import ArgumentError, DataError, capitalised, some, warn
 
 BATCH_SIZE = 32
@@ -21,36 +20,37 @@ class Samples(Dataset[Any]):
 
     Attributes:
         batch_size: The size of the batches that operations read.
-        notes: What a report should say about the data.
-        identities: Equal for the same sample in two datasets.
+        identities: A value for each sample read, which is equal for the same sample in two datasets.
         label_note: How the labels were understood.
         label_problem: Why there are no labels.
-        survey: The files met so far, if they were not checked beforehand.
+        decodes_ahead: Whether `batches` uses its `ahead_bytes`.
     """
 
     decodes_ahead = False
-    survey: Survey | None = None
 
     def __init__(self, seed: int, batch_size: int) -> None:
         require_positive("batch_size", batch_size)
         self._seed, self.batch_size = seed, batch_size
-        self.notes: list[str] = []
+        self._notes: list[str] = []
         self.identities: set[Hashable] = set()
         self.label_note: str | None = None
         self.label_problem: str | None = None
 
+    @property
+    def notes(self) -> list[str]:
+        """What a report should say about the data, as far as it has been read."""
+        return list(self._notes)
+
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def batches(self, ahead: int = 0, limit: int | None = None) -> Iterable[Any]:
+    def batches(self, ahead_bytes: int = 0, limit: int | None = None) -> Iterable[Any]:
         """In random order, up to `limit` samples. Those that are decoded early may take `ahead` bytes."""
-        return DataLoader(self, self.batch_size, sampler=self.shuffled(len(self))[:limit], collate_fn=self.collate)
+        order = shuffled(len(self), self._seed)[:limit]
+        return DataLoader(self, self.batch_size, sampler=order, collate_fn=self.collate)
 
     def check_now(self) -> None:
         """Check the files that would otherwise be checked as they are met."""
-
-    def conclude(self, others: Iterable[Survey] = ()) -> None:
-        """Judge the files that have been met, here and on other ranks, and say what is wrong with them."""
 
     def collate(self, items: list[Any]) -> Any:
         return default_collate(items)
@@ -58,9 +58,9 @@ class Samples(Dataset[Any]):
     def caution(self, text: str) -> None:
         """Warn now, and say it again in the report."""
         warn(text)
-        self.notes.append(f"{capitalised(text)}.")
+        self._notes.append(f"{capitalised(text)}.")
 
-    def label(
+    def match_labels(
         self,
         files: Sequence[tuple[str, tuple[str, ...]]],
         model: nn.Module,
@@ -88,16 +88,18 @@ class Samples(Dataset[Any]):
         self.label_problem = problem
         return None
 
-    def shuffled(self, size: int) -> list[int]:
-        """Operations read in this order, so that any first part of the data is a fair sample."""
-        return random.Random(self._seed).sample(range(size), size)
 
-    @staticmethod
-    def share(indices: list[int], shard: tuple[int, int]) -> list[int]:
-        rank, ranks = shard
-        if not 0 <= rank < ranks:
-            raise ArgumentError(f"shard is {shard}; give (rank, ranks) with the rank counted from 0")
-        return sorted(indices)[rank::ranks]
+def shuffled(size: int, seed: int) -> list[int]:
+    """Return the indices in the seeded order in which operations read, so that any first part is a fair sample."""
+    return random.Random(seed).sample(range(size), size)
+
+
+def shard_of(indices: list[int], shard: tuple[int, int]) -> list[int]:
+    """Return one rank's share of the indices, sorted. `shard` is (rank, ranks)."""
+    rank, ranks = shard
+    if not 0 <= rank < ranks:
+        raise ArgumentError(f"shard is {shard}; give (rank, ranks) with the rank counted from 0")
+    return sorted(indices)[rank::ranks]
 
 
 def require_positive(name: str, value: object) -> None:

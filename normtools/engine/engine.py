@@ -143,12 +143,6 @@ class Engine:
         counts = self.communicator.exchange((self.source.samples, self.source.batches))
         return sum(samples for samples, _ in counts), sum(batches for _, batches in counts)
 
-    def conclude(self, source: BatchSource) -> None:
-        """If files are checked as they are met, judge those that all ranks have met."""
-        surveys = self.communicator.exchange(None if source.own is None else source.own.survey)
-        if source.own is not None and source.own.survey is not None:
-            source.own.conclude(survey for survey in surveys if survey is not None)
-
     def close(self) -> None:
         self._plan.close()
 
@@ -180,7 +174,6 @@ def engine_for(
         with closing(Engine(runner, source, communicator or Communicator(False), memory, progress)) as engine:
             try:
                 yield engine
-                engine.conclude(source)
             except BaseException as error:
                 _clear_own_frames(error)
                 raise

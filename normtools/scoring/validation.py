@@ -159,8 +159,6 @@ class _Accuracy(Validator):
 
     def _describe_data(self) -> None:
         """Once both sets have been read, since lazy ones know their files only then."""
-        for source in (self._engine.source, self._source):
-            self._engine.conclude(source)
         own, calibration = self._source.own, self._engine.source.own
         self.notes += [*self._source.notes, *([own.label_note] if own is not None and own.label_note else [])]
         shared = len(own.identities & calibration.identities) if own is not None and calibration is not None else 0

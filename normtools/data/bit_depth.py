@@ -16,7 +16,7 @@ _REMEDY = "give the value of white as --pixel-max (pixel_max= in Python)"
 _AS_ARRAYS = "save the samples as .npy files, scaled as in training"
 
 
-class Extent(NamedTuple):
+class ValueRange(NamedTuple):
     """The finite values of a deep image."""
 
     floats: bool
@@ -40,12 +40,12 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I") or image.mode == "F"
 
 
-def extent(image: Image.Image) -> Extent | None:
+def value_range(image: Image.Image) -> ValueRange | None:
     if not is_deep(image):
         return None
     values = np.asarray(image)
     values = values[np.isfinite(values)]
-    return Extent(image.mode == "F", float(values.min(initial=0)), float(values.max(initial=0)))
+    return ValueRange(image.mode == "F", float(values.min(initial=0)), float(values.max(initial=0)))
 
 
 def require_white(pixel_max: object) -> None:
@@ -53,18 +53,18 @@ def require_white(pixel_max: object) -> None:
         raise ArgumentError(f"pixel_max is {pixel_max!r}; give the value of white, such as 4095 for 12 bits")
 
 
-def choose_scale(extents: Sequence[Extent], pixel_max: float | None) -> tuple[Scale, list[str]]:
+def choose_scale(ranges: Sequence[ValueRange], pixel_max: float | None) -> tuple[Scale, list[str]]:
     """Also returns what the user must be warned of."""
-    floats, integers = ([e.high for e in extents if e.floats is kind] for kind in (True, False))
+    floats, integers = ([e.high for e in ranges if e.floats is kind] for kind in (True, False))
     if pixel_max is None:
         scale = Scale(next((white for white in (1.0, 255.0) if max(floats, default=0) <= _OVERSHOOT * white), 65535.0))
     else:
         scale = Scale(float(pixel_max), float(pixel_max))
     guessed = pixel_max is None
     problems = [*_misfit("float", floats, scale.floats, guessed), *_misfit("16-bit", integers, scale.integers, guessed)]
-    if (low := min((e.low for e in extents), default=0)) < 0:
+    if (low := min((e.low for e in ranges), default=0)) < 0:
         problems.append(f"the images have negative values, down to {low:g}, which become black; {_AS_ARRAYS}")
-    if pixel_max is not None and not extents:
+    if pixel_max is not None and not ranges:
         problems.append(f"pixel_max applies to float and 16-bit greyscale images, and there are none; {_AS_ARRAYS}")
     return scale, problems
 
