@@ -16,7 +16,7 @@ from safetensors.torch import save, save_file
 from torch import nn
 
 import normtools as nt
-from normtools.formats import manifest, tensors
+from normtools.formats import manifest, safetensors_file
 from normtools.formats.listing import read_listing
 from support import cnn, pictures, tiny_timm
 
@@ -56,6 +56,8 @@ BAD = {
     "huge header": (struct.pack("<Q", 2**40) + b"{", "limit"),
     "deep header": (container(b'{"a":' + b"[" * 100_000), "nested"),
     "newer manifest": (with_manifest('{"version": 3}'), "upgrade"),
+    "manifest without version": (with_manifest("{}"), "version"),
+    "index in a code page": ('{"weight_map": {"é": "x"}}'.encode("cp1252"), "as UTF-8"),
     "manifest not json": (with_manifest("{"), "not valid JSON"),
     "manifest malformed": (with_manifest('{"version": 1, "edits": [{"op": "exec"}]}'), "edits[0].op"),
     "deep manifest": (with_manifest('{"a":' * 40 + "1" + "}" * 40), "nested"),
@@ -109,7 +111,7 @@ def test_a_config_cannot_name_other_files_or_code():
         lambda t: t.encode("utf-8-sig"),
         lambda t: t.encode("utf-16"),
         lambda t: t.replace("\n", "\r\n\r\n").encode(),
-        lambda t: t.upper().replace("TEST_RESNET", "test_resnet").encode(),
+        lambda t: t.encode("utf-16-be"),
     ],
 )
 def test_a_config_as_editors_save_it(encode):
@@ -237,5 +239,6 @@ def test_fuzzed_listings(parts):
 )
 def test_our_reader_agrees_with_safetensors(values, dtype):
     save_file({"pad": torch.ones(3, dtype=torch.uint8), "a": torch.tensor(values, dtype=dtype)}, "a.safetensors")
+    ours = safetensors_file.read_header(Path("a.safetensors")).tensors["a"]
     with safe_open("a.safetensors", "pt") as file:
-        assert list(tensors.read_header(Path("a.safetensors")).tensors["a"].values()) == file.get_tensor("a").tolist()
+        assert list(ours.values()) == file.get_tensor("a").tolist()

@@ -151,6 +151,8 @@ CSV = "path,label\nphotos/a/000.png,2\nphotos/b/001.png,0\nphotos/c/002.png,1\n"
         CSV.replace("/", "\\"),
         CSV.split("\n", 1)[1],
         CSV.encode("utf-16"),
+        CSV.encode("utf-16-le"),
+        f"Données de test\n{CSV}".encode("cp1252"),
         'id,Class,File\n7,2.0,"photos/a/000.png"\n8,0.00E+00,photos/b/001.png\n9,1.0,photos/c/002.png',
     ],
 )
@@ -174,6 +176,15 @@ def test_unclear_labels_are_named(text, message, model, photos):
     Path("labels.csv").write_text(text)
     with pytest.raises(nt.DataError, match=message):
         nt.recalibrate(model, nt.images(photos, model), validate=nt.images("labels.csv", model))
+
+
+def test_a_code_page_is_not_guessed_where_it_matters(model, photos):
+    Path("list.csv").write_bytes("photos/a/000.png,0\nphotos/café.png,1".encode("cp1252"))
+    with pytest.raises(nt.DataError, match=r"line 2 .* Windows-1252.*as UTF-8"):
+        nt.images("list.csv", model)
+    Path("list.csv").write_bytes("photos/a/000.png,thé".encode("cp1252"))
+    with pytest.raises(nt.DataError, match=r"line 1 .* Windows-1252"):
+        nt.recalibrate(model, nt.images(photos, model), validate=nt.images("list.csv", model))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from normtools.errors import ArgumentError, CheckpointError, ModelError, count, 
 from normtools.formats.checkpoint import open_checkpoint
 from normtools.formats.keys import COUNTER, STATISTICS, join
 from normtools.formats.locate import Source, locate
-from normtools.formats.manifest import Manifest, version_for
+from normtools.formats.manifest import Manifest
 from normtools.layers.catalog import own_tensor, running_statistics
 from normtools.layers.history import applied_batches, is_recalibrated, measured_values_by_layer
 from normtools.layers.records import record
@@ -140,7 +140,7 @@ def _read(source: Source) -> RunningStatistics:
     if path is None:
         raise CheckpointError(f"{source} does not exist; give a file saved with --stats-only")
     checkpoint = open_checkpoint(path)
-    state, manifest = read_state(checkpoint, checkpoint.weights()), checkpoint.manifest or Manifest(1)
+    state, manifest = read_state(checkpoint, checkpoint.weights()), checkpoint.manifest or Manifest()
     counters = {key.rpartition(".")[0]: int(t) for key, t in state.items() if key.endswith(COUNTER) and t.numel() == 1}
 
     def as_stored(counts: Mapping[str, int]) -> dict[str, int]:
@@ -238,8 +238,7 @@ def _pooling_notes(sets: int, by_batches: Sequence[str], equally: Sequence[str])
 def statistics_file(model: nn.Module, state: State) -> tuple[Manifest, State]:
     layers = _layers(model)
     manifest = Manifest(
-        version_for(),
-        "statistics",
+        content="statistics",
         norms=tuple(map(record, layers)),
         weights_digest=_digest(model, sampled=False),
         values=measured_values_by_layer(layers),

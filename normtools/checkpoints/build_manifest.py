@@ -15,7 +15,7 @@ from normtools.data.processors import config_of, nearest
 from normtools.data.transforms import Transform
 from normtools.errors import NormToolsError
 from normtools.formats.config import Description
-from normtools.formats.manifest import Architecture, Manifest, Preprocessing, version_for
+from normtools.formats.manifest import Architecture, Manifest, Preprocessing
 from normtools.layers.catalog import has_own_forward
 from normtools.layers.config_edits import with_edits
 from normtools.layers.history import all_edits, description_of, measured_values_by_layer
@@ -48,11 +48,10 @@ def build_manifest(model: nn.Module, state: State) -> Manifest:
     settings, labels = _preprocessing(model), class_names(model)
     stale = labels and head_size(model) not in (None, len(labels))
     manifest = Manifest(
-        version_for(edits := all_edits(model)),
         preprocessing=settings,
         labels=None if is_transformers(model) or stale else labels,
         norms=tuple(map(record, norms(model))),
-        edits=edits,
+        edits=all_edits(model),
         values=measured_values_by_layer(norms(model)),
     )
     for guess in _guesses(unwrap(model)):
@@ -64,7 +63,7 @@ def build_manifest(model: nn.Module, state: State) -> Manifest:
         except NormToolsError:
             continue
         if _same_network(rebuilt, model, state):
-            return replace(manifest, version=version_for(edits, architecture), architecture=architecture)
+            return replace(manifest, architecture=architecture)
     return manifest
 
 

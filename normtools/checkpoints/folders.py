@@ -9,8 +9,8 @@ from torch import nn
 from normtools.data.model_info import timm_config
 from normtools.errors import warn
 from normtools.formats.config import COMBINED_CONFIG, CONFIG, IMAGE_PART, PROCESSOR_CONFIG
+from normtools.formats.json_files import read_object
 from normtools.formats.manifest import Architecture, Manifest
-from normtools.formats.text import read_object
 from normtools.layers.config_edits import with_edits
 
 Configs = dict[str, dict[str, Any]]

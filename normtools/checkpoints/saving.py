@@ -21,7 +21,7 @@ from normtools.formats.atomic import atomic
 from normtools.formats.checkpoint import require_no_weights, require_only_weights
 from normtools.formats.keys import join
 from normtools.formats.locate import WEIGHTS, Source, names_a_folder
-from normtools.formats.manifest import KEY, Manifest, version_for
+from normtools.formats.manifest import KEY, Manifest
 from normtools.layers.walk import is_transformers, require_eager, require_values
 from normtools.reports.saving import SaveReport
 
@@ -141,4 +141,4 @@ def _for_publishing(model: nn.Module, manifest: Manifest, state: State) -> tuple
         key: t if t is state.get(key) else t.clone(memory_format=torch.contiguous_format)
         for key, t in published.items()
     }
-    return replace(manifest, version=version_for(renamed=True), published=paths), split
+    return replace(manifest, published=paths), split

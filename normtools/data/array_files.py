@@ -14,8 +14,8 @@ from torch import Tensor
 from normtools.data.picture_files import class_folders, files_in
 from normtools.errors import CheckpointError, DataError, brief
 from normtools.formats.listing import is_image_name
+from normtools.formats.safetensors_file import read_header
 from normtools.formats.sniff import sniff
-from normtools.formats.tensors import read_header
 from normtools.formats.torch_archive import open_archive
 from normtools.formats.torch_tensors import tensor_in
 from normtools.formats.unpickling import as_mapping

@@ -8,7 +8,7 @@ from torch import nn
 
 from normtools.data.model_info import class_names, head_size
 from normtools.errors import DataError, some
-from normtools.formats.listing import fold
+from normtools.formats.listing import caseless
 
 _IMAGENET = {1000: "imagenet-1k", 11821: "imagenet-12k", 21841: "imagenet-22k"}
 _NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d*)?(e[+-]?\d\d?)?")  # Spreadsheets write 12 as 12.0 or 1.2E+01.
@@ -110,7 +110,7 @@ def _doubt(distinct: list[str], numbers: dict[str, int], how: str, head: int | N
 
 
 def _plain(name: str) -> str:
-    return " ".join(fold(name).replace("_", " ").split()).rstrip(".")
+    return " ".join(caseless(name).replace("_", " ").split()).rstrip(".")
 
 
 def _index(names: Iterable[str]) -> dict[str, int]:

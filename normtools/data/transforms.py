@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from normtools.data.model_info import build_processor, for_channels, image_channels, image_processor, preprocessing_of
 from normtools.data.processors import adapted, config_of, normalisation
 from normtools.errors import ArgumentError, DataError, warn
-from normtools.formats.listing import fold
+from normtools.formats.listing import caseless
 from normtools.formats.manifest import Preprocessing
 
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "box", "hamming", "lanczos")
@@ -101,7 +101,8 @@ class Transform:
             from timm.data import create_transform
 
             interpolation, crop_mode = (
-                fold(text).strip(" .") for text in (settings.interpolation or "bicubic", settings.crop_mode or "center")
+                caseless(text).strip(" .")
+                for text in (settings.interpolation or "bicubic", settings.crop_mode or "center")
             )
             for value, choices in ((interpolation, INTERPOLATIONS), (crop_mode, CROP_MODES)):
                 if value not in choices:

@@ -10,10 +10,10 @@ from normtools.formats.keys import STATISTICS
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Manifest, read_manifest
 from normtools.formats.pickled_modules import pickled_manifest
+from normtools.formats.safetensors_file import read_header, read_index
 from normtools.formats.sniff import sniff
 from normtools.formats.state_dicts import Weights, choose, find_weights
 from normtools.formats.storage import StoredTensor
-from normtools.formats.tensors import read_header, read_index
 from normtools.formats.torch_archive import open_archive
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from normtools.errors import DataError, some, warn
-from normtools.formats.text import decode
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 LISTING_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
@@ -39,7 +39,11 @@ def is_image_name(name: str) -> bool:
 def read_listing(path: Path) -> Listing:
     """Rows are recognised by their image path, so titles, comments and empty rows need no rules."""
     finder = _Finder(path.parent)
-    table = _image_table(path, _likeliest_rows(decode(path.read_bytes()), finder), finder)
+    raw = path.read_bytes()
+    text = raw.decode(json.detect_encoding(raw), "replace")  # UTF-8, 16 or 32, with or without a byte order mark.
+    table = _image_table(path, _likeliest_rows(text, finder), finder)
+    if problem := _undecodable(path, table, table.column):
+        raise DataError(problem)
     paths = [finder.find(row[table.column]) for _, row in table.rows]
     columns = _label_columns(table)
     if not columns:
@@ -51,6 +55,8 @@ def read_listing(path: Path) -> Listing:
         )
     if empty := [line for line, row in table.rows if not row[columns[0]]]:
         return Listing(paths, None, f"{path} has no label on line {some(empty)}; fill it in or remove the row")
+    if problem := _undecodable(path, table, columns[0]):
+        return Listing(paths, None, problem)
     return Listing(paths, [row[columns[0]] for _, row in table.rows])
 
 
@@ -63,6 +69,17 @@ class _Table(NamedTuple):
 
     def title(self, column: int) -> str:
         return self.header[column] if column < len(self.header) else ""
+
+
+def _undecodable(path: Path, table: _Table, column: int) -> str | None:
+    """Return a message if the column has characters from a code page, which the file does not name."""
+    lines = [line for line, row in table.rows if "\N{REPLACEMENT CHARACTER}" in row[column]]
+    if not lines:
+        return None
+    return (
+        f"line {some(lines)} of {path} is not UTF-8, and could be Windows-1252 or any other code page; "
+        "save the file as UTF-8 (in Excel, as 'CSV UTF-8')"
+    )
 
 
 def _likeliest_rows(text: str, finder: "_Finder") -> Rows:
@@ -124,7 +141,7 @@ def _rows(text: str, delimiter: str) -> Rows:
         return []
 
 
-def fold(text: str) -> str:
+def caseless(text: str) -> str:
     """Text without the differences of case and accent encoding between systems."""
     return unicodedata.normalize("NFKC", text).casefold()
 
@@ -159,8 +176,8 @@ class _Finder:
                 if path not in self._entries:
                     self._entries[path] = {}
                     for entry in path.iterdir():
-                        self._entries[path].setdefault(fold(entry.name), []).append(entry)
-                matches = self._entries[path].get(fold(part), [])
+                        self._entries[path].setdefault(caseless(entry.name), []).append(entry)
+                matches = self._entries[path].get(caseless(part), [])
                 path = matches[0] if len(matches) == 1 else path / part
         except (OSError, ValueError):
             return self._folder / written  # Reported with the other unreadable images.

@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from normtools.errors import CheckpointError, brief, some, warn
 from normtools.formats.config import COMBINED_CONFIG, CONFIG, PROCESSOR_CONFIG
-from normtools.formats.tensors import read_index
+from normtools.formats.safetensors_file import read_index
 
 WEIGHTS = "model.safetensors"
 STANDARD_NAMES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -61,52 +62,47 @@ def _in_folder(folder: Path) -> Path:
 
 
 def _download(repo: str, revision: str | None) -> Path:
-    """Fetch configs and one set of weights, and never a repository's code."""
-    hub = _Repository(repo, revision)
-    weights = next(filter(None, map(hub.fetch, STANDARD_NAMES)), None)
-    if weights is None:
-        raise hub.failure("no weights were found on the hub; check the name")
-    hub.unreachable.clear()
-    config = hub.fetch(CONFIG)
-    if config and b"model_type" in config.read_bytes() and any([*map(hub.fetch, (COMBINED_CONFIG, PROCESSOR_CONFIG))]):
-        hub.unreachable.clear()
-    if hub.unreachable:
-        warn(f"the hub could not be reached, and {some(hub.unreachable)} of {repo} is not in the cache, if it has one")
-    if weights.suffix == ".json":
-        read_index(weights, hub.require)
-    return weights
+    """Fetch the configs and one set of weights from the hub, and return the weights file or shard index.
 
+    snapshot_download would fetch every format that matches, and it draws progress bars even for a cached model.
+    """
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-class _Repository:
-    """Tells a file that the hub does not have from one that it could not be asked for."""
+    unreachable = []
 
-    def __init__(self, name: str, revision: str | None) -> None:
-        self._name, self._revision = name, revision
-        self.unreachable: list[str] = []
-
-    def fetch(self, file: str) -> Path | None:
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
+    def fetch(file: str) -> Path | None:
         try:
-            return Path(hf_hub_download(self._name, file, revision=self._revision))
+            return Path(hf_hub_download(repo, file, revision=revision))
         except LocalEntryNotFoundError:
-            if try_to_load_from_cache(self._name, file, revision=self._revision) is None:  # Else known to be absent.
-                self.unreachable.append(file)
-            return None
+            if try_to_load_from_cache(repo, file, revision=revision) is None:  # Else it is known to be absent.
+                unreachable.append(file)
         except EntryNotFoundError:
-            return None
+            pass
         except Exception as error:  # The client's network errors share no base class.
             raise CheckpointError(
-                f"{self._name} is not a local path, and the hub did not provide it ({brief(error)}); "
+                f"{repo} is not a local path, and the hub did not provide it ({brief(error)}); "
                 "check the name, your connection and your access"
             ) from None
+        return None
 
-    def require(self, file: str) -> None:
-        self.unreachable.clear()
-        if self.fetch(file) is None:
-            raise self.failure(f"it lacks the shard {file}; ask its owner")
+    def first_of(files: Sequence[str]) -> Path:
+        unreachable.clear()
+        if found := next(filter(None, map(fetch, files)), None):
+            return found
+        if unreachable:
+            problem = "the hub could not be reached, nor is it in the cache; check the connection and HF_HUB_OFFLINE"
+        else:
+            problem = f"the hub has no {files[0]} for it; check the name"
+        raise CheckpointError(f"{repo} is not a local path, and {problem}")
 
-    def failure(self, otherwise: str) -> CheckpointError:
-        outage = "the hub could not be reached, nor is the model in its cache; check the connection and HF_HUB_OFFLINE"
-        return CheckpointError(f"{self._name} is not a local path, and {outage if self.unreachable else otherwise}")
+    weights = first_of(STANDARD_NAMES)
+    if weights.suffix == ".json":
+        read_index(weights, lambda shard: first_of([shard]))
+    unreachable.clear()
+    config = fetch(CONFIG)
+    if config and b"model_type" in config.read_bytes() and any([fetch(COMBINED_CONFIG), fetch(PROCESSOR_CONFIG)]):
+        unreachable.clear()
+    if unreachable:
+        warn(f"the hub could not be reached, and {some(unreachable)} of {repo} is not in the cache, if it has one")
+    return weights

@@ -2,19 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from normtools.errors import CheckpointError, brief
-from normtools.formats.text import parse_object
+from normtools.formats.json_files import parse_object
 from normtools.reports.base import plain
 from normtools.reports.inspection import Finite, Int64, NormRecord
 
 KEY = "normtools"
-VERSION = 2  # The newest that can be read. `version_for` says what it adds.
+VERSION = 2  # Version 1 is the same without swaps to batch, torchvision architectures and `published`.
 # Where a module keeps its history, and so where a pickle of it does.
 EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE = "_normtools_edits", "_normtools_recalibrated"
 MAX_MANIFEST_BYTES = 16_000_000
@@ -70,7 +70,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Manifest:
-    version: int
+    version: int = VERSION
     content: Literal["model", "statistics"] = "model"
     architecture: Architecture | None = None
     preprocessing: Preprocessing | None = None
@@ -94,12 +94,6 @@ class Manifest:
         return text
 
 
-def version_for(edits: Iterable[Edit] = (), architecture: Architecture | None = None, renamed: bool = False) -> int:
-    """The oldest version that can hold a manifest, so that older releases open whatever they can."""
-    torchvision = architecture is not None and architecture.library == "torchvision"
-    return 2 if renamed or torchvision or any(edit.to == "batch" for edit in edits) else 1
-
-
 def read_manifest(metadata: Mapping[str, str], source: object) -> Manifest | None:
     if KEY not in metadata:
         return None
@@ -113,12 +107,11 @@ def read_manifest(metadata: Mapping[str, str], source: object) -> Manifest | Non
             f"{what} has version {version}, and this release reads up to {VERSION}; upgrade normtools"
         )
     try:
-        manifest = from_json(Manifest, data)
-        if manifest.version < 1:
-            raise ValueError("version is below 1")
+        if type(version) is not int or version < 1:
+            raise ValueError("its version is not a whole number from 1")
+        return from_json(Manifest, data)
     except ValueError as error:
         raise CheckpointError(f"{what} is malformed: {error}; {remedy}") from None
-    return manifest
 
 
 def from_json(record: type[Record], data: object) -> Record:

@@ -54,7 +54,7 @@ def pickled_manifest(modules: Modules, source: object) -> Manifest:
                 raise CheckpointError(f"{source} has a malformed edit ({error}); save the model again") from None
     # A guess at a kind must not stop a load.
     records = (r if _known(modules[r.name]) else replace(r, kind="unknown") for r in pickled_norms(modules))
-    return Manifest(1, norms=tuple(records), edits=tuple(edits))
+    return Manifest(norms=tuple(records), edits=tuple(edits))
 
 
 def _paths(modules: Modules) -> list[list[str]]:

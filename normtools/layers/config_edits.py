@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from normtools.formats.manifest import KEY, Manifest, version_for
+from normtools.formats.manifest import KEY, Manifest
 from normtools.layers.history import all_edits
 from normtools.layers.records import record
 from normtools.layers.walk import live_modules, norms, unwrap
@@ -38,7 +38,7 @@ def _note(model: nn.Module) -> None:
     old: Any = model.config
     edits = all_edits(model)
     records = tuple(replace(record(norm), recalibrated=None) for norm in norms(model))
-    settings = with_edits(vars(old), Manifest(version_for(edits), norms=records, edits=edits))
+    settings = with_edits(vars(old), Manifest(norms=records, edits=edits))
     if all(settings.get(name) == vars(old).get(name) for name in (KEY, _GUARD)):
         return
     new = copy.copy(old)  # Another model may have been built from the same config.

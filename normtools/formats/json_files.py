@@ -1,6 +1,5 @@
-"""Text and JSON files, as editors and spreadsheets save them."""
+"""Read JSON objects within limits on their size and nesting."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -11,26 +10,15 @@ MAX_JSON_BYTES = 100_000_000
 MAX_JSON_DEPTH = 32
 
 
-def decode(raw: bytes) -> str:
-    """Honour a byte order mark; otherwise UTF-8, or failing that the Windows code page."""
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return raw.decode("utf-32", "replace")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", "replace")
-    if raw[:4].count(0) == 2:
-        return raw.decode("utf-16-le" if raw[0] else "utf-16-be", "replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", "replace")
-
-
-def parse_object(text: str, what: str, remedy: str) -> dict[str, Any]:
+def parse_object(text: str | bytes, what: str, remedy: str) -> dict[str, Any]:
+    """Parse a JSON object. An error names the input as `what`, and ends with `remedy`."""
     too_deep = CheckpointError(f"{what} is nested more than {MAX_JSON_DEPTH} levels deep; {remedy}")
     try:
         value = json.loads(text)
     except RecursionError:
         raise too_deep from None
+    except UnicodeDecodeError:
+        raise CheckpointError(f"{what} is not in a Unicode encoding; save it as UTF-8") from None
     except ValueError as error:
         raise CheckpointError(f"{what} is not valid JSON ({brief(error)}); {remedy}") from None
     if not isinstance(value, dict):
@@ -49,6 +37,6 @@ def read_object(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise CheckpointError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for JSON; {remedy}")
-        return parse_object(decode(path.read_bytes()), str(path), remedy)
+        return parse_object(path.read_bytes(), str(path), remedy)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None

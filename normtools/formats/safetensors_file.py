@@ -5,20 +5,22 @@ import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from normtools.errors import CheckpointError
+from normtools.formats.json_files import parse_object, read_object
+from normtools.formats.manifest import Count, from_json
 from normtools.formats.storage import (
     DTYPES,
     Place,
     Storage,
     StoredTensor,
-    are_sizes,
     contiguous_strides,
     tensor_at,
     undecoded,
 )
-from normtools.formats.text import parse_object, read_object
 
 MAX_HEADER_BYTES = 100_000_000
 _REMEDY = "download or save it again"
@@ -38,6 +40,19 @@ _DTYPES = {
 }
 
 
+class _Entry(msgspec.Struct):
+    """A tensor as the header describes it."""
+
+    dtype: str
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
+    data_offsets: tuple[Count, Count]
+
+    def __post_init__(self) -> None:
+        (start, end), dtype = self.data_offsets, _DTYPES.get(self.dtype)
+        if end < start or (dtype and end - start != math.prod(self.shape) * DTYPES[dtype][0]):
+            raise ValueError("its offsets do not fit its shape")
+
+
 class Header(NamedTuple):
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]
@@ -52,16 +67,18 @@ def read_header(path: Path) -> Header:
             raise CheckpointError(f"{path} claims a header over the limit of {MAX_HEADER_BYTES:,} bytes; {_REMEDY}")
         if 8 + length > size:
             raise CheckpointError(f"{path} is truncated inside its header; {_REMEDY}")
-        entries = parse_object(file.read(length).decode("utf-8", "replace"), f"the header of {path}", _REMEDY)
+        entries = parse_object(file.read(length), f"the header of {path}", _REMEDY)
     metadata = entries.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise CheckpointError(f"the header of {path} has metadata that is not text; {_REMEDY}")
 
     tensors, spans = {}, []
-    for key, entry in entries.items():
-        if not _well_formed(entry):
-            raise CheckpointError(f"the header of {path} has a wrong shape, dtype or offsets for {key}; {_REMEDY}")
-        dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+    for key, fields in entries.items():
+        try:
+            entry = from_json(_Entry, fields)
+        except ValueError as error:
+            raise CheckpointError(f"the header of {path} is wrong for {key}: {error}; {_REMEDY}") from None
+        dtype, shape, (start, end) = entry.dtype, entry.shape, entry.data_offsets
         if dtype in _DTYPES:
             storage = Storage(path, 8 + length + start, end - start)
             tensors[key] = tensor_at(Place(storage, _DTYPES[dtype], shape, 0, contiguous_strides(shape)))
@@ -79,21 +96,10 @@ def read_header(path: Path) -> Header:
     return Header(tensors, metadata)
 
 
-def _well_formed(entry: Any) -> bool:
-    if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
-        return False
-    shape: Any = entry.get("shape")
-    offsets: Any = entry.get("data_offsets")
-    if not (are_sizes(shape) and are_sizes(offsets) and len(offsets) == 2 and offsets[0] <= offsets[1]):
-        return False
-    known = _DTYPES.get(entry["dtype"])
-    return known is None or bool(offsets[1] - offsets[0] == math.prod(shape) * DTYPES[known][0])
-
-
 def copy_with_metadata(source: Path, target: Path, metadata: dict[str, str]) -> None:
     """For a file that `read_header` has accepted. Its other metadata stays."""
     with source.open("rb") as old, target.open("wb") as new:
-        entries = json.loads(old.read(int.from_bytes(old.read(8), "little")).decode("utf-8", "replace"))
+        entries = json.loads(old.read(int.from_bytes(old.read(8), "little")))
         entries["__metadata__"] = (entries.get("__metadata__") or {}) | metadata
         header = json.dumps(entries, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)  # Keeps the tensors aligned.
