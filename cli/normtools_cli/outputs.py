@@ -6,8 +6,6 @@ from pathlib import Path
 import click
 
 from normtools import CheckpointError
-from normtools.formats.atomic import check_writable
-from normtools.formats.overwriting import BadOutput, check_model, check_page
 from normtools_cli.options import ModelOptions, OutputOptions
 
 
@@ -17,6 +15,11 @@ def check_outputs(
     """`others` are the inputs besides the model. Even with --force, an output replaces only one of its own kind."""
     if out.keep_format and stats_only:
         raise click.UsageError("--keep-format writes a whole checkpoint, and --stats-only a small file; give one")
+    if out.output is None and out.html is None:
+        return
+    from normtools.formats.atomic import check_writable
+    from normtools.formats.overwriting import BadOutput, check_model, check_page
+
     model, edits = (source.model, source.edits) if source else (None, None)
     try:
         if out.html:
@@ -28,6 +31,7 @@ def check_outputs(
         raise click.UsageError(str(error)) from None
     for path in _paths(out.output, out.html):
         _require_free(path, out.force)
+        check_writable(path)
 
 
 def refuse_to_keep_format(out: OutputOptions, verb: str) -> None:
@@ -45,4 +49,3 @@ def _paths(*names: str | Path | None) -> list[Path]:
 def _require_free(path: Path, force: bool) -> None:
     if not force and path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise CheckpointError(f"{path} already exists; add --force to replace it")
-    check_writable(path)

@@ -1,5 +1,7 @@
 """Deliver a command's results."""
 
+from __future__ import annotations
+
 import json
 import os
 import shlex
@@ -8,17 +10,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from normtools import CalibrationReport, SaveReport, SurgeryReport
 from normtools.errors import printable
-from normtools.formats.atomic import write_text
-from normtools.formats.overwriting import replaces
 from normtools.reports.base import Report
 from normtools_cli.options import OutputOptions
 
 if TYPE_CHECKING:
+    from normtools import CalibrationReport, SaveReport, SurgeryReport
     from normtools.checkpoints.loaded_model import LoadedModel
 
-Judged = TypeVar("Judged", CalibrationReport, SurgeryReport)
+Judged = TypeVar("Judged", "CalibrationReport", "SurgeryReport")
 _WORSE = 3
 _TYPED = click.core.ParameterSource.COMMANDLINE
 _COLOURS = {"BETTER": "green", "SAME": None, "WORSE": "red", "UNKNOWN": "yellow"}
@@ -26,6 +26,8 @@ _COLOURS = {"BETTER": "green", "SAME": None, "WORSE": "red", "UNKNOWN": "yellow"
 
 def with_command(report: Judged) -> Judged:
     """Spell the report's suggestion out as the running command with those options changed."""
+    from normtools.formats.overwriting import replaces
+
     if not report.suggestion:
         return report
     context, values = click.get_current_context(), typed_values()
@@ -77,7 +79,7 @@ def stop_if_worse(report: CalibrationReport | SurgeryReport, out: OutputOptions,
         raise click.exceptions.Exit(_WORSE)
 
 
-def finish(loaded: "LoadedModel", report: Report, out: OutputOptions, stats_only: bool = False) -> None:
+def finish(loaded: LoadedModel, report: Report, out: OutputOptions, stats_only: bool = False) -> None:
     """Save the model, if there is an output, and then deliver the report."""
     saved = None
     if out.output is not None and out.keep_format:
@@ -89,6 +91,8 @@ def finish(loaded: "LoadedModel", report: Report, out: OutputOptions, stats_only
 
 def deliver(report: Report, out: OutputOptions, saved: SaveReport | None = None) -> None:
     if out.html:
+        from normtools.formats.atomic import write_text
+
         write_text(out.html.expanduser(), report.to_html())
     if out.as_json:
         click.echo(json.dumps(report.to_dict() | ({"saved": saved.to_dict()} if saved else {}), indent=2))

@@ -25,7 +25,7 @@ from normtools.formats.config import Description
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Manifest
-from normtools.formats.state_dicts import Weights
+from normtools.formats.weight_sets import Weights
 from normtools.layers.history import set_measured_values
 from normtools.layers.state import Transaction, transaction
 from normtools.layers.walk import is_transformers, norms, unwrap, walk

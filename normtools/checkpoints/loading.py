@@ -17,7 +17,7 @@ from normtools.formats.checkpoint import Checkpoint, open_checkpoint, open_edits
 from normtools.formats.config import Description
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Architecture, Manifest
-from normtools.formats.state_dicts import Weights
+from normtools.formats.weight_sets import Weights
 from normtools.layers.history import set_description
 from normtools.layers.walk import network_inside, require_eager, require_network
 

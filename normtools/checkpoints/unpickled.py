@@ -9,8 +9,8 @@ from torch import nn
 
 from normtools.errors import CheckpointError, brief, some, warn
 from normtools.formats.keys import join
-from normtools.formats.state_dicts import Weights
 from normtools.formats.storage import are_sizes
+from normtools.formats.weight_sets import Weights
 from normtools.layers.walk import walk
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation")

@@ -21,9 +21,9 @@ from normtools.formats.keys import STATISTICS
 from normtools.formats.locate import STANDARD_NAMES, Source, locate, names_a_folder, require_not_outranked
 from normtools.formats.manifest import KEY
 from normtools.formats.safetensors_file import copy_with_metadata
-from normtools.formats.state_dicts import Weights
 from normtools.formats.storage import Place, Storage, StoredTensor
 from normtools.formats.torch_archive import repair_checksums
+from normtools.formats.weight_sets import Weights
 from normtools.layers.history import all_edits, is_recalibrated, measured_values_by_layer
 from normtools.layers.reading import overwritten, read_tensor
 from normtools.layers.walk import norms, require_network

@@ -9,12 +9,10 @@ from normtools.formats.config import Description, read_description, read_edits
 from normtools.formats.keys import STATISTICS
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Manifest, read_manifest
-from normtools.formats.pickled_modules import pickled_manifest
 from normtools.formats.safetensors_file import read_header, read_index
 from normtools.formats.sniff import sniff
-from normtools.formats.state_dicts import Weights, choose, find_weights
 from normtools.formats.storage import StoredTensor
-from normtools.formats.torch_archive import open_archive
+from normtools.formats.weight_sets import Weights, choose
 
 
 class Checkpoint(NamedTuple):
@@ -31,7 +29,11 @@ class Checkpoint(NamedTuple):
 
     def manifest_for(self, weights: Weights) -> Manifest | None:
         """What the file says about these weights' layers."""
-        return pickled_manifest(weights.modules, self.path) if weights.modules else self.manifest
+        if not weights.modules:
+            return self.manifest
+        from normtools.formats.pickled_modules import pickled_manifest
+
+        return pickled_manifest(weights.modules, self.path)
 
     def describe(self) -> Description:
         """A manifest outranks a config.json, which may belong to another file in the folder."""
@@ -49,10 +51,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
     tensors: dict[str, StoredTensor] = {}
     metadata: dict[str, str] = {}
     if is_torch and path in shards:
-        sets = find_weights(open_archive(path))
+        sets = _weights_in_torch_file(path)
     else:
         for shard, keys in shards.items():
-            own, more = (find_weights(open_archive(shard))[0].tensors, {}) if is_torch else read_header(shard)
+            own, more = (_weights_in_torch_file(shard)[0].tensors, {}) if is_torch else read_header(shard)
             if missing := [key for key in keys if key not in own]:
                 raise CheckpointError(f"{shard} lacks {missing[0]}, which its index lists; download both again")
             tensors.update(own)
@@ -60,6 +62,14 @@ def open_checkpoint(path: Path) -> Checkpoint:
         sets = [Weights((), tensors)]
     manifest = read_manifest(metadata, path) or _from_config(path, sets[0])
     return Checkpoint(path, list(shards), is_torch, sets, manifest)
+
+
+def _weights_in_torch_file(path: Path) -> list[Weights]:
+    # Imported late, since start-up is most of the time that inspecting a safetensors file takes.
+    from normtools.formats.state_dicts import find_weights
+    from normtools.formats.torch_archive import open_archive
+
+    return find_weights(open_archive(path))
 
 
 def open_edits(source: Source) -> tuple[Manifest, Weights]:

@@ -10,9 +10,9 @@ from normtools.errors import CheckpointError
 from normtools.formats import classes
 from normtools.formats.keys import STATISTICS, could_be_norm
 from normtools.formats.manifest import EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE, Edit, Manifest, from_json
-from normtools.formats.state_dicts import PickledModule
 from normtools.formats.storage import are_sizes
 from normtools.formats.unpickling import Instance, as_mapping, attributes
+from normtools.formats.weight_sets import PickledModule
 from normtools.reports.inspection import NormRecord
 
 Modules = Mapping[str, PickledModule]

@@ -1,55 +1,22 @@
 """Find the sets of weights in a torch file: state dicts and pickled modules, wherever a trainer has put them."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from normtools.errors import CheckpointError, some, warn
+from normtools.errors import CheckpointError
 from normtools.formats.keys import join
 from normtools.formats.storage import StoredTensor
 from normtools.formats.torch_archive import Archive
 from normtools.formats.torch_tensors import tensor_in
 from normtools.formats.unpickling import MAX_NESTING, Global, Instance, as_mapping, attributes, class_of
+from normtools.formats.weight_sets import PREFERRED, PickledModule, Weights
 
 MAX_PLACES = 1_000_000  # An object that is held in two places counts twice.
 MAX_NAME_LENGTH = 4_096
 _DEEPEST = 3
-# Averaged weights first, as timm takes them.
-_PREFERRED = ("state_dict_ema", "model_ema", "ema_state_dict", "ema", "state_dict", "model_state_dict", "model", "net")
 _NOT_WEIGHTS = re.compile(
     r"optim(?!i[sz]ed)|sched|(?<![a-z])(grad)?scaler|(?<![a-z])rng|callbacks|loops|hyper_param", re.I
 )
-_AVERAGED = re.compile(r"(?<![a-z])ema|ema(?![a-z])", re.IGNORECASE)
-
-
-class PickledModule(NamedTuple):
-    """`tensors` also has those that a state dict leaves out."""
-
-    cls: Global
-    settings: dict[str, Any]
-    tensors: dict[str, StoredTensor]
-    parameters: set[str]
-    children: dict[str, Global | None]
-    identity: int
-
-
-class Weights(NamedTuple):
-    """One model's tensors.
-
-    Attributes:
-        route: The keys, positions and attributes that lead to it from the top of the file.
-        modules: For a pickled module, each part by its path. Empty for a state dict.
-        prefix: If it is only a part of a state dict, how its keys begin.
-    """
-
-    route: tuple[str | int, ...]
-    tensors: dict[str, StoredTensor]
-    modules: Mapping[str, PickledModule] = {}
-    prefix: str = ""
-
-    @property
-    def name(self) -> str:
-        return self.prefix or join(*map(str, self.route)) or "model"
 
 
 def find_weights(archive: Archive) -> list[Weights]:
@@ -59,35 +26,7 @@ def find_weights(archive: Archive) -> list[Weights]:
         found = _Search(archive, True).at(archive.content, ()) or found
     if not found:
         raise CheckpointError(f"{archive.path} holds no state dict; save model.state_dict() to it")
-    return sorted(found, key=lambda each: _PREFERRED.index(each.name) if each.name in _PREFERRED else len(_PREFERRED))
-
-
-def choose(found: list[Weights], name: str | None, source: object) -> Weights:
-    names = [each.name for each in found]
-    if name is not None:
-        averaged = [each for each in found if _AVERAGED.search(each.name)]
-        short = {"ema": averaged, "model": [each for each in found if not _AVERAGED.search(each.name)]}
-        matches = [each for each in found if each.name == (name or "model")] or short.get(name) or _parts(found, name)
-        if not matches:
-            raise CheckpointError(f"{source} has no weights called {name}; it holds {some(names, 8)}")
-        return matches[0]
-    if len(found) > 1:
-        if names[0] not in _PREFERRED:
-            raise CheckpointError(
-                f"{source} holds several state dicts ({some(names, 8)}); choose one with --weights or weights="
-            )
-        warn(
-            f"took {names[0]} from {source}, which also holds {some(names[1:])}; --weights (weights= in Python) chooses"
-        )
-    return found[0]
-
-
-def _parts(found: list[Weights], name: str) -> list[Weights]:
-    """A trainer's module may hold a network and its average, and save both in one state dict."""
-    prefix = name.removesuffix(".") + "."
-    parts = [each._replace(prefix=prefix) for each in found]
-    parts = [each._replace(tensors={k: t for k, t in each.tensors.items() if k.startswith(prefix)}) for each in parts]
-    return [each for each in parts if each.tensors]
+    return sorted(found, key=lambda each: PREFERRED.index(each.name) if each.name in PREFERRED else len(PREFERRED))
 
 
 def _uncompiled(value: Any) -> Any:

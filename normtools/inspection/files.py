@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from normtools.formats.config import Description
 from normtools.formats.keys import STATISTICS, by_module, could_be_norm, join, natural_order
 from normtools.formats.manifest import Manifest
-from normtools.formats.pickled_modules import pickled_norms
-from normtools.formats.state_dicts import PickledModule, Weights
 from normtools.formats.storage import StoredTensor
+from normtools.formats.weight_sets import PickledModule, Weights
 from normtools.inspection.findings import StoredNorm, check_buffers, stored_norm
 from normtools.reports.inspection import InspectionReport, Kind, NormRecord
 
@@ -32,6 +31,8 @@ class Contents(NamedTuple):
 def norms_in_file(contents: Contents) -> list[StoredNorm]:
     (_, tensors, pickled, _), manifest, description = contents
     if pickled:
+        from normtools.formats.pickled_modules import pickled_norms
+
         return [_from_pickle(record, pickled[record.name]) for record in pickled_norms(pickled)]
     modules = by_module(tensors)
     known: list[StoredNorm] = []

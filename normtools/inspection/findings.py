@@ -80,7 +80,7 @@ def _buffer_state(tensors: Mapping[str, StoredTensor]) -> BufferState | None:
     mean, var, counter = (tensors[name].values() if name in tensors else None for name in (*STATISTICS, COUNTER))
     if not var:
         return None
-    means, variances = ([v for v in values or () if math.isfinite(v)] for values in (mean, var))
+    means, variances = list(filter(math.isfinite, mean or ())), list(filter(math.isfinite, var))
     broken = len(means) < len(mean or ()) or len(variances) < len(var) or min(variances) < 0
     return BufferState(
         "invalid" if broken else "initial" if not any(means) and set(variances) == {1} else "updated",
@@ -141,7 +141,7 @@ def missing_buffers(names: Sequence[str]) -> tuple[str, str]:
 
 
 def _broken(norm: StoredNorm) -> Iterator[tuple[str, str]]:
-    if norm.info.buffers is None:
+    if norm.info.buffers is None or (norm.info.buffers.state != "invalid" and norm.info.eps != 0):
         return
     mean, var = norm.values("running_mean") or (), norm.values("running_var") or ()
     if broken := sum(not math.isfinite(v) for v in (*mean, *var)):
@@ -188,7 +188,7 @@ def _unfinished(info: LayerInfo, trained: bool) -> Iterator[tuple[str, str]]:
 
 
 def _extremes(norm: StoredNorm) -> Iterator[tuple[str, str]]:
-    info, buffers, var = norm.info, norm.info.buffers, norm.values("running_var") or ()
+    eps, buffers = norm.info.eps, norm.info.buffers
     if buffers is None:
         return
     if buffers.var_max is not None and buffers.var_max > _FP16_MAX:
@@ -197,7 +197,9 @@ def _extremes(norm: StoredNorm) -> Iterator[tuple[str, str]]:
             f"A variance of {buffers.var_max:.3g} overflows in fp16. "
             "Keep the layer in float32, use bfloat16, or fold it.",
         )
-    if tiny := sum(0 <= v < (info.eps or 0) for v in var):
+    if not eps or (buffers.var_min or 0) >= eps:
+        return
+    if tiny := sum(0 <= v < eps for v in norm.values("running_var") or ()):
         yield (
             "tiny-variance",
             f"It has {count(tiny, 'variance')} below eps: dead channels, usual after training. No action is needed.",

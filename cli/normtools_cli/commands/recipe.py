@@ -1,7 +1,5 @@
 import click
 
-from normtools.checkpoints.recipe import recipe
-
 
 @click.command("recipe")
 @click.argument("file", type=click.Path(readable=False))
@@ -14,4 +12,6 @@ def command(file: str) -> None:
     Example:
       normtools recipe swapped.safetensors > edit.py
     """
+    from normtools.checkpoints.recipe import recipe
+
     click.echo(recipe(file), nl=False)

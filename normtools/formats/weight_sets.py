@@ -1,0 +1,76 @@
+"""The sets of weights in a checkpoint, such as a model and its average, and the choice among them."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from normtools.errors import CheckpointError, some, warn
+from normtools.formats.keys import join
+from normtools.formats.storage import StoredTensor
+
+if TYPE_CHECKING:
+    from normtools.formats.unpickling import Global
+
+# Averaged weights first, as timm takes them.
+PREFERRED = ("state_dict_ema", "model_ema", "ema_state_dict", "ema", "state_dict", "model_state_dict", "model", "net")
+_AVERAGED = re.compile(r"(?<![a-z])ema|ema(?![a-z])", re.IGNORECASE)
+
+
+class PickledModule(NamedTuple):
+    """`tensors` also has those that a state dict leaves out."""
+
+    cls: "Global"
+    settings: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+    parameters: set[str]
+    children: dict[str, "Global | None"]
+    identity: int
+
+
+class Weights(NamedTuple):
+    """One model's tensors.
+
+    Attributes:
+        route: The keys, positions and attributes that lead to it from the top of the file.
+        modules: For a pickled module, each part by its path. Empty for a state dict.
+        prefix: If it is only a part of a state dict, how its keys begin.
+    """
+
+    route: tuple[str | int, ...]
+    tensors: dict[str, StoredTensor]
+    modules: Mapping[str, PickledModule] = {}
+    prefix: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.prefix or join(*map(str, self.route)) or "model"
+
+
+def choose(found: list[Weights], name: str | None, source: object) -> Weights:
+    names = [each.name for each in found]
+    if name is not None:
+        averaged = [each for each in found if _AVERAGED.search(each.name)]
+        short = {"ema": averaged, "model": [each for each in found if not _AVERAGED.search(each.name)]}
+        matches = (
+            [each for each in found if each.name == (name or "model")] or short.get(name) or _under_prefix(found, name)
+        )
+        if not matches:
+            raise CheckpointError(f"{source} has no weights called {name}; it holds {some(names, 8)}")
+        return matches[0]
+    if len(found) > 1:
+        if names[0] not in PREFERRED:
+            raise CheckpointError(
+                f"{source} holds several state dicts ({some(names, 8)}); choose one with --weights or weights="
+            )
+        warn(
+            f"took {names[0]} from {source}, which also holds {some(names[1:])}; --weights (weights= in Python) chooses"
+        )
+    return found[0]
+
+
+def _under_prefix(found: list[Weights], name: str) -> list[Weights]:
+    """A trainer's module may hold a network and its average, and save both in one state dict."""
+    prefix = name.removesuffix(".") + "."
+    parts = [each._replace(prefix=prefix) for each in found]
+    parts = [each._replace(tensors={k: t for k, t in each.tensors.items() if k.startswith(prefix)}) for each in parts]
+    return [each for each in parts if each.tensors]
