@@ -19,8 +19,9 @@ from normtools.errors import (
 
 if TYPE_CHECKING:
     from normtools.calibration.recalibration import recalibrate
-    from normtools.checkpoints.applying import RunningStatistics, apply, statistics
+    from normtools.checkpoints.applying import apply
     from normtools.checkpoints.loading import load
+    from normtools.checkpoints.running_statistics import RunningStatistics, statistics
     from normtools.checkpoints.saving import save
     from normtools.data.array_set import arrays
     from normtools.data.image_set import images
@@ -45,7 +46,8 @@ _EXPORTS = {
     "inspection.inspecting": ("inspect",),
     "checkpoints.loading": ("load",),
     "checkpoints.saving": ("save",),
-    "checkpoints.applying": ("RunningStatistics", "apply", "statistics"),
+    "checkpoints.applying": ("apply",),
+    "checkpoints.running_statistics": ("RunningStatistics", "statistics"),
     "data.array_set": ("arrays",),
     "data.image_set": ("images",),
     "inspection.drifting": ("drift",),

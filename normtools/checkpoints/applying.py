@@ -1,76 +1,34 @@
-"""Running statistics apart from their model: as a value or a small file, one for each domain or client."""
+"""`apply`: put saved running statistics into a model, pooling several sets if there are several."""
 
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normtools.calibration.commit import commit, require_representable, shifts
-from normtools.checkpoints.weights import State, match_keys, read_state
+from normtools.checkpoints.running_statistics import (
+    RunningStatistics,
+    is_matrix,
+    layers_with_statistics,
+    weights_digest,
+)
+from normtools.checkpoints.weights import match_keys, read_state
 from normtools.engine.moments import Moments, merge
-from normtools.errors import ArgumentError, CheckpointError, ModelError, count, some, warn
+from normtools.errors import ArgumentError, CheckpointError, some, warn
 from normtools.formats.checkpoint import open_checkpoint
 from normtools.formats.keys import COUNTER, STATISTICS, join
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Manifest
-from normtools.layers.catalog import own_tensor, running_statistics
-from normtools.layers.history import applied_batches, is_recalibrated, measured_values_by_layer
-from normtools.layers.records import record
-from normtools.layers.walk import Norm, norms, require_values
+from normtools.layers.walk import Norm, require_values
 from normtools.reports.calibration import ApplyReport, LayerMove
 
-_SAMPLED_WEIGHTS = 64
 _REMEDY = "apply it to the model that it was measured on"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class RunningStatistics:
-    """A copy of a model's running statistics, on the CPU.
-
-    Attributes:
-        tensors: The running means and variances, under their state dict keys.
-        values: For each layer that was recalibrated, on how many values per channel.
-        batches: For each layer that has a batch counter, its count.
-    """
-
-    tensors: Mapping[str, Tensor]
-    values: Mapping[str, int] = field(default_factory=dict)
-    batches: Mapping[str, int] = field(default_factory=dict)
-    _recalibrated: bool = False
-    _digest: str | None = None  # Of the weights that they belong to.
-    _file: str | None = None
-    _matrices: Mapping[str, Tensor] = field(default_factory=dict)  # The weights themselves, if the file has them.
-
-    def __repr__(self) -> str:
-        return f"<running statistics of {count(len(self.tensors) // 2, 'layer')}>"
-
-
 Statistics = RunningStatistics | Source
-
-
-def statistics(model: nn.Module) -> RunningStatistics:
-    """Copy the model's running statistics, for `apply`.
-
-    Example:
-        >>> day = nt.statistics(model)
-        >>> _ = nt.recalibrate(model, loader)
-        >>> _ = nt.apply(model, day)
-    """
-    layers = _layers(model)
-    require_values(model)
-    tensors = {
-        join(norm.name, leaf): tensor.detach().to("cpu", copy=True)
-        for norm in layers
-        for leaf, tensor in zip(STATISTICS, norm.statistics, strict=True)
-    }
-    fresh = all(is_recalibrated(norm.module) for norm in layers)
-    return RunningStatistics(
-        tensors, measured_values_by_layer(layers), _batches(layers), fresh, _digest(model, sampled=True)
-    )
 
 
 def apply(model: nn.Module, source: Statistics | Sequence[Statistics]) -> ApplyReport:
@@ -83,7 +41,7 @@ def apply(model: nn.Module, source: Statistics | Sequence[Statistics]) -> ApplyR
         >>> nt.save(model, "night.safetensors", stats_only=True)
         >>> report = nt.apply(model, "night.safetensors")
     """
-    layers = _layers(model)
+    layers = layers_with_statistics(model)
     require_values(model)
     sets = [_matched(each, layers) for each in _given(source)]
     name, notes = some([each._file or "memory" for each in sets], 8), list[str]()
@@ -108,15 +66,15 @@ def _given(source: Statistics | Sequence[Statistics]) -> list[RunningStatistics]
 
 
 def _same_weights(model: nn.Module, sets: Sequence[RunningStatistics]) -> bool:
-    """A statistics file has a digest of all the weights, and a value one of a sample of them."""
+    """Return True unless a set was taken with other weights. Files hash all weights, and values a sample."""
     digests = {(each._digest, each._file is None) for each in sets if each._digest}
-    same_digests = all(digest == _digest(model, sampled) for digest, sampled in digests)
+    same_digests = all(digest == weights_digest(model, sampled) for digest, sampled in digests)
     return same_digests and all(_same_matrices(model, each._matrices) for each in sets if each._matrices)
 
 
 def _same_matrices(model: nn.Module, stored: Mapping[str, Tensor]) -> bool:
-    """Those that both have, as far as the coarser of their two types can tell."""
-    own = {name: t.detach() for name, t in model.named_parameters() if _is_matrix(t)}
+    """Compare the weight matrices that both the model and the file have, in the coarser of their dtypes."""
+    own = {name: t.detach() for name, t in model.named_parameters() if is_matrix(t)}
     for name, key in match_keys(stored, own).items():
         a, b = own[name].cpu(), stored[key]
         coarser = max(a.dtype, b.dtype, key=lambda dtype: torch.finfo(dtype).eps)
@@ -125,12 +83,8 @@ def _same_matrices(model: nn.Module, stored: Mapping[str, Tensor]) -> bool:
     return True
 
 
-def _is_matrix(tensor: Tensor) -> bool:
-    return tensor.ndim > 1 and tensor.is_floating_point()
-
-
 def _total_counts(sets: Sequence[RunningStatistics], layer: str) -> tuple[int | None, int]:
-    """The values per channel, if every set knows its own, and the batches."""
+    """Return a layer's total values per channel, or None unless every set has them, and its total batches."""
     values = sum(each.values[layer] for each in sets) if all(layer in each.values for each in sets) else None
     return values, sum(each.batches.get(layer, 0) for each in sets)
 
@@ -153,12 +107,12 @@ def _read(source: Source) -> RunningStatistics:
         bool(manifest.norms) and all(norm.recalibrated for norm in manifest.norms),
         manifest.weights_digest,
         os.fspath(source),
-        {key: tensor for key, tensor in state.items() if _is_matrix(tensor)},
+        {key: tensor for key, tensor in state.items() if is_matrix(tensor)},
     )
 
 
 def _matched(given: RunningStatistics, layers: Sequence[Norm]) -> RunningStatistics:
-    """Checked, and under the model's own paths."""
+    """Check the statistics against the layers, and return them under the model's own keys."""
     source = given._file or "the set of statistics"
     keys = _keys(given, layers, source)
     paths = {norm.name: keys[join(norm.name, STATISTICS[0])].rpartition(".")[0] for norm in layers}
@@ -171,7 +125,7 @@ def _matched(given: RunningStatistics, layers: Sequence[Norm]) -> RunningStatist
 
 
 def _keys(given: RunningStatistics, layers: Sequence[Norm], source: str) -> dict[str, str]:
-    """For each of the model's keys, the one that it was given under."""
+    """Map each of the model's statistics keys to the matching key in `given`."""
     wanted = [join(name, leaf) for norm in layers for name in norm.names for leaf in STATISTICS]
     own = [join(norm.name, leaf) for norm in layers for leaf in STATISTICS]
     matches = match_keys(given.tensors, wanted)
@@ -233,42 +187,3 @@ def _pooling_notes(sets: int, by_batches: Sequence[str], equally: Sequence[str])
     if equally:
         notes.append(f"Weighted equally, for lack of comparable counts: {some(equally)}.")
     return notes
-
-
-def statistics_file(model: nn.Module, state: State) -> tuple[Manifest, State]:
-    layers = _layers(model)
-    manifest = Manifest(
-        content="statistics",
-        norms=tuple(map(record, layers)),
-        weights_digest=_digest(model, sampled=False),
-        values=measured_values_by_layer(layers),
-        batches=_batches(layers),
-    )
-    return manifest, {key: state.get(key, tensor) for key, tensor in statistics(model).tensors.items()}
-
-
-def _layers(model: nn.Module) -> list[Norm]:
-    layers = [norm for norm in norms(model) if running_statistics(norm.module)]
-    if not layers:
-        raise ModelError("the model has no running statistics; use a model with BatchNorm layers")
-    return layers
-
-
-def _batches(layers: Sequence[Norm]) -> dict[str, int]:
-    counters = {norm.name: own_tensor(norm.module, COUNTER) for norm in layers}
-    own = {name: max(int(t), 0) for name, t in counters.items() if t is not None and t.numel() == 1}
-    return own | {norm.name: number for norm in layers if (number := applied_batches(norm.module)) is not None}
-
-
-def _digest(model: nn.Module, sampled: bool) -> str:
-    """Of the weight matrices and kernels, which neither freezing nor a wrapper changes.
-
-    Switching domains in a server must be quick, so a value takes only a few weights from across each.
-    """
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        if _is_matrix(parameter):
-            weights = parameter.detach().flatten()
-            weights = weights[:: len(weights) // _SAMPLED_WEIGHTS + 1] if sampled else weights
-            digest.update(weights.to("cpu", torch.float32).contiguous().numpy().tobytes())
-    return digest.hexdigest()

@@ -24,7 +24,7 @@ _UNSAFE = (
 
 
 def build(description: Description, architecture: Architecture) -> nn.Module:
-    """A network with random weights."""
+    """Build the network, with random weights."""
     try:
         with same_random_state():
             if architecture.library == "timm":
@@ -56,7 +56,7 @@ def _build_timm(description: Description, architecture: Architecture) -> nn.Modu
 
 
 def named(arch: str) -> Description:
-    """What `arch=` means."""
+    """Return the description for `arch=`, which is a timm name or `torchvision:NAME`."""
     if not arch.startswith(torchvision_models.PREFIX):
         return Description(Architecture("timm", arch))
     name = arch.removeprefix(torchvision_models.PREFIX).lower()
@@ -109,7 +109,7 @@ def sized_for(description: Description, architecture: Architecture, state: State
 
 
 def _with_head_size(args: dict[str, Any], default: nn.Module, state: State) -> dict[str, Any]:
-    """Weights that lack the default model's head mean a model without one."""
+    """Add `num_classes` to the arguments, from the classifier's weights. It is 0 if the file has none."""
     key = _weight_key(default, "classifier")
     if key and (head := find_tensor(state, key)) is not None and head.ndim:
         return args | {"num_classes": len(head)}
@@ -117,7 +117,10 @@ def _with_head_size(args: dict[str, Any], default: nn.Module, state: State) -> d
 
 
 def _input_channels(default: nn.Module, state: State, declared: int | None) -> int | None:
-    """None for the usual number. The first convolution may see a multiple of them, as behind space-to-depth."""
+    """Return the input channels that the first convolution's weights imply, or None for the usual number.
+
+    That convolution may see a multiple of them, as it does behind a space-to-depth stem.
+    """
     key = _weight_key(default, "first_conv")
     own = default.state_dict().get(key)
     if own is None or (stem := find_tensor(state, key)) is None or stem.ndim < 2:
@@ -127,13 +130,13 @@ def _input_channels(default: nn.Module, state: State, declared: int | None) -> i
 
 
 def _weight_key(model: nn.Module, part: str) -> str:
-    """Of the first layer that timm's config names for this part, or empty."""
+    """Return the weight key of the layer that timm's config names as `part`, or an empty string."""
     names = _names(timm_config(model).get(part))
     return f"{names[0]}.weight" if names else ""
 
 
 def skeleton(description: Description, architecture: Architecture) -> nn.Module:
-    """The network's structure, without the cost of its weights where it allows that."""
+    """Build the network on the meta device, or with real weights if its constructor needs them."""
     try:
         with torch.device("meta"):
             return build(description, architecture)
@@ -141,8 +144,8 @@ def skeleton(description: Description, architecture: Architecture) -> nn.Module:
         return build(description, architecture)
 
 
-def from_published(architecture: Architecture, state: State, source: object) -> tuple[nn.Module, list[str]]:
-    """Load through transformers, which renames the keys of published files. Also gives the missing keys."""
+def load_with_transformers(architecture: Architecture, state: State, source: object) -> tuple[nn.Module, list[str]]:
+    """Load the tensors with `from_pretrained`, which renames keys. Return the model and its missing keys."""
     cls, config = _transformers_parts(architecture)
     import transformers
 
@@ -202,6 +205,7 @@ def _transformers_parts(architecture: Architecture) -> tuple[Any, Any]:
 
 
 def _safe(args: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments without those that would make a library read other files or run code."""
     kept = {key: value for key, value in args.items() if not _unsafe(key)}
     return {
         key: _safe(value) if isinstance(value, dict) and key != "label2id" else value for key, value in kept.items()

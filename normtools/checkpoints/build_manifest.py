@@ -31,7 +31,7 @@ _IDLE_IN_EVAL = re.compile(r"Identity|\w*Drop(out|Path|Block)\w*")
 
 
 def _preprocessing(model: nn.Module) -> Preprocessing | None:
-    """For a transformers model, also or only as the config of an image processor."""
+    """Return the preprocessing to save. For a transformers model it includes an image processor's config."""
     settings = preprocessing_of(model)
     if settings and settings.input_size:
         settings = replace(settings, processor=None)
@@ -74,6 +74,7 @@ def transformers_architecture(model: Any) -> Architecture:
 
 
 def _guesses(model: Any) -> list[Architecture]:
+    """Return the architectures that might rebuild the model, the likeliest first."""
     if is_transformers(model):
         return [transformers_architecture(model)]
     guesses = [known] if (known := description_of(model).architecture) else []
@@ -110,7 +111,7 @@ def _same_module(rebuilt: nn.Module, real: nn.Module) -> bool:
 
 
 def _setting(value: object) -> object:
-    """Plain values as they are, functions by name, and anything else as equal."""
+    """Return a comparable form of an attribute: plain values as they are, functions by name, all else equal."""
     if isinstance(value, (list, tuple)):
         return [_setting(item) for item in value]
     return value if isinstance(value, (int, float, str, type(None))) else getattr(value, "__qualname__", ...)

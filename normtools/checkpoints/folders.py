@@ -1,4 +1,4 @@
-"""The config files with which timm and transformers open a saved folder."""
+"""Make the config files with which timm and transformers open a saved folder."""
 
 from dataclasses import asdict
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A model on its way from one file to another, for front ends such as the CLI."""
+"""Load a model, and save it again in the same dtypes, for front ends such as the CLI."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from normtools.reports.saving import SaveReport
 
 
 class LoadedModel:
-    """Half-precision checkpoints are worked on in float32 and saved as they came.
+    """A model from a checkpoint. One in half precision is worked on in float32, and saved in half precision.
 
     Args:
         device: Where the work is to be done. It is checked before the slow loading.
@@ -35,17 +35,17 @@ class LoadedModel:
         self._dtypes = {} if inspecting else widen(self.model)
 
     def require_layers(self, layers: Patterns, verb: str, frozen: bool = True) -> None:
-        """Listing a large folder takes a while, so first see that there is something to work on."""
+        """Raise an error if the operation has no layers to work on, before the slow listing of the data."""
         usable, skipped = with_statistics(self.model, layers, frozen, verb)
         if not usable and verb != "swap":  # A swap also takes layers that have no statistics.
             raise nothing_to_do(verb, skipped)
 
     def example(self, shape: tuple[int, ...] | None = None, samples: int = 2) -> Tensor | None:
-        """Random samples of this shape, or else of the one that the model declares, if it does."""
+        """Return random samples of this shape or the model's declared one. None if there is neither."""
         return declared_example(self.model, shape, samples)
 
     def adopt_preprocessing(self, dataset: ImageSet) -> None:
-        """Statistics belong to the settings that they were measured with, so those are saved too."""
+        """Record the dataset's preprocessing on the model, since the new statistics are measured with it."""
         old, settings = description_of(self.model), dataset.preprocessing
         if old.preprocessing and not settings.processor:  # Saving adapts it.
             settings = replace(settings, processor=old.preprocessing.processor)

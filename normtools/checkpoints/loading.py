@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from normtools.checkpoints.architectures import build, from_published, named, sized_for, timm_pretrained
-from normtools.checkpoints.filling import Incoming, fill, require_complete
+from normtools.checkpoints.architectures import build, load_with_transformers, named, sized_for, timm_pretrained
+from normtools.checkpoints.restoring import SavedModel, require_complete, restore
 from normtools.checkpoints.unpickled import TRUST, unpickled_module
 from normtools.checkpoints.weights import read_state
 from normtools.errors import ArgumentError, CheckpointError, warn
@@ -25,7 +25,7 @@ Factory = Callable[[], nn.Module]
 
 
 class Opened(NamedTuple):
-    """`weights` names the set that was taken, if the source is a file."""
+    """A loaded model, the statistics keys that its file lacked, and the name of the set of weights taken."""
 
     model: nn.Module
     missing_statistics: list[str]
@@ -76,7 +76,7 @@ def open_model(
     edits: Source | None,
     lenient: bool = False,
 ) -> Opened:
-    """`lenient` reports missing running statistics instead of refusing them."""
+    """Load a model as `load` does. With `lenient`, missing running statistics are reported and not refused."""
     given = sum(option is not None for option in (arch, model, factory))
     if given > 1:
         raise ArgumentError("arch, model and factory each say what the network is; give only one")
@@ -87,7 +87,7 @@ def open_model(
         pretrained = timm_pretrained(os.fspath(source)).eval()
         if not given and edits is None:
             return Opened(pretrained, [])
-        contents = Incoming(pretrained.state_dict(), None, Description())
+        contents = SavedModel(pretrained.state_dict(), None, Description())
     else:
         unpickle = trust_pickle and not given
         checkpoint, chosen = _choose_weights(path, source, weights, prefer_modules=unpickle)
@@ -97,7 +97,7 @@ def open_model(
         if chosen.modules and unpickle:
             return Opened(_network(unpickled_module(path, chosen)).eval(), [], chosen.name)
         description = _description(checkpoint, own_model=model is not None or factory is not None)
-        contents = Incoming(read_state(checkpoint, chosen), own, description, chosen)
+        contents = SavedModel(read_state(checkpoint, chosen), own, description, chosen)
     return _put_into_model(_with_edits(contents, repeated), source, arch, model, factory, lenient)
 
 
@@ -113,12 +113,12 @@ def _choose_weights(path: Path, source: Source, name: str | None, prefer_modules
 
 
 def _description(checkpoint: Checkpoint, own_model: bool) -> Description:
-    """A config.json that happens to lie beside the file says nothing about a model that the caller builds."""
+    """Return the checkpoint's description. A config.json beside it is ignored if the caller builds the model."""
     return Description() if own_model and not checkpoint.manifest else checkpoint.describe()
 
 
 def _put_into_model(
-    contents: Incoming,
+    contents: SavedModel,
     source: Source,
     arch: str | None,
     model: nn.Module | None,
@@ -126,10 +126,10 @@ def _put_into_model(
     lenient: bool,
 ) -> Opened:
     if model is not None:
-        missing = fill(_network(model), contents, source, built=False, lenient=lenient)
+        missing = restore(_network(model), contents, source, built=False, lenient=lenient)
     elif factory is not None:
         model = _from_factory(factory)
-        missing = fill(model, contents, source, built=True, lenient=lenient)
+        missing = restore(model, contents, source, built=True, lenient=lenient)
         model.eval()
     else:
         architecture, description = _choose_architecture(contents, arch, source)
@@ -143,12 +143,12 @@ def _put_into_model(
 
 
 def _steps(manifest: Manifest) -> list[tuple[object, ...]]:
-    """Without the paths, which a wrapper changes."""
+    """Return the manifest's edits without their layer paths, which a wrapper changes."""
     return [(edit.op, edit.to, edit.groups) for edit in manifest.edits]
 
 
-def _with_edits(contents: Incoming, manifest: Manifest | None) -> Incoming:
-    """The edited file also says what the network is, unless the checkpoint does."""
+def _with_edits(contents: SavedModel, manifest: Manifest | None) -> SavedModel:
+    """Add the manifest of the `edits=` file, and whatever of its description the checkpoint lacks."""
     if manifest is None or (contents.manifest and contents.manifest.edits):
         return contents
     architecture, preprocessing, labels = contents.description
@@ -158,7 +158,7 @@ def _with_edits(contents: Incoming, manifest: Manifest | None) -> Incoming:
     return contents._replace(manifest=replace(manifest, values={}), description=description)
 
 
-def _choose_architecture(contents: Incoming, arch: str | None, source: Source) -> tuple[Architecture, Description]:
+def _choose_architecture(contents: SavedModel, arch: str | None, source: Source) -> tuple[Architecture, Description]:
     description = contents.description
     known = description.architecture
     if arch is not None and (known is None or arch != _short_name(known)):
@@ -191,14 +191,14 @@ def _short_name(architecture: Architecture) -> str:
 
 
 def _build(
-    architecture: Architecture, contents: Incoming, source: Source, lenient: bool
+    architecture: Architecture, contents: SavedModel, source: Source, lenient: bool
 ) -> tuple[nn.Module, list[str]]:
     if architecture.library == "transformers" and contents.manifest is None:
-        model, missing = from_published(architecture, contents.state, source)
+        model, missing = load_with_transformers(architecture, contents.state, source)
         require_complete(missing, source, lenient)
     else:
         model = build(contents.description, architecture)
-        missing = fill(model, contents, source, built=True, lenient=lenient)
+        missing = restore(model, contents, source, built=True, lenient=lenient)
     return model.eval(), missing
 
 

@@ -69,7 +69,7 @@ _TORCH_CLASSES = ("LayerNorm", "SyncBatchNorm", *(f"{k}Norm{n}d" for k in ("Batc
 
 
 def recipe(source: Source) -> str:
-    """A module that defines `edit(model)`."""
+    """Return the source of a Python module whose `edit(model)` makes the file's edits."""
     manifest, weights = open_edits(source)
     if not manifest.edits:
         raise CheckpointError(f"{source} records no edits; its weights load into the original architecture")
@@ -103,7 +103,7 @@ def recipe(source: Source) -> str:
 
 
 def _constructor(norm: NormRecord, source: Source) -> tuple[str, str]:
-    """The class and the call. Both come from our own lists, and the arguments are numbers."""
+    """Return a norm's class name and the code that builds it. Only numbers come from the file."""
     cls, eps = (norm.class_name or "").removesuffix("Act"), f"eps={norm.eps!r}"
     if norm.channels is None or norm.eps is None:
         raise _malformed(source, norm.name)
@@ -117,7 +117,7 @@ def _constructor(norm: NormRecord, source: Source) -> tuple[str, str]:
 
 
 def _absent(norm: NormRecord, own: Mapping[str, object] | None) -> list[str]:
-    """The tensors that the class makes, but this layer lacks."""
+    """Return the names of the tensors that the norm's class creates but the saved layer lacks."""
     made = ("weight", "bias", *((*STATISTICS, COUNTER) if norm.kind in ("batch", "frozen_batch") else ()))
     return [name for name in made if name not in (own or {})]
 

@@ -24,7 +24,7 @@ _REMEDY = "pass the architecture that it was saved from, without edits of its ow
 
 
 def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, momentum: bool) -> None:
-    """`momentum` also restores that training setting, which a caller's own model may have chosen anew."""
+    """Make the manifest's edits on the model, and restore each norm's eps and, if asked, its momentum."""
     manifest = _under_own_paths(model, manifest)
     chains: dict[str, list[Edit]] = {}
     for edit in manifest.edits:
@@ -46,13 +46,13 @@ def replay(changes: Transaction, model: nn.Module, manifest: Manifest, *, moment
 
 
 def _recorded_norms(model: nn.Module, manifest: Manifest) -> list[tuple[Norm, NormRecord]]:
-    """Without any class that was registered only in the process that saved it. Its keys are still checked."""
+    """Pair the model's norms with their records. A class that is not registered in this process is left out."""
     found = {name: norm for norm in norms(model) for name in norm.names}
     return [(found[record.name], record) for record in manifest.norms if record.name in found]
 
 
 def _require_same_kind(norm: Norm, record: NormRecord) -> None:
-    """A frozen and a plain BatchNorm hold the same tensors, so either will do."""
+    """Raise CheckpointError if kind or groups differ. Frozen and plain BatchNorm count as the same kind."""
     groups, kinds = classes.groups_of(norm.module, norm.entry), {norm.entry.kind, record.kind}
     other_kind = len(kinds) > 1 and kinds != set(classes.BATCH_KINDS)
     if record.kind != "unknown" and (other_kind or groups != record.groups):
@@ -84,7 +84,7 @@ def same_structure(model: nn.Module, manifest: Manifest) -> bool:
 
 
 def _under_own_paths(model: nn.Module, manifest: Manifest) -> Manifest:
-    """The saved network may have been inside a wrapper or a trainer's module, or the model may be so now."""
+    """Return the manifest with the model's layer paths. Either network may sit inside a wrapper."""
     names = {record.name for record in manifest.norms} | {edit.layer for edit in manifest.edits}
     paths = {path for path, _ in walk(model)}
     if names <= paths:
@@ -102,7 +102,7 @@ def _under_own_paths(model: nn.Module, manifest: Manifest) -> Manifest:
 
 
 def _relocations(names: dict[str, str], paths: set[str]) -> Iterator[dict[str, str]]:
-    """The layers' paths inside each module of the model, and then without each prefix that they share."""
+    """Yield ways to rename the layers: into each module of the model, and then without each shared prefix."""
     for path in sorted(paths):
         yield {name: join(path, short) for name, short in names.items()}
     for outer in accumulate(f"{part}." for part in min(names.values()).split(".")[:-1]):

@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from normtools.checkpoints.applying import statistics_file
 from normtools.checkpoints.build_manifest import build_manifest
 from normtools.checkpoints.folders import config_files
-from normtools.checkpoints.published import as_published, published_paths
+from normtools.checkpoints.running_statistics import statistics_file
+from normtools.checkpoints.transformers_keys import file_paths, with_file_keys
 from normtools.checkpoints.weights import State, cast_for_file, plain_state
 from normtools.checkpoints.writing_back import write_back
 from normtools.errors import ArgumentError, CheckpointError, ModelError, warn
@@ -68,6 +68,7 @@ def widen(model: nn.Module) -> Dtypes:
 
 
 def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes) -> None:
+    """Save the model or its statistics as `save` does, with tensors cast to `dtypes`."""
     require_eager(model)
     require_values(model)
     target, state = Path(path).expanduser(), _state(model)
@@ -76,7 +77,7 @@ def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes) -> N
     state = {key: _stored(key, tensor, dtypes) for key, tensor in state.items()}
     manifest, state = statistics_file(model, state) if stats_only else (build_manifest(model, state), state)
     if folder and not manifest.changes_tensors:  # Otherwise from_pretrained cannot open it anyway.
-        manifest, state = _for_publishing(model, manifest, state)
+        manifest, state = _for_transformers(model, manifest, state)
     metadata = {KEY: manifest.dumps()} | ({"format": "pt"} if is_transformers(model) else {})
     _write_files(target, state, metadata, config_files(model, manifest, target) if folder else None)
 
@@ -98,7 +99,7 @@ def _check_target(path: Source, folder: bool, stats_only: bool) -> None:
 
 
 def _write_files(target: Path, state: State, metadata: dict[str, str], configs: Mapping[str, object] | None) -> None:
-    """A folder if there are `configs`, and otherwise one file."""
+    """Write a folder of weights and `configs`, or one safetensors file if `configs` is None."""
     with atomic(target) as scratch:
         if configs is not None:
             scratch.mkdir()
@@ -131,12 +132,13 @@ def _stored(key: str, tensor: Tensor, dtypes: Dtypes) -> Tensor:
     return cast_for_file(key, tensor, dtypes.get(key, usual))
 
 
-def _for_publishing(model: nn.Module, manifest: Manifest, state: State) -> tuple[Manifest, State]:
-    published = as_published(model, state)
+def _for_transformers(model: nn.Module, manifest: Manifest, state: State) -> tuple[Manifest, State]:
+    """Rename the tensors as `save_pretrained` would, and record the norms' new paths in the manifest."""
+    published = with_file_keys(model, state)
     if published.keys() == state.keys():
         return manifest, state
     names = {name for norm in manifest.norms for name in (norm.name, *norm.aliases)}
-    paths = {own: path for own, path in published_paths(model).items() if own in names}
+    paths = {own: path for own, path in file_paths(model).items() if own in names}
     split = {
         key: t if t is state.get(key) else t.clone(memory_format=torch.contiguous_format)
         for key, t in published.items()

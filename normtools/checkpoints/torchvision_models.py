@@ -56,7 +56,7 @@ def _builder(name: str) -> Any:
 
 
 def _freeze(backbone: nn.Module) -> None:
-    """As torchvision's detectors do whenever they are given pretrained weights."""
+    """Replace BatchNorm with FrozenBatchNorm2d, as torchvision's detectors do with pretrained weights."""
     from torchvision.ops import FrozenBatchNorm2d
 
     for parent in list(backbone.modules()):
@@ -66,7 +66,7 @@ def _freeze(backbone: nn.Module) -> None:
 
 
 def fitted_to(architecture: Architecture, state: Mapping[str, Tensor]) -> Architecture:
-    """With the class count, input channels, auxiliary heads and frozen layers that the weights show."""
+    """Return the architecture with the classes, input channels, auxiliary heads and frozen layers of `state`."""
     args = _with_optional_parts(architecture, {part for key in state for part in key.split(".")})
     # A head's length is a multiple of the class count, such as four coordinates for each.
     two, three = (_shapes(replace(architecture, args=args | {"num_classes": classes})) for classes in (2, 3))
@@ -84,7 +84,7 @@ def fitted_to(architecture: Architecture, state: Mapping[str, Tensor]) -> Archit
 
 
 def _with_optional_parts(architecture: Architecture, segments: set[str]) -> dict[str, Any]:
-    """The arguments, given all the segments of the file's keys."""
+    """Return the arguments that switch on the parts named in `segments`, the pieces of the file's keys."""
     builder = _builder(architecture.name)
     args = {key: value for key, value in architecture.args.items() if key != _RESIZED}
     if "aux_loss" in inspect.signature(builder).parameters:
@@ -111,7 +111,7 @@ def _stored_shapes(state: Mapping[str, Tensor], keys: list[str]) -> dict[str, to
 
 
 def preprocessing(name: str) -> Preprocessing | None:
-    """That of the architecture's default weights. What they leave rectangular is cropped to a square."""
+    """Return the preprocessing of the architecture's default weights, with a square crop where it has none."""
     from torchvision import models
 
     builder, preset = _builder(name), models.get_model_weights(name).DEFAULT.transforms()

@@ -21,7 +21,10 @@ TRUST = (
 
 
 def warn_of_other_layers(model: nn.Module, weights: Weights, match: tuple[str, str], source: object) -> None:
-    """Equal keys and shapes do not make the same network. `match` is a key of the model's and the file's for it."""
+    """Warn if the pickled module's classes or strides differ from those of the model that takes its weights.
+
+    `match` is one key of the model and the file's key for the same tensor, which gives the file's prefix.
+    """
     prefix, differences = match[1].removesuffix(match[0]).removesuffix("."), []
     for path, module in walk(model):
         pickled = weights.modules.get(join(prefix, path))

@@ -38,13 +38,13 @@ def read_state(checkpoint: Checkpoint, weights: Weights) -> State:
 
 
 def plain_state(model: nn.Module) -> State:
-    """The model's very tensors, under `plain_keys`."""
+    """Return the model's state dict, holding its own tensors and not copies, under `plain_keys`."""
     state = model.state_dict(keep_vars=True)
     return {name: state[key] for key, name in plain_keys(model, state).items()}
 
 
 def cast_for_file(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A contiguous copy, since safetensors takes neither channels-last nor tied tensors."""
+    """Return a contiguous CPU copy in this dtype. safetensors takes neither channels-last nor tied tensors."""
     copy = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
     if dtype != tensor.dtype and (copy.double().isfinite() != tensor.isfinite().cpu()).any():
         raise ModelError(
@@ -55,14 +55,14 @@ def cast_for_file(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def plain_keys(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
-    """Each of the model's keys without the segments of real wrappers. A child called `module` stays."""
+    """Map each of the model's keys to the key without wrapper segments. A real child called `module` stays."""
     modules = model.named_modules(remove_duplicate=False)
     real = {join(path, child) for path, module in modules if (child := wrapped_child(module))}
     return {key: unwrapped(key, real) for key in keys}
 
 
 def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str]:
-    """For each wanted key that the file has, the file's key: the same, or but for wrappers and a prefix."""
+    """Map each wanted key that the file has to the file's key, which may differ by wrappers and a prefix."""
     # Whole-model wrappers first, since only that can tell them from a real child called `module`.
     for wrapper in wrapper_prefixes(state):
         if all(wrapper + key in state for key in wanted if not key.endswith(COUNTER)):
@@ -82,7 +82,7 @@ def match_keys(state: Collection[str], wanted: Collection[str]) -> dict[str, str
 
 
 def _likeliest_prefix(keys: Collection[str], targets: Counter[str]) -> str:
-    """The one under which the file has the most of the target keys."""
+    """Return the prefix under which the file has the most of the target keys."""
     prefixes = Counter(
         key[:cut] for key in keys for cut in (0, *(m.end() for m in re.finditer(r"\.", key))) if key[cut:] in targets
     )
@@ -102,7 +102,13 @@ def find_tensor(state: Mapping[str, Tensor], key: str) -> Tensor | None:
 
 
 class Fit(NamedTuple):
-    """The file's key for each of the model's, the model's that it lacks, and the file's outside their prefix."""
+    """How a file's keys match a model's.
+
+    Attributes:
+        keys: The file's key for each of the model's.
+        missing: The model's keys that the file lacks.
+        unused: The file's keys outside the model's prefix.
+    """
 
     keys: dict[str, str]
     missing: list[str]
@@ -110,7 +116,7 @@ class Fit(NamedTuple):
 
 
 def fit_keys(stored: Mapping[str, Tensor | StoredTensor], own: Mapping[str, Any], source: object, remedy: str) -> Fit:
-    """`own` is a `plain_state`. A wrong shape is an error, and so is a spare tensor among the model's."""
+    """Match a file's tensors to a model's `plain_state`. Wrong shapes and spare tensors are errors."""
     own = {name: value for name, value in own.items() if isinstance(value, Tensor) or not name.endswith(EXTRA_STATE)}
     keys = match_keys(stored, list(own))
     for name, key in keys.items():

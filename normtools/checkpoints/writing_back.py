@@ -11,8 +11,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from normtools.checkpoints.published import as_published
 from normtools.checkpoints.replaying import same_structure
+from normtools.checkpoints.transformers_keys import with_file_keys
 from normtools.checkpoints.weights import State, cast_for_file, fit_keys, match_keys, plain_state
 from normtools.errors import CheckpointError, some, warn
 from normtools.formats.atomic import atomic
@@ -37,7 +37,9 @@ ALTERNATIVE = (
 
 def write_back(model: nn.Module, path: Source, like: Source, weights: str | None) -> SaveReport:
     require_network(model)
-    checkpoint = open_original(like)
+    if (original := locate(like)) is None:
+        raise CheckpointError(f"{like} is no file or folder whose format could be kept; save without it")
+    checkpoint = open_checkpoint(original)
     chosen = checkpoint.weights(weights or _closest(model, checkpoint))
     changes = _changes(model, checkpoint, chosen, like)
     places = {key: _writable(chosen.tensors[key], key, like) for key in changes}
@@ -103,7 +105,7 @@ class _Copy:
             handle.write(raw)
 
     def differs(self, tensor: StoredTensor, expected: Tensor | None = None) -> bool:
-        """Whether it holds other values here than expected. By default, those are the original's."""
+        """Return True if the copy's values for this tensor differ from `expected`, or else from the original's."""
         place = tensor.place
         if not isinstance(place, Place) or place.storage not in self._written:
             return False
@@ -117,15 +119,8 @@ class _Copy:
                 repair_checksums(copy, members)
 
 
-def open_original(like: Source) -> Checkpoint:
-    source = locate(like)
-    if source is None:
-        raise CheckpointError(f"{like} is no file or folder whose format could be kept; save without it")
-    return open_checkpoint(source)
-
-
 def _closest(model: nn.Module, checkpoint: Checkpoint) -> str | None:
-    """Of several sets, the one that the model came from: its parameters are still the same."""
+    """Return the name of the set that has the most tensors equal to the model's. None if there is one set."""
     if len(checkpoint.sets) == 1:
         return None
     equal: dict[str, int] = {}
@@ -146,7 +141,7 @@ def _closest(model: nn.Module, checkpoint: Checkpoint) -> str | None:
 
 def _under_file_keys(model: nn.Module, chosen: Weights, like: object) -> State:
     state = plain_state(model)
-    state = max(state, as_published(model, state), key=lambda each: len(each.keys() & chosen.tensors.keys()))
+    state = max(state, with_file_keys(model, state), key=lambda each: len(each.keys() & chosen.tensors.keys()))
     remedy = f"if layers were swapped, folded or resized, {ALTERNATIVE}"
     # Tensors that the model does not use stay as they are. Only spare statistics show that a layer is gone.
     used = set(match_keys(chosen.tensors, list(state)).values())
@@ -158,7 +153,7 @@ def _under_file_keys(model: nn.Module, chosen: Weights, like: object) -> State:
 
 
 def _same(stored: Tensor, value: Tensor) -> bool:
-    """As far as the model's dtype can tell, since it may hold a rounded copy."""
+    """Return True if the tensors are equal in the model's dtype, since the model may hold a rounded copy."""
     a, b = (t.dequantize() if t.is_quantized else t.to_dense() for t in (stored, value.cpu()))
     if a.is_meta or a.numel() != b.numel():
         return False
@@ -180,7 +175,7 @@ def _writable(tensor: StoredTensor, key: str, like: Source) -> Place:
 
 
 def _files(checkpoint: Checkpoint, like: Source, path: Source) -> tuple[bool, list[Path]]:
-    """Whether the copy is a folder, and the files to copy."""
+    """Return whether the copy is a folder, and the files to copy."""
     whole, sharded = not Path(like).expanduser().is_file(), checkpoint.path not in checkpoint.files
     suffix = Path(path).suffix
     folder = names_a_folder(path) or ((whole or sharded) and not suffix)
@@ -205,7 +200,7 @@ def _files_in(home: Path, like: Source, path: Source) -> list[Path]:
 
 
 def _note_recalibration(model: nn.Module, checkpoint: Checkpoint, copies: Mapping[Path, Path]) -> None:
-    """In a manifest of the file's own. Otherwise `inspect` would judge the new statistics by the old counters."""
+    """Mark recalibrated layers in the copy's manifest, or `inspect` would judge them by their old counters."""
     manifest = checkpoint.manifest
     if manifest is None or checkpoint.is_torch or checkpoint.path not in checkpoint.files:
         return

@@ -26,7 +26,7 @@ _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 class SampleFiles:
-    """Stands in for an array whose rows are files. `shape` has the first file's; `alike` says if all have it."""
+    """A folder of .npy files, indexed as one array. `shape` uses the first file's; `alike` says if all match."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -68,7 +68,7 @@ Array = Tensor | np.ndarray[Any, Any] | SampleFiles
 
 
 def holds_arrays(path: Path) -> bool:
-    """An array file, or a folder of .npy files with at most a few previews among them."""
+    """Return True for an array file, or a folder of .npy files with at most a few images among them."""
     if not path.is_dir():
         return path.suffix.lower() in _SUFFIXES
     try:

@@ -80,7 +80,7 @@ def _length(named: dict[str, Array], labels: Array | None, file: Path) -> int:
 
 
 def _take_labels(named: dict[str, Array], model: nn.Module, file: Path) -> Array | None:
-    """An array that the model takes by name is an input, unless it is plainly called labels."""
+    """Remove the labels from `named`, and return them. An argument of `forward` needs an exact label name."""
     arguments = inspect.signature(unwrap(model).forward).parameters
     plain = [key for key in named if key.lower() in (*LABEL_KEYS, "arr_1")]
     similar = [key for key in named if LABEL_NAMES.fullmatch(key.lower()) and key not in arguments]
@@ -154,7 +154,10 @@ class ArraySet(Samples):
         self._notes.append(f"{file.name} was read as {depth}, with mean {settings.mean} and std {settings.std}.")
 
     def _fit_layout(self, file: Path, channels: int, rank: int, declared: bool, pixels: bool) -> None:
-        """For a model that starts with a convolution. Unless it `declared` images, it may reshape its input."""
+        """Decide where the channels are, for a model that starts with a convolution.
+
+        Other shapes are refused only if the model `declared` that it takes images, since it may reshape its input.
+        """
         x = self._named[self._main]
         shape = tuple(x.shape)
         if len(shape) == rank and shape[-1] == channels:
@@ -181,7 +184,7 @@ def _image_layout(model: nn.Module) -> tuple[int | None, int]:
 
 
 def _require_embedding(model: nn.Module, file: Path, dtype: torch.dtype, images: bool) -> None:
-    """Nothing else takes integers as they are."""
+    """Raise DataError for integer inputs unless the model has an embedding, which alone takes them unscaled."""
     if any(isinstance(module, (nn.Embedding, nn.EmbeddingBag)) for module in model.modules()):
         return
     remedy = "save floats, scaled as in training"

@@ -1,4 +1,4 @@
-"""The one scale that turns a dataset's float or 16-bit images into 8-bit ones."""
+"""Choose one scale that turns all of a dataset's float or 16-bit images into 8-bit ones."""
 
 import math
 import statistics
@@ -17,7 +17,7 @@ _AS_ARRAYS = "save the samples as .npy files, scaled as in training"
 
 
 class ValueRange(NamedTuple):
-    """The finite values of a deep image."""
+    """The lowest and highest finite values in a float or 16-bit image."""
 
     floats: bool
     low: float
@@ -37,6 +37,7 @@ class Scale(NamedTuple):
 
 
 def is_deep(image: Image.Image) -> bool:
+    """Return True for a greyscale image with more than 8 bits."""
     return image.mode.startswith("I") or image.mode == "F"
 
 
@@ -54,7 +55,7 @@ def require_white(pixel_max: object) -> None:
 
 
 def choose_scale(ranges: Sequence[ValueRange], pixel_max: float | None) -> tuple[Scale, list[str]]:
-    """Also returns what the user must be warned of."""
+    """Return the scale for images with these ranges, and warnings about values that do not suit it."""
     floats, integers = ([e.high for e in ranges if e.floats is kind] for kind in (True, False))
     if pixel_max is None:
         scale = Scale(next((white for white in (1.0, 255.0) if max(floats, default=0) <= _OVERSHOOT * white), 65535.0))
@@ -70,7 +71,7 @@ def choose_scale(ranges: Sequence[ValueRange], pixel_max: float | None) -> tuple
 
 
 def _misfit(kind: str, highs: list[float], white: float, guessed: bool) -> list[str]:
-    """A warning if images with these highest values are clipped on the scale, or dark on one that we guessed."""
+    """Return a warning if images with these highest values are clipped, or dark on a scale that was guessed."""
     if not highs:
         return []
     high, typical = max(highs), statistics.median(highs)
@@ -84,5 +85,5 @@ def _misfit(kind: str, highs: list[float], white: float, guessed: bool) -> list[
 
 
 def loses_low_bits(image: Image.Image) -> bool:
-    """Before loading. Of 16-bit colour, Pillow keeps the upper 8 bits."""
+    """Return True for 16-bit colour, of which Pillow keeps the upper 8 bits. Call it before `image.load()`."""
     return not is_deep(image) and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))

@@ -16,7 +16,7 @@ _INDICES, _SORTED = "class indices", "class names in sorted order"
 
 
 class Matched(NamedTuple):
-    """The output index of each name, in words how they were read, and any other reading that is as likely."""
+    """The output index of each name, a phrase for how they were read, and a warning if that is ambiguous."""
 
     indices: list[int]
     how: str
@@ -50,6 +50,7 @@ def _numbers(names: list[str]) -> dict[str, int]:
 def _schemes(
     distinct: list[str], numbers: dict[str, int], model: nn.Module, head: int | None, by_folder: bool
 ) -> Iterator[tuple[str, dict[str, int]]]:
+    """Yield each way of reading labels, in order of preference: a phrase for it, and each name's index."""
     own = class_names(model)
     if own and len(own) == head:
         index = _index(own)
@@ -71,7 +72,7 @@ def _schemes(
 
 
 def _by_number(numbers: dict[str, int], head: int | None) -> Iterator[tuple[str, dict[str, int]]]:
-    """For numbers that are no indices from 0."""
+    """Yield the readings of numbers that are not indices from 0: counted from 1, or by their rank."""
     ranks = {value: i for i, value in enumerate(sorted(set(numbers.values())))}
     if ranks and min(ranks) > 0 and max(ranks) == head:
         yield "class numbers from 1", {name: n - 1 for name, n in numbers.items()}
@@ -80,7 +81,7 @@ def _by_number(numbers: dict[str, int], head: int | None) -> Iterator[tuple[str,
 
 
 def _stray(distinct: list[str], numbers: dict[str, int], how: str) -> str | None:
-    """One bad cell turns a column of numbers into text, which sorts differently."""
+    """Return a warning if a few cells turned a column of numbers into text, which sorts differently."""
     others = [name for name in distinct if _plain(name) not in numbers]
     if how != _SORTED or not others or len(others) >= len(numbers):
         return None
@@ -90,7 +91,7 @@ def _stray(distinct: list[str], numbers: dict[str, int], how: str) -> str | None
 
 
 def _doubt(distinct: list[str], numbers: dict[str, int], how: str, head: int | None) -> str | None:
-    """ImageFolder puts 10 before 2, and a dataset of one's own would not."""
+    """Return a warning if numbered folders sort differently as text, as in ImageFolder, than as numbers."""
     if how not in (_INDICES, _SORTED) or len(numbers) < len(distinct) or not head or head in _IMAGENET:
         return None
     if len(distinct) == head:
@@ -114,7 +115,7 @@ def _plain(name: str) -> str:
 
 
 def _index(names: Iterable[str]) -> dict[str, int]:
-    """Whole names and their comma-separated synonyms, leaving out any that two classes share."""
+    """Map class names and their comma-separated synonyms to indices, leaving out any that two classes share."""
     owners: dict[str, set[int]] = {}
     whole: dict[str, set[int]] = {}
     for i, name in enumerate(names):

@@ -19,7 +19,7 @@ def first_layer(model: nn.Module) -> nn.Module | None:
 
 
 def image_channels(model: nn.Module) -> int | None:
-    """None where the first convolution does not see the image itself, as after a space-to-depth stem."""
+    """Return the channels of the model's input images, from its first convolution or `in_chans`, or None."""
     layer = first_layer(model)
     declared = getattr(unwrap(model), "in_chans", None)
     if isinstance(layer, nn.Conv2d) and (layer.weight.shape[1] * layer.groups in (1, 2, 3, 4, declared)):
@@ -68,7 +68,7 @@ def preprocessing_of(model: nn.Module) -> Preprocessing | None:
 
 
 def for_channels(settings: Preprocessing) -> Preprocessing:
-    """One mean and deviation for each input channel. Those of another channel count are averaged."""
+    """Return the settings with a mean and deviation for each input channel, averaging those of another count."""
     channels = settings.input_size[0] if settings.input_size else 3
 
     def adapt(values: tuple[float, ...] | None) -> tuple[float, ...] | None:
@@ -84,7 +84,7 @@ def image_processor(model: nn.Module) -> Any:
     settings = description_of(model).preprocessing
     if settings and settings.processor:
         return build_processor(settings.processor)
-    return _published_processor(str(unwrap(model).name_or_path))
+    return _pretrained_processor(str(unwrap(model).name_or_path))
 
 
 def build_processor(settings: dict[str, Any]) -> Any:
@@ -101,7 +101,7 @@ def build_processor(settings: dict[str, Any]) -> Any:
         raise DataError(f"the image processor's config is malformed ({brief(error)}); correct it") from None
 
 
-def _published_processor(name: str) -> Any:
+def _pretrained_processor(name: str) -> Any:
     import transformers
     from huggingface_hub.errors import LocalEntryNotFoundError
 

@@ -96,16 +96,17 @@ def find_pictures(sources: Source | Sequence[Source]) -> tuple[list[Picture], st
 
 
 def _wanted(parts: Sequence[str]) -> bool:
-    """Not the hidden files that operating systems leave around."""
+    """Return False for a path through hidden files or folders, such as operating systems leave around."""
     return not any((part.startswith(".") and part not in (".", "..")) or part == "__MACOSX" for part in parts)
 
 
 def class_folders(parts: Sequence[str]) -> tuple[str, ...]:
+    """Return the folders that may name a file's class: the topmost, and the one around the file."""
     return (parts[0], parts[-2]) if len(parts) > 1 else ()
 
 
 def files_in(root: Path) -> Iterator[Path]:
-    """In a stable order, following each link to a folder once."""
+    """Yield the visible files under a folder in a stable order, following each link to a folder once."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -134,7 +135,7 @@ def _in_folder(root: Path) -> list[Picture]:
 
 
 def _in_tar(path: Path) -> Iterator[Picture]:
-    """Nothing is extracted. A WebDataset `.cls` file gives the label of the image with its stem."""
+    """Yield a tar's images without extracting it. A WebDataset `.cls` file labels the image with its stem."""
     found, labels = [], {}
     with tarfile.open(path) as tar:
         seekable = isinstance(tar.fileobj, io.BufferedReader)
@@ -166,7 +167,7 @@ def open_image(name: str, raw: bytes) -> Image.Image:
 
 
 def in_mode(image: Image.Image, mode: str, scale: Scale) -> Image.Image:
-    """Upright, with 8 bits in each channel."""
+    """Return the image upright and in this Pillow mode, with 8 bits in each channel."""
     image = _upright(image)
     if is_deep(image):  # convert() would clip these to white.
         image = scale.to_8_bits(image)
@@ -176,7 +177,7 @@ def in_mode(image: Image.Image, mode: str, scale: Scale) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's exif_transpose also rewrites the other tags, and fails on any that a camera wrote badly."""
+    """Apply the EXIF rotation. Pillow's exif_transpose fails on any other tag that a camera wrote badly."""
     image.load()  # This turns a TIFF, and drops its tag.
     try:
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))

@@ -27,7 +27,7 @@ def config_of(processor: Any) -> Fields:
 
 
 def adapted(processor: Any, given: Preprocessing) -> Fields | None:
-    """Its config with the given size, normalisation and interpolation, and all else as it was. None if it has none."""
+    """Return the processor's config with the given size, normalisation and interpolation. None if it can't be."""
     fields, spellings = _colours(given), [Fields()]
     if given.input_size:
         _, height, width = given.input_size
@@ -46,7 +46,7 @@ def adapted(processor: Any, given: Preprocessing) -> Fields | None:
 
 
 def normalisation(processor: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and deviation that it applies in effect. Some processors skip theirs, or apply one twice."""
+    """Measure the mean and deviation that a processor applies. Some skip theirs, or apply one twice."""
     black, white, red = (_centre(processor, colour) for colour in ("black", "white", "red"))
     std = 1 / (white - black)
     if not torch.allclose((red - black) * std, torch.tensor([1.0, 0, 0], device="cpu").double(), atol=0.01):
@@ -55,7 +55,7 @@ def normalisation(processor: Any) -> tuple[tuple[float, ...], tuple[float, ...]]
 
 
 def nearest(own: Any, settings: Preprocessing, ours: Callable[[Image.Image], Tensor]) -> Fields | None:
-    """The config whose output comes closest to ours. The model's own class is kept if it can give the right size."""
+    """Return the processor config whose output is closest to `ours`, preferably of the model's `own` class."""
     import transformers
 
     expected = ours(_test_image())

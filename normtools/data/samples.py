@@ -16,7 +16,7 @@ _ANNOTATIONS = re.compile(r"(masks|labels|annotations|segmentations)(tr|ts)?", r
 
 
 class Samples(Dataset[Any]):
-    """A dataset that knows more about itself than its items.
+    """A Dataset that also gives shuffled batches, and notes on its files and labels for reports.
 
     Attributes:
         batch_size: The size of the batches that operations read.
@@ -45,7 +45,7 @@ class Samples(Dataset[Any]):
         raise NotImplementedError
 
     def batches(self, ahead_bytes: int = 0, limit: int | None = None) -> Iterable[Any]:
-        """In random order, up to `limit` samples. Those that are decoded early may take `ahead` bytes."""
+        """Return batches of up to `limit` samples in seeded random order. Decoding early may take `ahead_bytes`."""
         order = shuffled(len(self), self._seed)[:limit]
         return DataLoader(self, self.batch_size, sampler=order, collate_fn=self.collate)
 
@@ -67,7 +67,13 @@ class Samples(Dataset[Any]):
         by_folder: bool,
         problem: str | None = None,
     ) -> list[int] | None:
-        """From each file's name and the texts that may be its label. `problem` is why a listing had none."""
+        """Return each file's class index, or None after setting `label_problem`.
+
+        Args:
+            files: Each file's name, with the texts that may be its label.
+            by_folder: Those texts are names of folders.
+            problem: Why a listing gave no labels.
+        """
         folders = {folder for _, classes in files for folder in classes} if by_folder else set()
         if len(folders) > 1 and (masks := sorted(filter(_ANNOTATIONS.fullmatch, folders))):
             self.caution(

@@ -1,4 +1,4 @@
-"""From a decoded image to a model's input."""
+"""Resize and normalise decoded images as the model expects."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -54,7 +54,7 @@ def _processor_can_take(given: Preprocessing) -> bool:
 
 
 def _completed(settings: Preprocessing, given: Preprocessing) -> Preprocessing:
-    """With a mean and a deviation for each channel."""
+    """Return the settings with a mean and a deviation for each channel, ImageNet's where there is none."""
     if settings.input_size is None:
         raise DataError(
             "the model does not say how to preprocess images; give --input-size, --mean and --std "
@@ -80,14 +80,14 @@ def _numbers(values: Any) -> tuple[float, ...]:
 
 
 def normalise(pixels: Tensor, settings: Preprocessing, white: float = 255) -> Tensor:
-    """Channels-first pixels as the model's input."""
+    """Scale channels-first pixels to 0–1, and apply the mean and deviation."""
     shape = (-1, *[1] * (pixels.ndim - 1))
     mean, std = (torch.tensor(values, device=pixels.device).view(shape) for values in (settings.mean, settings.std))
     return pixels.float().div(white).sub_(mean).div_(std)
 
 
 class Transform:
-    """In two steps: `resize` runs in threads, and `finish` uses torch, which has its own."""
+    """Preprocesses images in two steps: `resize` runs in threads, and `finish` uses torch, which has its own."""
 
     def __init__(self, model: nn.Module, settings: Preprocessing) -> None:
         self._settings = settings
@@ -122,7 +122,7 @@ class Transform:
         return int(4 * resized.width * resized.height if self._processor is not None else resized.nbytes)
 
     def finish(self, resized: Sequence[Any]) -> Tensor | list[Tensor]:
-        """One tensor for each image. A processor may give them different sizes."""
+        """Normalise resized images into a batch. With a processor it is a list, since their sizes may differ."""
         if self._processor is None:
             pixels = torch.as_tensor(np.stack(resized), device="cpu")
             return normalise(pixels.transpose(0, 1), self._settings).transpose(0, 1).contiguous()

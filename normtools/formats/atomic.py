@@ -1,4 +1,4 @@
-"""Writes that leave the old content or the new, never half of either."""
+"""Write files and folders atomically: a failed write leaves the old content."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from normtools.errors import CheckpointError, brief
 
 
 def check_writable(path: Path) -> None:
-    """Fail now rather than after the long work."""
+    """Raise CheckpointError if `path` cannot be written, so that a command fails before its long work."""
     with _staging(path):
         pass
 
@@ -41,6 +41,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def _staging(path: Path) -> Iterator[tuple[Path, Path]]:
+    """Yield a path in a scratch folder beside the target, and the target with its links resolved."""
     target = Path(os.path.realpath(path))  # Write through a link rather than over it.
     try:
         links = [entry for entry in (target.iterdir() if target.is_dir() else [path]) if entry.is_symlink()]

@@ -1,4 +1,4 @@
-"""A checkpoint on disk, checked and described without loading its weights."""
+"""Open a checkpoint on disk, and check and describe it without loading its weights."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from normtools.formats.weight_sets import Weights, choose
 
 
 class Checkpoint(NamedTuple):
-    """`path` is the file or the shard index. `sets` has the likeliest weights first."""
+    """An opened checkpoint. `path` is the file or the shard index, and `sets` has the likeliest weights first."""
 
     path: Path
     files: list[Path]
@@ -28,7 +28,7 @@ class Checkpoint(NamedTuple):
         return choose(self.sets, name, self.path)
 
     def manifest_for(self, weights: Weights) -> Manifest | None:
-        """What the file says about these weights' layers."""
+        """Return the manifest for a set of weights. For a pickled module it is made from the pickle."""
         if not weights.modules:
             return self.manifest
         from normtools.formats.pickled_modules import pickled_manifest
@@ -36,7 +36,7 @@ class Checkpoint(NamedTuple):
         return pickled_manifest(weights.modules, self.path)
 
     def describe(self) -> Description:
-        """A manifest outranks a config.json, which may belong to another file in the folder."""
+        """Return the description in the manifest, or else in a config.json, which may belong to another file."""
         if self.manifest:
             return Description(self.manifest.architecture, self.manifest.preprocessing, self.manifest.labels)
         return read_description(self.path.parent)
@@ -73,7 +73,7 @@ def _weights_in_torch_file(path: Path) -> list[Weights]:
 
 
 def open_edits(source: Source) -> tuple[Manifest, Weights]:
-    """A file that is named for the sake of its edits."""
+    """Return the manifest and weights of the file that was given as `edits=`."""
     path = locate(source)
     if path is None:
         raise CheckpointError(f"{source} does not exist; give the file that the edited model was saved to")
@@ -88,7 +88,7 @@ def open_edits(source: Source) -> tuple[Manifest, Weights]:
 
 
 def require_no_weights(path: Path) -> None:
-    """Before statistics alone are written there."""
+    """Raise CheckpointError if the file holds a model, which writing statistics over it would destroy."""
     try:
         checkpoint = open_checkpoint(path)
     except CheckpointError:
@@ -98,7 +98,7 @@ def require_no_weights(path: Path) -> None:
 
 
 def require_only_weights(path: Path) -> None:
-    """Before safetensors is written there."""
+    """Raise CheckpointError if the file holds more than a state dict, which safetensors would destroy."""
     try:
         first = open_checkpoint(path).sets[0]
     except CheckpointError:
@@ -111,7 +111,7 @@ def require_only_weights(path: Path) -> None:
 
 
 def _from_config(path: Path, weights: Weights) -> Manifest | None:
-    """An edited transformers model notes its edits in its config, which a Trainer saves with each checkpoint."""
+    """Return the manifest in an edited transformers model's config, which a Trainer saves with each checkpoint."""
     manifest = read_edits(path.parent) if path.name.startswith(("model.", "pytorch_model.")) else None
     if manifest is None:
         return None

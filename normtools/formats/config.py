@@ -1,4 +1,4 @@
-"""What a timm or transformers config.json says about the weights beside it."""
+"""Read the config.json that timm or transformers keeps beside a model's weights."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ COMBINED_CONFIG, IMAGE_PART = "processor_config.json", "image_processor"  # tran
 
 
 class Description(NamedTuple):
-    """What a model is, apart from its tensors."""
+    """A model's architecture, preprocessing and class names, as far as they are known."""
 
     architecture: Architecture | None = None
     preprocessing: Preprocessing | None = None
@@ -33,7 +33,7 @@ def read_description(folder: Path) -> Description:
 
 
 def read_edits(folder: Path) -> Manifest | None:
-    """Those in a transformers config. A config that cannot be read is an error only where it is needed."""
+    """Return the manifest of edits in a transformers config. None if there is none, or the config is unreadable."""
     path = folder / CONFIG
     try:
         text = _read_if_present(path).get(KEY)

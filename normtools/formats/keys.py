@@ -1,4 +1,4 @@
-"""What state dict keys say about norm layers."""
+"""Compare state dict keys, and recognise those of norm layers."""
 
 import re
 from collections.abc import Container, Iterable, Mapping
@@ -39,7 +39,7 @@ def unwrapped(key: str, real: Container[str] | None = None) -> str:
 
 
 def wrapper_prefixes(keys: Iterable[str]) -> list[str]:
-    """What wrappers around a whole model may have put before these keys, from nothing to the most."""
+    """Return the prefixes that wrappers around a whole model may have added to the keys, shortest first."""
     found = {""}
     for key in keys:
         found.update(accumulate(f"{part}." for part in takewhile(_WRAPPERS.__contains__, key.split("."))))
@@ -47,7 +47,7 @@ def wrapper_prefixes(keys: Iterable[str]) -> list[str]:
 
 
 def canonical(key: str) -> str:
-    """Equal for all spellings of a key."""
+    """Return the key without wrapper segments, and in torchvision's present spelling."""
     key = unwrapped(key)
     for pattern, replacement in _OLDER_SPELLINGS:
         key = pattern.sub(replacement, key)
@@ -60,6 +60,7 @@ def natural_order(name: str) -> list[str]:
 
 
 def by_module(tensors: Mapping[str, StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
+    """Group tensors by their module's path. `gamma` and `beta` become `weight` and `bias`."""
     modules: dict[str, dict[str, StoredTensor]] = {}
     for key, tensor in tensors.items():
         path, _, leaf = key.rpartition(".")
@@ -71,7 +72,7 @@ def by_module(tensors: Mapping[str, StoredTensor]) -> dict[str, dict[str, Stored
 
 
 def could_be_norm(own: Mapping[str, StoredTensor]) -> bool:
-    """Running statistics, or an elementwise weight: a vector, or a tensor with a bias of its own shape."""
+    """Return True if a module's tensors include running statistics, or are an elementwise weight and bias."""
     if any(name in own for name in STATISTICS):
         return True
     if "weight" not in own or not own.keys() <= {"weight", "bias", COUNTER}:

@@ -25,7 +25,7 @@ Rows = list[tuple[int, list[str]]]  # Each with the number of its line.
 
 
 class Listing(NamedTuple):
-    """`problem` says why there are no labels, which matters only to whoever needs them."""
+    """The paths and labels in a listing. If there are no labels, `problem` says why."""
 
     paths: list[Path]
     labels: list[str] | None
@@ -37,7 +37,7 @@ def is_image_name(name: str) -> bool:
 
 
 def read_listing(path: Path) -> Listing:
-    """Rows are recognised by their image path, so titles, comments and empty rows need no rules."""
+    """Read a CSV or text file of image paths. Rows without such a path, such as titles, are left out."""
     finder = _Finder(path.parent)
     raw = path.read_bytes()
     text = raw.decode(json.detect_encoding(raw), "replace")  # UTF-8, 16 or 32, with or without a byte order mark.
@@ -83,7 +83,7 @@ def _undecodable(path: Path, table: _Table, column: int) -> str | None:
 
 
 def _likeliest_rows(text: str, finder: "_Finder") -> Rows:
-    """Split at whichever delimiter gives the most paths, and without empty rows and comments."""
+    """Split the text at the delimiter that gives the most image paths, and drop empty rows and comments."""
     text = text.replace("\0", "").replace("\x1a", "")
     readings = [*(_rows(text, delimiter) for delimiter in ",;\t|"), _rows_at_spaces(text)]
     best = max(readings, key=lambda rows: finder.score(cell for _, row in rows[:_SAMPLED_ROWS] for cell in row))
@@ -103,7 +103,7 @@ def _image_table(path: Path, rows: Rows, finder: "_Finder") -> _Table:
 
 
 def _header(rows: Rows, first_line: int) -> list[str]:
-    """The last row before the data that is more than a title."""
+    """Return the last row before the data that has several cells, and so is more than a title."""
     return next((row for line, row in reversed(rows) if line < first_line and sum(map(bool, row)) > 1), [])
 
 
@@ -114,7 +114,7 @@ def _warn_of_stray_rows(path: Path, rows: Rows, table: _Table) -> None:
 
 
 def _label_columns(table: _Table) -> list[int]:
-    """The one called label; or those with a like name; or any that are filled and do not just number the rows."""
+    """Return the columns that may hold labels: by their title, or else any filled one that is no row number."""
     titles = {c: table.title(c).lower() for c in range(len(table.rows[0][1])) if c != table.column}
     for pattern in (re.compile("label"), LABEL_NAMES):
         if named := [c for c, title in titles.items() if pattern.fullmatch(title)]:
@@ -124,7 +124,7 @@ def _label_columns(table: _Table) -> list[int]:
 
 
 def _rows_at_spaces(text: str) -> Rows:
-    """A path may hold spaces too, so it ends at its extension."""
+    """Split each line into a path and a label. The path ends at its extension, since it may hold spaces."""
     rows = []
     for number, written in enumerate(text.splitlines(), 1):
         line = written.strip().strip('"')
@@ -142,19 +142,19 @@ def _rows(text: str, delimiter: str) -> Rows:
 
 
 def caseless(text: str) -> str:
-    """Text without the differences of case and accent encoding between systems."""
+    """Return the text in a form that ignores case and the way in which accents are encoded."""
     return unicodedata.normalize("NFKC", text).casefold()
 
 
 class _Finder:
-    """Resolves paths that were written on Windows or macOS."""
+    """Finds listed files, even if their paths have backslashes or another case, as on Windows or macOS."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._entries: dict[Path, dict[str, list[Path]]] = {}
 
     def score(self, cells: Iterable[str]) -> tuple[int, int]:
-        """How many of them name an image that exists, and how many name one at all."""
+        """Return how many cells name an image that exists, and how many name an image at all."""
         names = list(filter(is_image_name, cells))
         return sum(map(self._exists, names)), len(names)
 

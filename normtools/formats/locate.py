@@ -35,12 +35,12 @@ def locate(source: Source) -> Path | None:
 
 
 def names_a_folder(path: Source) -> bool:
-    """For an output."""
+    """Return True if an output path is an existing folder or ends in a slash."""
     return Path(path).expanduser().is_dir() or os.fspath(path).endswith(("/", os.sep))
 
 
 def require_not_outranked(folder: Path, name: str) -> None:
-    """Before weights are written to a folder under this name."""
+    """Raise CheckpointError if the folder holds weights that loaders would prefer to a file of this name."""
     preferred = STANDARD_NAMES[: STANDARD_NAMES.index(name)] if name in STANDARD_NAMES else ()
     if older := [other for other in preferred if (folder / other).is_file()]:
         raise CheckpointError(

@@ -36,7 +36,7 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """timm's evaluation settings, or the config of a transformers image processor. With both, the first count."""
+    """timm's evaluation settings, or the config of a transformers image processor. If both are set, timm's win."""
 
     input_size: tuple[Int64, ...] | None = None
     mean: tuple[Finite, ...] | None = None
@@ -58,7 +58,7 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Edit:
-    """One structural step. A layer's steps are replayed in order."""
+    """One change to a layer, such as a swap. Loading replays each layer's edits in order."""
 
     op: Literal["swap", "freeze", "unfreeze", "sync", "unsync", "fold", "add_bias", "out_of_place"]
     layer: str = ""
@@ -70,6 +70,8 @@ class Edit:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What normtools records beside the tensors. docs/checkpoints.md describes each field."""
+
     version: int = VERSION
     content: Literal["model", "statistics"] = "model"
     architecture: Architecture | None = None

@@ -18,6 +18,7 @@ class BadOutput(CheckpointError):
 
 
 def check_page(page: Path, inputs: Sequence[Path]) -> None:
+    """Raise BadOutput if the HTML page would replace an input, or a file that is not HTML."""
     other_kind = False
     if page.is_file() and page.suffix.lower() not in (".html", ".htm"):
         with suppress(OSError), page.open("rb") as file:
@@ -27,7 +28,7 @@ def check_page(page: Path, inputs: Sequence[Path]) -> None:
 
 
 def check_model(output: str, source: str, inputs: Sequence[Path], *, keep_format: bool, stats_only: bool) -> None:
-    """`inputs` are the files besides the source that must survive."""
+    """Raise an error if the output would destroy data, a part of `source`, or one of the other `inputs`."""
     target = Path(output).expanduser()
     if keep_format:
         if (original := locate(source)) is None:
@@ -47,7 +48,7 @@ def check_model(output: str, source: str, inputs: Sequence[Path], *, keep_format
 
 
 def replaces(output: str, source: str) -> bool:
-    """Whether the two name the same weights. Either may be the file, or its folder."""
+    """Return True if the output and the source name the same weights, each as the file or as its folder."""
     paths = [Path(name).expanduser() for name in (output, source)]
     return _same(*paths) or _same(*(path / WEIGHTS if path.is_dir() else path for path in paths))
 
@@ -65,14 +66,14 @@ def _harm_to_source(target: Path, source: str, keep_format: bool) -> str | None:
 
 
 def _is_part(target: Path, checkpoint: Checkpoint) -> bool:
-    """A config beside it, or one of its shards."""
+    """Return True if the target is one of the checkpoint's shards, or a JSON file in its folder."""
     if target.suffix == ".json" and _within(target, checkpoint.path.parent):
         return True
     return checkpoint.path not in checkpoint.files and any(_same(target, file) for file in checkpoint.files)
 
 
 def _is_data(path: Path) -> bool:
-    """A list or a pattern may lead to any such file."""
+    """Return True for an image, array or tar file, which a list or a glob in --data may lead to."""
     checkpoint = path.name.lower().endswith((".pth.tar", ".pt.tar"))
     return path.is_file() and not checkpoint and (is_image_name(path.name) or path.suffix.lower() in _DATA_SUFFIXES)
 

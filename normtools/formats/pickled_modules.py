@@ -1,4 +1,4 @@
-"""What the classes and attributes of a pickled module say about its norms."""
+"""Describe the norms of a pickled module from its class names and attributes, without unpickling it."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ Modules = Mapping[str, PickledModule]
 
 
 def pickled_norms(modules: Modules) -> list[NormRecord]:
-    """A pickle names no base classes, so an unknown class is judged by what it holds."""
+    """Return a record for each norm. A pickle names no base classes, so unknown ones are judged by their tensors."""
     records = []
     for names in _paths(modules):
         module = modules[names[0]]
@@ -42,7 +42,7 @@ def pickled_norms(modules: Modules) -> list[NormRecord]:
 
 
 def pickled_manifest(modules: Modules, source: object) -> Manifest:
-    """The settings of its norms, and any edits of ours, so that they carry over to another model."""
+    """Return a manifest of the module's norms and edits, so that loading can repeat them on another model."""
     edits = []
     for names in _paths(modules):
         steps = modules[names[0]].settings.get(EDITS_ATTRIBUTE)
@@ -58,6 +58,7 @@ def pickled_manifest(modules: Modules, source: object) -> Manifest:
 
 
 def _paths(modules: Modules) -> list[list[str]]:
+    """Return each distinct module's paths. A shared module has several."""
     found: dict[int, list[str]] = {}
     for path, module in modules.items():
         found.setdefault(module.identity, []).append(path)
@@ -81,7 +82,7 @@ def _guess(module: PickledModule, settings: SimpleNamespace) -> classes.Entry | 
 
 
 def _plain(value: Any) -> Any:
-    """Finite numbers, texts and shapes. Anything else could be as large or as odd as the file likes."""
+    """Return the value if it is a text, a shape or a number that fits in 64 bits, and otherwise None."""
     if isinstance(value, Instance) and len(value.args) == 1:  # A torch.Size.
         value = value.args[0]
     if isinstance(value, (int, float)):

@@ -97,7 +97,7 @@ def read_header(path: Path) -> Header:
 
 
 def copy_with_metadata(source: Path, target: Path, metadata: dict[str, str]) -> None:
-    """For a file that `read_header` has accepted. Its other metadata stays."""
+    """Copy a file that `read_header` has accepted, and add or replace these metadata entries."""
     with source.open("rb") as old, target.open("wb") as new:
         entries = json.loads(old.read(int.from_bytes(old.read(8), "little")))
         entries["__metadata__"] = (entries.get("__metadata__") or {}) | metadata

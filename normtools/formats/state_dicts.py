@@ -20,7 +20,10 @@ _NOT_WEIGHTS = re.compile(
 
 
 def find_weights(archive: Archive) -> list[Weights]:
-    """The likeliest first. Lists and other objects are searched only if no mapping leads to any weights."""
+    """Return the file's sets of weights, the likeliest first.
+
+    Lists and other objects are searched only if no mapping leads to any weights.
+    """
     found = _Search(archive, False).at(archive.content, ())
     if all(len(each.tensors) == 1 for each in found):  # Perhaps only a score.
         found = _Search(archive, True).at(archive.content, ()) or found
@@ -41,6 +44,8 @@ def _is_module(value: object) -> bool:
 
 
 class _Search:
+    """Searches a pickle's content for weights: through mappings, or with `everywhere` through any object."""
+
     def __init__(self, archive: Archive, everywhere: bool) -> None:
         self._archive, self._everywhere, self._places = archive, everywhere, 0
 
@@ -72,7 +77,7 @@ class _Search:
         return [(key, item) for key, item in entries.items() if type(key) in (str, int)]
 
     def _module(self, root: Instance, route: tuple[str | int, ...]) -> Weights:
-        """In the order of state_dict()."""
+        """Return a pickled module's tensors and submodules, in the order of state_dict()."""
         tensors: dict[str, StoredTensor] = {}
         modules, pending = {}, [("", root)]
         while pending:
@@ -99,7 +104,7 @@ class _Search:
         return {key: item for key, item in entries.items() if type(key) is str and len(key) <= MAX_NAME_LENGTH}
 
     def _names(self, value: object) -> set[str]:
-        """Before protocol 4, a set is pickled as a call on a list."""
+        """Return the strings in a pickled set. Before protocol 4, a set is pickled as a call on a list."""
         items = value.args[0] if isinstance(value, Instance) and value.args else value
         if not isinstance(items, list):
             return set()

@@ -83,11 +83,11 @@ class Place(NamedTuple):
         return range(self.offset * width, (self.offset + values) * width) if math.prod(self.shape) else range(0)
 
     def read(self) -> bytes:
-        """The span, with little-endian values."""
+        """Return the bytes of `span`, with little-endian values."""
         return self.reordered(self.storage.read(self.span.start, len(self.span)))
 
     def reordered(self, raw: bytes) -> bytes:
-        """From the file's byte order to little-endian, or back."""
+        """Convert bytes from the file's byte order to little-endian, or back."""
         if not self.storage.big_endian:
             return raw
         width, swapped = DTYPES[self.dtype][0] // (2 if "complex" in self.dtype else 1), bytearray(len(raw))
@@ -142,7 +142,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def are_sizes(values: object) -> bool:
-    """Whether this could be a shape, or strides."""
+    """Return True for a short list of non-negative integers, such as a shape or strides."""
     if not isinstance(values, (list, tuple)) or len(values) > 64:
         return False
     return all(type(n) is int and 0 <= n < 2**63 for n in values)

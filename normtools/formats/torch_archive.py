@@ -45,7 +45,7 @@ _OTHER_ARCHIVES = {
 
 
 class TypedStorage(NamedTuple):
-    """`offset` counts values. It is 0, except in views that the earliest files have."""
+    """A storage with its dtype. `offset` counts values, and is 0 except in views in the earliest torch files."""
 
     storage: Storage
     dtype: str
@@ -53,7 +53,7 @@ class TypedStorage(NamedTuple):
 
 
 class Archive(NamedTuple):
-    """What was saved, as inert records, and the storage that each reference in it means."""
+    """An opened torch file: its content as inert records, and the storage behind each reference in that."""
 
     path: Path
     content: Any
@@ -165,7 +165,7 @@ def _typed(declared: dict[Reference, _Declared], found: dict[str, Storage]) -> d
 
 
 def repair_checksums(path: Path, changed: Collection[str | None]) -> None:
-    """After members of a zip were overwritten in place. Those that torch left without a checksum get one too."""
+    """Recompute the zip checksums of members that were overwritten in place, and of any that have none."""
     with path.open("rb+") as file:
         with zipfile.ZipFile(file) as archive:
             members, entry = archive.infolist(), archive.start_dir
@@ -179,7 +179,7 @@ def repair_checksums(path: Path, changed: Collection[str | None]) -> None:
 
 
 def _checksum_fields(file: IO[bytes], info: zipfile.ZipInfo, entry: int) -> list[tuple[int, int]]:
-    """A checksum stands in the zip's index, and either before its member or in a descriptor behind it."""
+    """Return where a member's checksum is stored, with its new value: in the index, and beside the member."""
     start, checksum = _data_start(file, info), 0
     file.seek(start)
     for offset in range(0, info.file_size, 2**20):

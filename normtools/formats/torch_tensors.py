@@ -13,7 +13,7 @@ _MOST_WRAPPERS = 8
 
 
 def tensor_in(archive: Archive, value: object, depth: int = 0) -> StoredTensor | None:
-    """None if the value is no tensor."""
+    """Return the tensor that a pickled value describes, or None if it is no tensor."""
     match value:
         case Instance(maker=Global(module=module, name=name), args=args) if module.startswith("torch._"):
             if depth > _MOST_WRAPPERS:

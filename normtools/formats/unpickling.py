@@ -27,7 +27,7 @@ class Global:
 
 @dataclass(eq=False, repr=False)
 class Instance:
-    """What a call would have made, with the state, items and entries that it would then have been given."""
+    """A call that the pickle asks for, with the state, items and entries that its result would get."""
 
     maker: Any
     args: tuple[Any, ...] = ()
@@ -63,7 +63,7 @@ def unpickle(file: IO[bytes]) -> Unpickled:
 
 
 class _Bounded:
-    """Refuses a length past the limit before anything is allocated for it."""
+    """A file wrapper that refuses to read past MAX_PICKLE_BYTES, before any memory is allocated."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._left = file, MAX_PICKLE_BYTES
@@ -209,7 +209,7 @@ def as_mapping(value: object) -> dict[Any, Any]:
 
 
 def attributes(value: object) -> dict[Any, Any]:
-    """What would have become an object's `__dict__`."""
+    """Return the entries that unpickling would put in an object's `__dict__`."""
     match value:
         case Instance(state=dict() as state) | Instance(state=[dict() as state, _]):
             return state

@@ -17,7 +17,7 @@ _AVERAGED = re.compile(r"(?<![a-z])ema|ema(?![a-z])", re.IGNORECASE)
 
 
 class PickledModule(NamedTuple):
-    """`tensors` also has those that a state dict leaves out."""
+    """One module as a pickle describes it. `tensors` includes the buffers that a state dict leaves out."""
 
     cls: "Global"
     settings: dict[str, Any]
@@ -47,6 +47,7 @@ class Weights(NamedTuple):
 
 
 def choose(found: list[Weights], name: str | None, source: object) -> Weights:
+    """Return the set with this name or key prefix. Without a name, take the preferred one, with a warning."""
     names = [each.name for each in found]
     if name is not None:
         averaged = [each for each in found if _AVERAGED.search(each.name)]
@@ -69,7 +70,7 @@ def choose(found: list[Weights], name: str | None, source: object) -> Weights:
 
 
 def _under_prefix(found: list[Weights], name: str) -> list[Weights]:
-    """A trainer's module may hold a network and its average, and save both in one state dict."""
+    """Return each set's tensors under a key prefix, as when one state dict holds a network and its average."""
     prefix = name.removesuffix(".") + "."
     parts = [each._replace(prefix=prefix) for each in found]
     parts = [each._replace(tensors={k: t for k, t in each.tensors.items() if k.startswith(prefix)}) for each in parts]

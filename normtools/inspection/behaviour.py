@@ -32,6 +32,8 @@ _NEVER_INSIDE_A_NORM = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.RNN
 
 @dataclass
 class Observation:
+    """What one traced pass and the probes showed about a model's norms."""
+
     norms: list[Norm]
     names: dict[nn.Module, list[str]]
     calls: dict[nn.Module, list[Call]]
@@ -44,7 +46,7 @@ class Observation:
         self._placements = placements({m: self.calls[m][0] for m in self._modules if m in self.calls})
 
     def complete(self, norm: Norm, info: LayerInfo) -> tuple[LayerInfo, list[Finding]]:
-        """Add what was seen to what the catalog says."""
+        """Return a norm's description with the observations added, and the findings that they give."""
         if norm.module not in self.calls and (self.readers.get(norm.module) or norm in self.read_unseen):
             return self._used_without_a_call(info, self.readers.get(norm.module, [])), []
         if norm.module not in self.calls:
@@ -77,7 +79,7 @@ class Observation:
         return info, [finding(code, norm.name, message) for code, message in problems]
 
     def _used_without_a_call(self, info: LayerInfo, readers: list[Value]) -> LayerInfo:
-        """As in an exported graph or a supernet. There is then no forward to probe."""
+        """Describe a norm whose buffers are used without calling it, as in an exported graph or a supernet."""
         uses = [reader for reader in readers if reader.op in BATCH_NORMS]
         if not uses:
             return replace(info, calls=0)
@@ -127,7 +129,7 @@ def observe(
 def _probe_all(
     calls: dict[nn.Module, list[Call]], known: Container[nn.Module]
 ) -> tuple[dict[nn.Module, Behaviour], list[nn.Module]]:
-    """What each module does, and the unknown ones that turn out to normalise."""
+    """Probe the called modules. Return each one's behaviour, and the unknown modules that normalise."""
     behaviour, discovered = dict[nn.Module, Behaviour](), []
     probed: dict[str, tuple[Behaviour, bool]] = {}
     for module, (call, *_) in calls.items():
@@ -148,7 +150,7 @@ def _could_be_norm(module: nn.Module, known: dict[nn.Module, Norm]) -> bool:
 
 
 def _signature(module: nn.Module, call: Call) -> str:
-    """Equal only for layers that must behave alike, so that each sort is probed once."""
+    """Return a key that is equal only for modules that must behave alike, so that each sort is probed once."""
     parts: list[object] = [call.arguments]
     for name, each in module.named_modules():
         settings = {key: value for key, value in vars(each).items() if key not in _REGISTRIES}
@@ -170,7 +172,7 @@ def _exactly(value: object, depth: int = 4) -> object:
 
 
 def _with_measurements(info: LayerInfo, seen: Behaviour, overrule: bool) -> LayerInfo:
-    """They fill the gaps in what the catalog says, or with `overrule` take its place."""
+    """Fill the description's gaps with the probe's measurements, or with `overrule` prefer those."""
     if overrule and (seen.kind not in ("unknown", "other") or info.kind == "unknown"):
         info = replace(info, kind=seen.kind)
     for field in ("axes", "centered", "eps", "groups"):
@@ -197,7 +199,7 @@ def _disagreements(info: LayerInfo, seen: Behaviour) -> Iterator[tuple[str, str]
 
 
 def _same_thing(info: LayerInfo, seen: Behaviour) -> bool:
-    """One group is a layer norm, and one channel per group an instance norm, but for the affine's shape."""
+    """Return True if the probe's kind differs only in name: one group is a layer norm, for example."""
     per_sample = {"group", "layer", "instance"}
     return (
         info.kind in per_sample
@@ -207,7 +209,7 @@ def _same_thing(info: LayerInfo, seen: Behaviour) -> bool:
 
 
 def _degenerate(info: LayerInfo, seen: Behaviour) -> bool:
-    """Axes of size 1 that the probe could not enlarge show nothing."""
+    """Return True if the probe missed only axes of size 1, along which it can see nothing."""
     hidden = set(info.axes or ()) - set(seen.axes or ())
     return bool(hidden) and all(info.input_shape and info.input_shape[axis] == 1 for axis in hidden)
 

@@ -32,7 +32,7 @@ def compare(names: tuple[str, str], before: Sequence[StoredNorm], after: Sequenc
 
 
 def _by_name(norms: Sequence[StoredNorm]) -> dict[str, StoredNorm]:
-    """Every alias too, as a bare file lists them. Wrapper prefixes are dropped where that is unambiguous."""
+    """Index norms by their names and aliases, without wrapper prefixes where that is unambiguous."""
     named = {name: norm for norm in norms for name in (norm.info.name, *norm.info.aliases)}
     short = {unwrapped(name): norm for name, norm in named.items()}
     return short if len(short) == len(named) else named
@@ -76,7 +76,7 @@ def _change(values: _BeforeAndAfter) -> float | None:
 
 
 def _kinds(info: LayerInfo) -> set[str]:
-    """What the layer may be. An unknown one with no statistics is at least no ordinary BatchNorm."""
+    """Return the kinds that a layer may be. An unknown one without statistics is no ordinary BatchNorm."""
     kinds: set[str] = {info.kind, *info.candidates}
     if info.kind == "unknown" and info.buffers is None:
         kinds.discard("batch")

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, for the operations that do not load it."""
+"""Read a checkpoint's tensor table, manifest and description for `inspect` and `diff`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-def paths_when_published(subject: nn.Module | Contents) -> dict[str, str]:
+def transformers_file_paths(subject: nn.Module | Contents) -> dict[str, str]:
+    """Map each layer that `save_pretrained` renames to its path in the file. Empty for other libraries."""
     if isinstance(subject, Contents):
         architecture = subject.description.architecture
         if subject.manifest and subject.manifest.published:
@@ -28,13 +29,13 @@ def paths_when_published(subject: nn.Module | Contents) -> dict[str, str]:
             subject = skeleton(subject.description, architecture)
         except CheckpointError:  # Without the library, the keys are all that there is to go by.
             return {}
-    from normtools.checkpoints.published import published_paths
+    from normtools.checkpoints.transformers_keys import file_paths
 
-    return published_paths(subject)
+    return file_paths(subject)
 
 
 def read_contents(path: Path, weights: str | None, optional: bool = False) -> Contents:
-    """With `optional`, a file of one set need not have the name."""
+    """Read the set of weights with this name. With `optional`, a file's only set is taken under any name."""
     checkpoint = open_checkpoint(path)
     try:
         chosen = checkpoint.weights(weights)
@@ -47,6 +48,6 @@ def read_contents(path: Path, weights: str | None, optional: bool = False) -> Co
     if manifest and contents.description.architecture and not manifest.published:
         stored = by_module(contents.weights.tensors)
         if any(norm.name not in stored for norm in manifest.norms):  # A Trainer saves under the published keys.
-            paths = {name: path for name, path in paths_when_published(contents).items() if path in stored}
+            paths = {name: path for name, path in transformers_file_paths(contents).items() if path in stored}
             return contents._replace(manifest=replace(manifest, published=paths))
     return contents

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from normtools.formats.keys import STATISTICS, by_module, unwrapped
 from normtools.formats.locate import Source, locate
-from normtools.inspection.contents import paths_when_published, read_contents
+from normtools.inspection.contents import read_contents, transformers_file_paths
 from normtools.inspection.files import Contents, norms_in_file
 from normtools.inspection.findings import StoredNorm
 
@@ -41,7 +41,7 @@ def diff(before: nn.Module | Source, after: nn.Module | Source, *, weights: str 
 
 
 class _Side(NamedTuple):
-    """`others` are the layers with tensors that are known to be no norms."""
+    """One of the two things compared. `others` are its layers that have tensors but are known to be no norms."""
 
     name: str
     norms: list[StoredNorm]
@@ -74,7 +74,7 @@ def _is_statistics_file(side: _Side) -> bool:
 
 
 def _statistics_alone(norms: list[StoredNorm]) -> list[StoredNorm]:
-    """What a statistics file leaves out has not changed."""
+    """Reduce the norms to their running statistics, which is all that a statistics file can be compared on."""
     kept = [norm for norm in norms if all(leaf in norm.tensors for leaf in STATISTICS)]
     return [norm._replace(tensors={leaf: norm.tensors[leaf] for leaf in STATISTICS}) for norm in kept]
 
@@ -84,7 +84,10 @@ def _others(paths: Iterable[str], norms: list[StoredNorm]) -> set[str]:
 
 
 def _without_lookalikes(side: _Side, other: _Side) -> list[StoredNorm]:
-    """Bare keys make a norm of any lone vector, and cannot show a norm that has no tensors."""
+    """Return the side's norms without those that would differ only because bare keys say too little.
+
+    In a file without a manifest, any lone vector looks like a norm, and a norm without tensors does not show.
+    """
     norms = [norm for norm in side.norms if norm.info.kind != "unknown" or norm.info.name not in other.others]
     if isinstance(other.subject, Contents) and not (other.subject.manifest or other.subject.weights.modules):
         theirs = {unwrapped(norm.info.name) for norm in other.norms}
@@ -93,8 +96,8 @@ def _without_lookalikes(side: _Side, other: _Side) -> list[StoredNorm]:
 
 
 def _under_one_naming(sides: list[_Side]) -> list[_Side]:
-    """A transformers model has other paths in a published file than in memory."""
-    published = next(filter(None, (paths_when_published(side.subject) for side in sides)), {})
+    """Rename a transformers file's layers to their paths in memory, so that both sides use the same names."""
+    published = next(filter(None, (transformers_file_paths(side.subject) for side in sides)), {})
     own = {path: name for name, path in published.items()}
     renamed = []
     for side in sides:

@@ -61,7 +61,7 @@ def _from_pickle(record: NormRecord, module: PickledModule) -> StoredNorm:
 
 
 def _is_other_vector(name: str, modules: Mapping[str, Tensors], description: Description) -> bool:
-    """A lone vector may be an RMSNorm's weight, a PReLU's or a loss's. Its name, place, value or config can tell."""
+    """Return True if a lone weight vector's name, place, value or config shows it to be a PReLU's or a loss's."""
     own = modules[name]
     parent, _, last = name.rpartition(".")
     if own.keys() != {"weight"} or _NORM_NAME.search(last):
@@ -116,14 +116,14 @@ def _from_keys(name: str, own: Tensors, config: dict[str, Any]) -> StoredNorm:
 
 
 def _kind_from_config(eps_key: str, has_bias: bool) -> Kind:
-    """T5 calls its RMSNorm a layer norm, so the key's name must agree with the tensors."""
+    """Return the kind that the eps key names, if the bias agrees. T5, for one, calls RMSNorm a layer norm."""
     if has_bias:
         return "layer" if "layer" in eps_key else "unknown"
     return "rms" if "rms" in eps_key else "unknown"
 
 
 def _norm_config(description: Description, tensors: Tensors) -> dict[str, Any]:
-    """The one eps setting of a plain transformer. In convolutional or composite models, norms vary."""
+    """Return a plain transformer's one eps setting. Empty for convolutional or composite models."""
     if description.architecture is None or description.architecture.library != "transformers":
         return {}
     args = description.architecture.args

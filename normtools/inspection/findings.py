@@ -160,7 +160,7 @@ def _broken(norm: StoredNorm) -> Iterator[tuple[str, str]]:
 
 
 def _unfinished(info: LayerInfo, trained: bool) -> Iterator[tuple[str, str]]:
-    """After n batches at momentum m, the initial value still weighs (1 − m)ⁿ."""
+    """Yield findings for statistics that saw too few batches. After n at momentum m, (1 − m)ⁿ is still initial."""
     if info.buffers is None:
         return
     state, batches = info.buffers.state, info.buffers.batches_tracked or 0

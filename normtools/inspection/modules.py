@@ -19,7 +19,7 @@ from normtools.reports.inspection import InspectionReport
 
 
 def describe(norm: Norm, node: GraphNorm | None = None) -> StoredNorm:
-    """For a layer of a graph, `node` has the settings."""
+    """Return a live norm's description and tensors. For a layer of a graph, `node` has the settings."""
     settings, training = record(norm), None if is_holder(norm.module) else norm.module.training
     if node:
         settings = replace(settings, class_name=node.operator, momentum=node.momentum, groups=node.groups)
@@ -35,7 +35,7 @@ def describe(norm: Norm, node: GraphNorm | None = None) -> StoredNorm:
 
 
 def _in_model(model: nn.Module, norm: Norm, node: GraphNorm | None) -> StoredNorm:
-    """Adds whether the layer is frozen and yet moves its statistics."""
+    """Describe a norm, and note whether it is frozen and yet updates its statistics."""
     stored = describe(norm, node)
     info = stored.info
     if info.kind != "batch" or info.mode != "train" or not info.buffers:
@@ -61,7 +61,7 @@ def _updates(norm: Norm) -> bool:
 def _left_alone(
     model: nn.Module, suspects: list[Norm], example: Any, forward: Forward | None, device: Device
 ) -> list[Norm]:
-    """Those whose statistics stay when the model runs in its present modes, as where forward switches them to eval."""
+    """Return the suspects whose statistics stay when the model runs, as when forward switches them to eval."""
     modes = [(module, module.training) for module in model.modules()]
     with sandbox(model, device), suppress(Exception):  # In train mode it may want targets, or a larger batch.
         for module, training in modes:

@@ -28,7 +28,7 @@ def _users(value: Value) -> Iterator[Value]:
 
 
 def _opens_branch(call: Call) -> bool:
-    """Its input also goes around it, and is added to something that came through it."""
+    """Return True if the norm's input also skips around it, and is added to something computed from its output."""
     skip, output = origin(call.input), call.output
     return output is not None and any(
         user.op in _ADDS and user.module is not output.module and any(v.depends_on(output) for v in user.inputs)

@@ -1,4 +1,4 @@
-"""What every report can do."""
+"""The base class of reports, and helpers for their notes."""
 
 import dataclasses
 import math

@@ -24,7 +24,7 @@ _SORTED_BY = ("kind", "axes", "groups", "eps", "statistics", "calls", "mode", "p
 
 @dataclass(frozen=True)
 class Finding:
-    """`step` is where the monitor first saw it."""
+    """A problem with a layer or the model. For the monitor, `step` is when it first appeared."""
 
     code: str
     severity: Severity

@@ -17,7 +17,7 @@ _MEASURES = {
 
 @dataclass(frozen=True)
 class Point:
-    """The calls up to `step`, since the point before."""
+    """One point of a layer's curves. It averages the calls since the point before, up to `step`."""
 
     step: int
     distance: float | None
@@ -27,7 +27,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class LayerCourse:
+class MonitoredLayer:
     """One layer in training. The measures are those of its latest calls, and `history` has them over time."""
 
     name: str
@@ -45,7 +45,7 @@ class LayerCourse:
 class MonitorReport(Report):
     steps: int
     guard: bool
-    layers: tuple[LayerCourse, ...]
+    layers: tuple[MonitoredLayer, ...]
     findings: tuple[Finding, ...]
     skipped: tuple[Skipped, ...] = ()
 

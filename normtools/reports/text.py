@@ -14,7 +14,7 @@ _ALL = "--all lists every layer, as to_text(all_layers=True) does in Python."
 
 
 def render(view: View, all_layers: bool) -> str:
-    """The answer comes first, then what needs attention, and then the figures."""
+    """Draw a view as text: the answer, then what needs attention, and then the tables."""
     width = max(60, shutil.get_terminal_size((80, 24)).columns)
     answer = _wrap(f"{view.banner.outcome.upper()}: {view.banner.reason}", width) if view.banner else []
     answer += _wrap(view.verdict, width)
@@ -51,7 +51,7 @@ def _table(table: Table, width: int) -> list[str]:
 
 
 def _fitting(names: list[str], columns: list[list[str]], width: int) -> int:
-    """How many columns there is room for. Later ones give way to whole names, but the first few do not."""
+    """Return how many columns fit. Later ones are dropped to keep names whole, but the first few are not."""
     longest = max(map(len, names))
     for number in range(len(columns), 0, -1):
         name_width = longest if number > _ALWAYS_SHOWN else min(longest, _NAME_WIDTH)

@@ -11,7 +11,7 @@ _SHOWN_ROWS = 8
 
 
 class Table(NamedTuple):
-    """The first column names the row; a narrow terminal drops columns from the right."""
+    """Formatted cells. The first column names the row, and a narrow terminal drops columns from the right."""
 
     title: str
     columns: Sequence[str]
@@ -95,7 +95,7 @@ def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) 
 def first_rows(
     full: Table, order: Sequence[int], rest: Callable[[Sequence[int]], str], most: int = _SHOWN_ROWS
 ) -> Table:
-    """`order` numbers the rows, the most important first. `rest` sums up those that are left out."""
+    """Cut a table down to the first rows in `order`, with a footer in which `rest` sums up the others."""
     limit = min(most, _SHOWN_ROWS)
     shown, hidden = order[:limit], order[limit:]
     return full._replace(rows=[full.rows[i] for i in shown], footer=rest(hidden) if hidden else "")

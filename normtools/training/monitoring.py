@@ -1,4 +1,4 @@
-"""An observer without an executor: hooks that note how each call in the user's own loop moves the statistics."""
+"""`monitor`: hooks that record how each call in the user's own training loop moves the running statistics."""
 
 import math
 from collections import OrderedDict
@@ -17,8 +17,8 @@ from normtools.layers.catalog import own_tensor, running_statistics
 from normtools.layers.walk import Norm, Patterns, batch_norms, is_frozen, nothing_to_do, trained_with, unwrap
 from normtools.reports.base import Skipped, label
 from normtools.reports.monitoring import MonitorReport
-from normtools.training.symptoms import describe
-from normtools.training.traces import WINDOW, Call, Trace
+from normtools.training.diagnosing import diagnose
+from normtools.training.traces import WINDOW, Trace, Update
 
 _UNSEEN = (
     "it counts updates that the monitor cannot see, as in compiled code, after loading a checkpoint or by method ema; "
@@ -54,7 +54,7 @@ def monitor(model: nn.Module, *, guard: bool = False, layers: Patterns = None) -
 
 
 class Monitor:
-    """Use `monitor` to make one."""
+    """Watches a model's BatchNorm layers through hooks. Use `monitor` to make one."""
 
     def __init__(self, model: nn.Module, guard: bool, layers: Patterns) -> None:
         found, self._skipped = batch_norms(model, layers, "monitor", lazy=True)
@@ -95,13 +95,13 @@ class Monitor:
         present = set(self._model.modules())
         gone = [layer for layer in self._layers if layer.norm.module not in present]
         described = [
-            describe(layer.norm, layer.trace, layer not in gone and not self._has_stopped(layer))
+            diagnose(layer.norm, layer.trace, layer not in gone and not self._has_stopped(layer))
             for layer in self._order
         ]
         return MonitorReport(
             steps=steps,
             guard=self._guard,
-            layers=tuple(course for course, _ in described),
+            layers=tuple(summary for summary, _ in described),
             findings=tuple(sorted((f for _, found in described for f in found), key=lambda f: f.step or 0)),
             skipped=(*self._skipped, *self._blind_spots(gone)),
         )
@@ -169,14 +169,14 @@ class Monitor:
         self._inside = False
 
     def _called_by_itself(self, layer: "_Layer") -> bool:
-        """Again in this step, though the whole model was not. The loop has gone over to calling its parts."""
+        """Return True if the layer runs again outside the whole model, so that the loop has begun a new step."""
         if self._inside or not self._counting or layer.trace.step != self._step:
             return False
         return layer.updates and not _TRACKER.is_bw
 
 
 class _Hook:
-    """Acts for one module only, and not in its replicas or compiled code."""
+    """A hook that acts only for its own module, and not in that module's replicas or in compiled code."""
 
     def __init__(self, module: nn.Module, action: Callable[[tuple[Any, ...]], None]) -> None:
         self._module, self._action = module, action
@@ -188,7 +188,7 @@ class _Hook:
 
 @contextmanager
 def _hidden_from_copies(hooks: Any) -> Iterator[None]:
-    """Models are copied and pickled in training. Both ask a dict of hooks how, and this one leaves ours out."""
+    """Make deepcopy and pickle leave the monitor's hooks out of a module's dict of hooks."""
 
     def reduce(protocol: int) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, iter([item for item in hooks.items() if not isinstance(item[1], _Hook)])
@@ -202,7 +202,7 @@ def _hidden_from_copies(hooks: Any) -> Iterator[None]:
 
 
 class _Layer:
-    """Nothing here reads a value from a device, which would make the step wait."""
+    """Records one norm's updates. It reads no value from a device, which would make the step wait."""
 
     def __init__(self, norm: Norm, block: nn.Module) -> None:
         self.norm, self.trace, self._block = norm, Trace(norm.eps), block
@@ -229,7 +229,7 @@ class _Layer:
         )
 
     def begin(self, args: tuple[Any, ...] | None) -> None:
-        """`args` is None for a call of compiled code around the layer."""
+        """Note the statistics before a call. `args` is None if the call is of compiled code around the layer."""
         if not self.updates:
             return
         module, values, counter = self._module, None, None
@@ -241,7 +241,7 @@ class _Layer:
         self._pending = self._statistics(), None if counter is None else counter.clone(), values
 
     def end(self, step: int | None, guard: bool) -> bool:
-        """Returns whether a call was recorded."""
+        """Record the update that the call made, undoing a non-finite one under `guard`. Return True if recorded."""
         if self._pending is None:
             return False
         (before, count, values), self._pending = self._pending, None
@@ -252,7 +252,7 @@ class _Layer:
         if _TRACKER.is_bw or values == 0:  # Gradient checkpointing shows the same batch again.
             return False
         frozen = is_frozen(self._block) and getattr(self._module, "momentum", None) != 0
-        self.trace.add(Call(self.trace.calls if step is None else step, before, after, rate, values, frozen))
+        self.trace.add(Update(self.trace.calls if step is None else step, before, after, rate, values, frozen))
         return True
 
     def _statistics(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""One layer's course through training, in bounded memory and on the layer's own device.
+"""Record one layer's statistics through training, in bounded memory and on the layer's own device.
 
 BatchNorm sets  after = (1 - rate) * before + rate * batch,  so  batch = before + (after - before) / rate.
 A batch's statistics thus cost no pass over the activations. Calls are worked on several at a time.
@@ -23,8 +23,8 @@ _MEAN_BY_MEDIAN = 1.44  # For a sum of two squared normal errors: 1 / ln 2.
 _NEVER = 2**62
 
 
-class Call(NamedTuple):
-    """`before` and `after` hold the running mean and then the variance, joined on axis 0."""
+class Update(NamedTuple):
+    """One call's change to a layer. `before` and `after` hold the running mean and variance, joined on axis 0."""
 
     step: int
     before: Tensor
@@ -40,11 +40,10 @@ class Span(NamedTuple):
     first_step: int
     last_step: int
     fewest_values: int | None
-    most_values: int | None
 
 
 class Trace:
-    """When its points run out, neighbours are merged, and each then stands for twice as many calls.
+    """A layer's latest updates, and curves of all of them. When points run out, neighbours are merged.
 
     Attributes:
         sums: Shaped (MOST_POINTS, 2, 3). For distance, variation and lag: the sum of squares, and the count.
@@ -55,7 +54,7 @@ class Trace:
 
     def __init__(self, eps: float | None) -> None:
         self._eps = eps or DEFAULT_EPS
-        self.recent: deque[Call] = deque(maxlen=WINDOW + MOST_WAITING)
+        self.recent: deque[Update] = deque(maxlen=WINDOW + MOST_WAITING)
         self.spans: list[Span] = []
         self.calls = self.frozen_calls = self._summed = 0
         self._width = 1
@@ -63,9 +62,9 @@ class Trace:
         self.sums = torch.zeros(MOST_POINTS, 2, 3, dtype=torch.float32, device="cpu")
         self.broken = torch.zeros((), dtype=torch.long, device="cpu")
         self._broken_steps = torch.full((_KEPT_STEPS,), _NEVER, device="cpu")
-        self.frozen_since: Call | None = None
+        self.frozen_since: Update | None = None
 
-    def add(self, call: Call) -> None:
+    def add(self, call: Update) -> None:
         last = self.recent[-1].before if self.recent else call.before
         if last.device != call.before.device or last.shape != call.before.shape:  # Moved, or pruned.
             self.flush()
@@ -82,7 +81,7 @@ class Trace:
         return sorted({step for step in self._broken_steps.tolist() if step != _NEVER})
 
     def flush(self) -> None:
-        """Add the calls that are still waiting."""
+        """Add the updates that are still waiting to the curves."""
         waiting = list(self.recent)[len(self.recent) - (self.calls - self._summed) :]
         if not waiting:
             return
@@ -133,7 +132,7 @@ class Trace:
         return before, after, batches
 
     def _lag(self, before: Tensor, batches: Tensor) -> Tensor:
-        """Over a window of batches their noise cancels, and what remains is the lag."""
+        """Return each call's squared lag. It compares means over a window of batches, in which their noise cancels."""
         valid = _finite(batches).view(-1, 1, 1)
         sizes = _window_sums(valid.float())
         centre = before[-1].nan_to_num(0, 0, 0)  # Sums of differences from it round less.
@@ -155,15 +154,15 @@ class Trace:
         means = (a[:, 0] - b[:, 0]).square() * 2 / (first + second)
         return means + (second / first).log().square() / 4
 
-    def _place(self, waiting: list[Call]) -> list[int]:
-        """The point of each call."""
+    def _place(self, waiting: list[Update]) -> list[int]:
+        """Return the point of the curves to which each waiting call belongs, merging points to make room."""
         while self.calls > self._width * MOST_POINTS:
             halved = self.sums.view(-1, 2, 2, 3).sum(1)
             self.sums, self._width = torch.cat((halved, torch.zeros_like(halved))), 2 * self._width
             self.spans = [_joined(self.spans[i : i + 2]) for i in range(0, len(self.spans), 2)]
         points = [number // self._width for number in range(self._summed, self.calls)]
         for point, call in zip(points, waiting, strict=True):
-            span = Span(call.step, call.step, call.values, call.values)
+            span = Span(call.step, call.step, call.values)
             self.spans[point:] = [_joined([self.spans[point], span]) if point < len(self.spans) else span]
         return points
 
@@ -187,6 +186,5 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 def _joined(spans: list[Span]) -> Span:
     first, last = spans[0], spans[-1]
     if first.fewest_values is None or last.fewest_values is None:
-        return Span(first.first_step, last.last_step, None, None)
-    fewest, most = min(first.fewest_values, last.fewest_values), max(first.most_values or 0, last.most_values or 0)
-    return Span(first.first_step, last.last_step, fewest, most)
+        return Span(first.first_step, last.last_step, None)
+    return Span(first.first_step, last.last_step, min(first.fewest_values, last.fewest_values))

@@ -1,4 +1,4 @@
-"""Read a layer's trace: its curves, and what is going wrong now."""
+"""Turn the monitor's trace of a layer into curves and findings."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from normtools.errors import count
 from normtools.inspection.findings import finding
 from normtools.layers.walk import Norm
 from normtools.reports.inspection import Finding
-from normtools.reports.monitoring import LayerCourse, Point
+from normtools.reports.monitoring import MonitoredLayer, Point
 from normtools.training.traces import WINDOW, Trace
 
 _FEW_VALUES = 8
@@ -18,8 +18,8 @@ _MOST_VARIATION = math.sqrt(1.5 / _FEW_VALUES)
 _MOST_LAG = 0.25
 
 
-def describe(norm: Norm, trace: Trace, active: bool) -> tuple[LayerCourse, list[Finding]]:
-    """For a layer that no longer trains, only its non-finite batches are findings."""
+def diagnose(norm: Norm, trace: Trace, active: bool) -> tuple[MonitoredLayer, list[Finding]]:
+    """Return a layer's summary and findings. If it is no longer `active`, only non-finite values are reported."""
     trace.flush()
     sums = trace.sums[: len(trace.spans)]
     rows = (sums[:, 0] / sums[:, 1]).sqrt().tolist()
@@ -35,16 +35,18 @@ def describe(norm: Norm, trace: Trace, active: bool) -> tuple[LayerCourse, list[
         lag = _number(trace.lag_of(now))  # They have been recalibrated or loaded since.
     values = max((call.values for call in latest if call.values is not None), default=None)
     steps = tuple(trace.broken_steps())
-    course = LayerCourse(norm.name, trace.calls, distance, variation, lag, values, int(trace.broken), steps, history)
-    problems = [*_faults(norm, trace, course), *(_weaknesses(trace, course) if active else ())]
-    return course, [finding(code, norm.name, text, step) for code, step, text in problems]
+    summary = MonitoredLayer(
+        norm.name, trace.calls, distance, variation, lag, values, int(trace.broken), steps, history
+    )
+    problems = [*_non_finite_findings(norm, trace, summary), *(_training_findings(trace, summary) if active else ())]
+    return summary, [finding(code, norm.name, text, step) for code, step, text in problems]
 
 
 def _number(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _faults(norm: Norm, trace: Trace, now: LayerCourse) -> Iterator[tuple[str, int, str]]:
+def _non_finite_findings(norm: Norm, trace: Trace, now: MonitoredLayer) -> Iterator[tuple[str, int, str]]:
     sound = all(bool(tensor.isfinite().all()) for tensor in norm.statistics)
     if now.non_finite_steps:
         first = now.non_finite_steps[0]
@@ -61,7 +63,7 @@ def _faults(norm: Norm, trace: Trace, now: LayerCourse) -> Iterator[tuple[str, i
         yield "non-finite-statistics", trace.step, "Its statistics are NaN or infinite. Recalibrate."
 
 
-def _weaknesses(trace: Trace, now: LayerCourse) -> Iterator[tuple[str, int, str]]:
+def _training_findings(trace: Trace, now: MonitoredLayer) -> Iterator[tuple[str, int, str]]:
     if _lags(now):
         since = _since(trace, now.history, _lags)
         text = (
@@ -89,16 +91,16 @@ def _weaknesses(trace: Trace, now: LayerCourse) -> Iterator[tuple[str, int, str]
             yield "statistics-still-move", start.step, text
 
 
-def _lags(state: Point | LayerCourse) -> bool:
-    """Noise alone gives a lag of about a quarter of the variation."""
+def _lags(state: Point | MonitoredLayer) -> bool:
+    """Return True if the lag is well above what noise gives, which is about a quarter of the variation."""
     return state.lag is not None and state.lag > max(_MOST_LAG, state.variation or 0)
 
 
-def _too_few(state: Point | LayerCourse) -> bool:
+def _too_few(state: Point | MonitoredLayer) -> bool:
     return state.values_per_channel is not None and state.values_per_channel < _FEW_VALUES
 
 
-def _is_noisy(state: Point | LayerCourse) -> bool:
+def _is_noisy(state: Point | MonitoredLayer) -> bool:
     return _too_few(state) or (state.variation or 0) > _MOST_VARIATION
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normtools.checkpoints.architectures import from_published
+from normtools.checkpoints.architectures import load_with_transformers
 from normtools.checkpoints.build_manifest import transformers_architecture
-from normtools.checkpoints.published import under_own_keys
 from normtools.checkpoints.replaying import replay
+from normtools.checkpoints.transformers_keys import with_model_keys
 from normtools.checkpoints.unpickled import warn_of_other_layers
 from normtools.checkpoints.weights import (
     EXTRA_STATE,
@@ -33,8 +33,8 @@ from normtools.layers.walk import is_transformers, norms, unwrap, walk
 _CHECK = "check --arch, --factory or model="
 
 
-class Incoming(NamedTuple):
-    """What is to be loaded. `weights` is None for a pretrained timm model."""
+class SavedModel(NamedTuple):
+    """The tensors and records to load into a model. `weights` is None for a pretrained timm model."""
 
     state: State
     manifest: Manifest | None
@@ -42,8 +42,13 @@ class Incoming(NamedTuple):
     weights: Weights | None = None
 
 
-def fill(model: nn.Module, contents: Incoming, source: Source, *, built: bool, lenient: bool) -> list[str]:
-    """Returns the missing keys. A model that was `built` for this load also takes the file's dtypes and momenta."""
+def restore(model: nn.Module, contents: SavedModel, source: Source, *, built: bool, lenient: bool) -> list[str]:
+    """Replay the saved edits on the model and load the tensors. Return the keys that the file lacks.
+
+    Args:
+        built: The model was built for this load, so it also takes the file's dtypes and momenta.
+        lenient: Missing running statistics are no error.
+    """
     with transaction(model) as changes:
         if contents.manifest:
             replay(changes, model, contents.manifest, momentum=built)
@@ -70,7 +75,7 @@ def _warn_of_losses(unused: list[str], extra_state: list[str], source: Source) -
 
 
 def _load(changes: Transaction, values: State, source: Source, built: bool) -> None:
-    """`values` are under the model's `plain_keys`."""
+    """Load `values`, which are keyed as `plain_keys` gives, into the transaction's model."""
     model = changes.model
     fitted = model.state_dict(keep_vars=True)  # It carries the versions that some layers' loading code asks for.
     names = {key: name for key, name in plain_keys(model, fitted).items() if name in values}
@@ -92,7 +97,7 @@ def _load(changes: Transaction, values: State, source: Source, built: bool) -> N
 
 
 def _size_quantisers(model: nn.Module, state: State) -> None:
-    """A per-channel quantiser's buffers are empty until it has seen data."""
+    """Resize per-channel quantisers' buffers to the file's, since they are empty until they see data."""
     owners = {
         path: m for path, m in walk(model) if type(m).__module__.startswith(("torch.ao.quantization", "torchao."))
     }
@@ -103,19 +108,19 @@ def _size_quantisers(model: nn.Module, state: State) -> None:
             owners[path]._buffers[leaf] = buffer.new_empty(state[key].shape)
 
 
-def _converted(model: nn.Module, contents: Incoming, source: Source) -> State:
-    """The file's tensors as a transformers model names them. Its library also splits and joins some."""
+def _converted(model: nn.Module, contents: SavedModel, source: Source) -> State:
+    """Return the file's tensors under the model's keys. transformers renames, splits and joins some."""
     if not is_transformers(model):
         return contents.state
     own = plain_state(model)
     unsaved = dict(unwrap(model).named_buffers()).keys() - own.keys()  # Older versions saved these too.
-    state = {key: tensor for key, tensor in under_own_keys(model, contents.state).items() if key not in unsaved}
+    state = {key: tensor for key, tensor in with_model_keys(model, contents.state).items() if key not in unsaved}
     lacking = any(key not in state and not key.endswith((*STATISTICS, COUNTER)) for key in own)
     spare = any(key not in own and not key.endswith(COUNTER) for key in state)
     if not (lacking and spare) or (contents.manifest and contents.manifest.changes_tensors):
         return state
     try:
-        converted, missing = from_published(transformers_architecture(unwrap(model)), contents.state, source)
+        converted, missing = load_with_transformers(transformers_architecture(unwrap(model)), contents.state, source)
     except CheckpointError:
         return state
     return state if missing else plain_state(converted)
