@@ -124,7 +124,7 @@ def test_tar_shards_and_lists(suffix, model, photos):
     for shard in range(2):
         with tarfile.open(f"shards/{shard}.{suffix}", "w:gz" if "gz" in suffix else "w") as tar:
             for path in files[6 * shard : 6 * shard + 6]:
-                Path("label").write_text(f"{'abc'.index(path.parent.name)}\n")
+                Path("label").write_text(f"{'abc'.index(path.parent.name)}\r\n", ("utf-8", "utf-16")[shard])
                 tar.add(path, path.name)
                 tar.add("label", f"{path.stem}.cls")
     Path("list.txt").write_text("\n".join(str(path) for path in files))

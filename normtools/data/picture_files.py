@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 from normtools.data.bit_depth import Scale, is_deep
 from normtools.errors import DataError, brief
-from normtools.formats.listing import IMAGE_SUFFIXES, LISTING_SUFFIXES, is_image_name, read_listing
+from normtools.formats.listing import IMAGE_SUFFIXES, LISTING_SUFFIXES, decode, is_image_name, read_listing
 from normtools.formats.locate import Source
 
 MAX_PIXELS = 170_000_000
@@ -144,7 +144,7 @@ def _in_tar(path: Path) -> Iterator[Picture]:
             if not member.isfile() or not _wanted(name.parts) or not (file := tar.extractfile(member)):
                 continue
             if name.suffix == ".cls":
-                labels[name.with_suffix("")] = file.read(256).decode(errors="replace").strip()
+                labels[name.with_suffix("")] = decode(file.read(256)).strip()
             elif is_image_name(name.name):
                 if member.size > MAX_MEMBER_BYTES:
                     raise DataError(f"{name} in {path} is over the limit of {MAX_MEMBER_BYTES:,} bytes; remove it")

@@ -89,7 +89,7 @@ def _colours(settings: Preprocessing) -> Fields:
         if values:
             fields |= {name: list(values * 3 if len(values) == 1 else values), "do_normalize": True}
     if settings.interpolation:
-        fields["resample"] = int(Image.Resampling[settings.interpolation.upper()])
+        fields["resample"] = int(Image.Resampling[settings.interpolation.strip(" .").upper()])
     return fields
 
 

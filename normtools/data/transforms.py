@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from normtools.data.model_info import build_processor, for_channels, image_channels, image_processor, preprocessing_of
 from normtools.data.processors import adapted, config_of, normalisation
 from normtools.errors import ArgumentError, DataError, warn
+from normtools.formats.listing import caseless
 from normtools.formats.manifest import Preprocessing
 
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "box", "hamming", "lanczos")
@@ -99,8 +100,8 @@ class Transform:
         if self._processor is None:
             from timm.data import create_transform
 
-            interpolation = (settings.interpolation or "bicubic").lower()
-            crop_mode = (settings.crop_mode or "center").lower()
+            interpolation = caseless(settings.interpolation or "bicubic").strip(" .")
+            crop_mode = caseless(settings.crop_mode or "center").strip(" .")
             for value, choices in ((interpolation, INTERPOLATIONS), (crop_mode, CROP_MODES)):
                 if value not in choices:
                     raise ArgumentError(

@@ -36,12 +36,15 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def decode(raw: bytes) -> str:
+    """Decode UTF-8, 16 or 32, with or without a byte order mark. Other bytes become replacement characters."""
+    return raw.decode(json.detect_encoding(raw), "replace")
+
+
 def read_listing(path: Path) -> Listing:
     """Read a CSV or text file of image paths. Rows without such a path, such as titles, are left out."""
     finder = _Finder(path.parent)
-    raw = path.read_bytes()
-    text = raw.decode(json.detect_encoding(raw), "replace")  # UTF-8, 16 or 32, with or without a byte order mark.
-    table = _image_table(path, _likeliest_rows(text, finder), finder)
+    table = _image_table(path, _likeliest_rows(decode(path.read_bytes()), finder), finder)
     if problem := _undecodable(path, table, table.column):
         raise DataError(problem)
     paths = [finder.find(row[table.column]) for _, row in table.rows]
