@@ -256,7 +256,7 @@ def test_the_cli_under_torchrun_shards_the_files_and_writes_once(saved, run):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert (report["samples"], report["ranks"]) == (23, 2)
-    assert "Skipped 2 unreadable images" in report["notes"][0]  # One from each rank.
+    assert "Skipped 2 unreadable images" in report["notes"][0]
     run(f"{line} one.safetensors")
     torch.testing.assert_close(load_file("two.safetensors"), load_file("one.safetensors"), rtol=1e-3, atol=1e-5)
 
