@@ -160,7 +160,6 @@ def _report(
 ) -> CalibrationReport:
     """Return the report without its layers, whose moves show only once the sandbox has ended."""
     communicator, measurement, model = engine.communicator, candidate.measurement, engine.runner.model
-    engine.conclude(engine.source)
     samples, batches = engine.totals()
     notes = [*decision.notes, *communicator.union([*engine.source.notes, *engine.notes]), *candidate.caveats]
     notes += _naming(_REPAIRED, repaired if decision.accepted and candidate.keep else [])

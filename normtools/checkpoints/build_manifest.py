@@ -15,7 +15,7 @@ from normtools.data.processors import config_of, nearest
 from normtools.data.transforms import Transform
 from normtools.errors import NormToolsError
 from normtools.formats.config import Description
-from normtools.formats.manifest import Architecture, Manifest, Preprocessing, version_for
+from normtools.formats.manifest import Architecture, Manifest, Preprocessing
 from normtools.layers.catalog import has_own_forward
 from normtools.layers.config_edits import with_edits
 from normtools.layers.history import all_edits, description_of, measured_values_by_layer
@@ -31,7 +31,7 @@ _IDLE_IN_EVAL = re.compile(r"Identity|\w*Drop(out|Path|Block)\w*")
 
 
 def _preprocessing(model: nn.Module) -> Preprocessing | None:
-    """For a transformers model, also or only as the config of an image processor."""
+    """Return the preprocessing to save. For a transformers model it includes an image processor's config."""
     settings = preprocessing_of(model)
     if settings and settings.input_size:
         settings = replace(settings, processor=None)
@@ -48,11 +48,10 @@ def build_manifest(model: nn.Module, state: State) -> Manifest:
     settings, labels = _preprocessing(model), class_names(model)
     stale = labels and head_size(model) not in (None, len(labels))
     manifest = Manifest(
-        version_for(edits := all_edits(model)),
         preprocessing=settings,
         labels=None if is_transformers(model) or stale else labels,
         norms=tuple(map(record, norms(model))),
-        edits=edits,
+        edits=all_edits(model),
         values=measured_values_by_layer(norms(model)),
     )
     for guess in _guesses(unwrap(model)):
@@ -64,7 +63,7 @@ def build_manifest(model: nn.Module, state: State) -> Manifest:
         except NormToolsError:
             continue
         if _same_network(rebuilt, model, state):
-            return replace(manifest, version=version_for(edits, architecture), architecture=architecture)
+            return replace(manifest, architecture=architecture)
     return manifest
 
 
@@ -75,6 +74,7 @@ def transformers_architecture(model: Any) -> Architecture:
 
 
 def _guesses(model: Any) -> list[Architecture]:
+    """Return the architectures that might rebuild the model, the likeliest first."""
     if is_transformers(model):
         return [transformers_architecture(model)]
     guesses = [known] if (known := description_of(model).architecture) else []
@@ -111,7 +111,7 @@ def _same_module(rebuilt: nn.Module, real: nn.Module) -> bool:
 
 
 def _setting(value: object) -> object:
-    """Plain values as they are, functions by name, and anything else as equal."""
+    """Return a comparable form of an attribute: plain values as they are, functions by name, all else equal."""
     if isinstance(value, (list, tuple)):
         return [_setting(item) for item in value]
     return value if isinstance(value, (int, float, str, type(None))) else getattr(value, "__qualname__", ...)

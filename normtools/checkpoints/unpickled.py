@@ -9,8 +9,8 @@ from torch import nn
 
 from normtools.errors import CheckpointError, brief, some, warn
 from normtools.formats.keys import join
-from normtools.formats.state_dicts import Weights
 from normtools.formats.storage import are_sizes
+from normtools.formats.weight_sets import Weights
 from normtools.layers.walk import walk
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation")
@@ -21,7 +21,10 @@ TRUST = (
 
 
 def warn_of_other_layers(model: nn.Module, weights: Weights, match: tuple[str, str], source: object) -> None:
-    """Equal keys and shapes do not make the same network. `match` is a key of the model's and the file's for it."""
+    """Warn if the pickled module's classes or strides differ from those of the model that takes its weights.
+
+    `match` is one key of the model and the file's key for the same tensor, which gives the file's prefix.
+    """
     prefix, differences = match[1].removesuffix(match[0]).removesuffix("."), []
     for path, module in walk(model):
         pickled = weights.modules.get(join(prefix, path))

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from PIL import ExifTags, Image
 
-from normtools.data.depth import Scale, is_deep
+from normtools.data.bit_depth import Scale, is_deep
 from normtools.errors import DataError, brief
-from normtools.formats.listing import IMAGE_SUFFIXES, LISTING_SUFFIXES, is_image_name, read_listing
+from normtools.formats.listing import IMAGE_SUFFIXES, LISTING_SUFFIXES, decode, is_image_name, read_listing
 from normtools.formats.locate import Source
 
 MAX_PIXELS = 170_000_000
@@ -96,16 +96,17 @@ def find_pictures(sources: Source | Sequence[Source]) -> tuple[list[Picture], st
 
 
 def _wanted(parts: Sequence[str]) -> bool:
-    """Not the hidden files that operating systems leave around."""
+    """Return False for a path through hidden files or folders, such as operating systems leave around."""
     return not any((part.startswith(".") and part not in (".", "..")) or part == "__MACOSX" for part in parts)
 
 
 def class_folders(parts: Sequence[str]) -> tuple[str, ...]:
+    """Return the folders that may name a file's class: the topmost, and the one around the file."""
     return (parts[0], parts[-2]) if len(parts) > 1 else ()
 
 
 def files_in(root: Path) -> Iterator[Path]:
-    """In a stable order, following each link to a folder once."""
+    """Yield the visible files under a folder in a stable order, following each link to a folder once."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -134,7 +135,7 @@ def _in_folder(root: Path) -> list[Picture]:
 
 
 def _in_tar(path: Path) -> Iterator[Picture]:
-    """Nothing is extracted. A WebDataset `.cls` file gives the label of the image with its stem."""
+    """Yield a tar's images without extracting it. A WebDataset `.cls` file labels the image with its stem."""
     found, labels = [], {}
     with tarfile.open(path) as tar:
         seekable = isinstance(tar.fileobj, io.BufferedReader)
@@ -143,7 +144,7 @@ def _in_tar(path: Path) -> Iterator[Picture]:
             if not member.isfile() or not _wanted(name.parts) or not (file := tar.extractfile(member)):
                 continue
             if name.suffix == ".cls":
-                labels[name.with_suffix("")] = file.read(256).decode(errors="replace").strip()
+                labels[name.with_suffix("")] = decode(file.read(256)).strip()
             elif is_image_name(name.name):
                 if member.size > MAX_MEMBER_BYTES:
                     raise DataError(f"{name} in {path} is over the limit of {MAX_MEMBER_BYTES:,} bytes; remove it")
@@ -166,7 +167,7 @@ def open_image(name: str, raw: bytes) -> Image.Image:
 
 
 def in_mode(image: Image.Image, mode: str, scale: Scale) -> Image.Image:
-    """Upright, with 8 bits in each channel."""
+    """Return the image upright and in this Pillow mode, with 8 bits in each channel."""
     image = _upright(image)
     if is_deep(image):  # convert() would clip these to white.
         image = scale.to_8_bits(image)
@@ -176,7 +177,7 @@ def in_mode(image: Image.Image, mode: str, scale: Scale) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's exif_transpose also rewrites the other tags, and fails on any that a camera wrote badly."""
+    """Apply the EXIF rotation. Pillow's exif_transpose fails on any other tag that a camera wrote badly."""
     image.load()  # This turns a TIFF, and drops its tag.
     try:
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))

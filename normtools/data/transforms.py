@@ -1,4 +1,4 @@
-"""From a decoded image to a model's input."""
+"""Resize and normalise decoded images as the model expects."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from normtools.data.model_info import build_processor, for_channels, image_channels, image_processor, preprocessing_of
 from normtools.data.processors import adapted, config_of, normalisation
 from normtools.errors import ArgumentError, DataError, warn
-from normtools.formats.listing import fold
+from normtools.formats.listing import caseless
 from normtools.formats.manifest import Preprocessing
 
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "box", "hamming", "lanczos")
@@ -55,7 +55,7 @@ def _processor_can_take(given: Preprocessing) -> bool:
 
 
 def _completed(settings: Preprocessing, given: Preprocessing) -> Preprocessing:
-    """With a mean and a deviation for each channel."""
+    """Return the settings with a mean and a deviation for each channel, ImageNet's where there is none."""
     if settings.input_size is None:
         raise DataError(
             "the model does not say how to preprocess images; give --input-size, --mean and --std "
@@ -81,14 +81,14 @@ def _numbers(values: Any) -> tuple[float, ...]:
 
 
 def normalise(pixels: Tensor, settings: Preprocessing, white: float = 255) -> Tensor:
-    """Channels-first pixels as the model's input."""
+    """Scale channels-first pixels to 0–1, and apply the mean and deviation."""
     shape = (-1, *[1] * (pixels.ndim - 1))
     mean, std = (torch.tensor(values, device=pixels.device).view(shape) for values in (settings.mean, settings.std))
     return pixels.float().div(white).sub_(mean).div_(std)
 
 
 class Transform:
-    """In two steps: `resize` runs in threads, and `finish` uses torch, which has its own."""
+    """Preprocesses images in two steps: `resize` runs in threads, and `finish` uses torch, which has its own."""
 
     def __init__(self, model: nn.Module, settings: Preprocessing) -> None:
         self._settings = settings
@@ -100,9 +100,8 @@ class Transform:
         if self._processor is None:
             from timm.data import create_transform
 
-            interpolation, crop_mode = (
-                fold(text).strip(" .") for text in (settings.interpolation or "bicubic", settings.crop_mode or "center")
-            )
+            interpolation = caseless(settings.interpolation or "bicubic").strip(" .")
+            crop_mode = caseless(settings.crop_mode or "center").strip(" .")
             for value, choices in ((interpolation, INTERPOLATIONS), (crop_mode, CROP_MODES)):
                 if value not in choices:
                     raise ArgumentError(
@@ -124,7 +123,7 @@ class Transform:
         return int(4 * resized.width * resized.height if self._processor is not None else resized.nbytes)
 
     def finish(self, resized: Sequence[Any]) -> Tensor | list[Tensor]:
-        """One tensor for each image. A processor may give them different sizes."""
+        """Normalise resized images into a batch. With a processor it is a list, since their sizes may differ."""
         if self._processor is None:
             pixels = torch.as_tensor(np.stack(resized), device="cpu")
             return normalise(pixels.transpose(0, 1), self._settings).transpose(0, 1).contiguous()

@@ -125,12 +125,6 @@ class Engine:
         counts = self.communicator.exchange((self.source.samples, self.source.batches))
         return sum(samples for samples, _ in counts), sum(batches for _, batches in counts)
 
-    def conclude(self, source: BatchSource) -> None:
-        """If files are checked as they are met, judge those that all ranks have met."""
-        surveys = self.communicator.exchange(None if source.dataset is None else source.dataset.survey)
-        if source.dataset is not None and source.dataset.survey is not None:
-            source.dataset.conclude(survey for survey in surveys if survey is not None)
-
     @property
     def _step_bytes(self) -> int:
         return min(_CPU_STEP_BYTES if self.runner.device == CPU else _GPU_STEP_BYTES, self._memory // _HELD_AT_ONCE)

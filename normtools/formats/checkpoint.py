@@ -1,4 +1,4 @@
-"""A checkpoint on disk, checked and described without loading its weights."""
+"""Open a checkpoint on disk, and check and describe it without loading its weights."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,16 +9,14 @@ from normtools.formats.config import Description, read_description, read_edits
 from normtools.formats.keys import STATISTICS
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Manifest, read_manifest
-from normtools.formats.pickled_modules import pickled_manifest
+from normtools.formats.safetensors_file import read_header, read_index
 from normtools.formats.sniff import sniff
-from normtools.formats.state_dicts import Weights, choose, find_weights
 from normtools.formats.storage import StoredTensor
-from normtools.formats.tensors import read_header, read_index
-from normtools.formats.torch_archive import open_archive
+from normtools.formats.weight_sets import Weights, choose
 
 
 class Checkpoint(NamedTuple):
-    """`path` is the file or the shard index. `sets` has the likeliest weights first."""
+    """An opened checkpoint. `path` is the file or the shard index, and `sets` has the likeliest weights first."""
 
     path: Path
     files: list[Path]
@@ -30,11 +28,15 @@ class Checkpoint(NamedTuple):
         return choose(self.sets, name, self.path)
 
     def manifest_for(self, weights: Weights) -> Manifest | None:
-        """What the file says about these weights' layers."""
-        return pickled_manifest(weights.modules, self.path) if weights.modules else self.manifest
+        """Return the manifest for a set of weights. For a pickled module it is made from the pickle."""
+        if not weights.modules:
+            return self.manifest
+        from normtools.formats.pickled_modules import pickled_manifest
+
+        return pickled_manifest(weights.modules, self.path)
 
     def describe(self) -> Description:
-        """A manifest outranks a config.json, which may belong to another file in the folder."""
+        """Return the description in the manifest, or else in a config.json, which may belong to another file."""
         if self.manifest:
             return Description(self.manifest.architecture, self.manifest.preprocessing, self.manifest.labels)
         return read_description(self.path.parent)
@@ -49,10 +51,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
     tensors: dict[str, StoredTensor] = {}
     metadata: dict[str, str] = {}
     if is_torch and path in shards:
-        sets = find_weights(open_archive(path))
+        sets = _weights_in_torch_file(path)
     else:
         for shard, keys in shards.items():
-            own, more = (find_weights(open_archive(shard))[0].tensors, {}) if is_torch else read_header(shard)
+            own, more = (_weights_in_torch_file(shard)[0].tensors, {}) if is_torch else read_header(shard)
             if missing := [key for key in keys if key not in own]:
                 raise CheckpointError(f"{shard} lacks {missing[0]}, which its index lists; download both again")
             tensors.update(own)
@@ -62,8 +64,16 @@ def open_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(path, list(shards), is_torch, sets, manifest)
 
 
+def _weights_in_torch_file(path: Path) -> list[Weights]:
+    # Imported late, since start-up is most of the time that inspecting a safetensors file takes.
+    from normtools.formats.state_dicts import find_weights
+    from normtools.formats.torch_archive import open_archive
+
+    return find_weights(open_archive(path))
+
+
 def open_edits(source: Source) -> tuple[Manifest, Weights]:
-    """A file that is named for the sake of its edits."""
+    """Return the manifest and weights of the file that was given as `edits=`."""
     path = locate(source)
     if path is None:
         raise CheckpointError(f"{source} does not exist; give the file that the edited model was saved to")
@@ -78,7 +88,7 @@ def open_edits(source: Source) -> tuple[Manifest, Weights]:
 
 
 def require_no_weights(path: Path) -> None:
-    """Before statistics alone are written there."""
+    """Raise CheckpointError if the file holds a model, which writing statistics over it would destroy."""
     try:
         checkpoint = open_checkpoint(path)
     except CheckpointError:
@@ -88,7 +98,7 @@ def require_no_weights(path: Path) -> None:
 
 
 def require_only_weights(path: Path) -> None:
-    """Before safetensors is written there."""
+    """Raise CheckpointError if the file holds more than a state dict, which safetensors would destroy."""
     try:
         first = open_checkpoint(path).sets[0]
     except CheckpointError:
@@ -101,7 +111,7 @@ def require_only_weights(path: Path) -> None:
 
 
 def _from_config(path: Path, weights: Weights) -> Manifest | None:
-    """An edited transformers model notes its edits in its config, which a Trainer saves with each checkpoint."""
+    """Return the manifest in an edited transformers model's config, which a Trainer saves with each checkpoint."""
     manifest = read_edits(path.parent) if path.name.startswith(("model.", "pytorch_model.")) else None
     if manifest is None:
         return None

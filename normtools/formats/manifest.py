@@ -2,19 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from normtools.errors import CheckpointError, brief
-from normtools.formats.text import parse_object
+from normtools.formats.json_files import parse_object
 from normtools.reports.base import plain
 from normtools.reports.inspection import Finite, Int64, NormRecord
 
 KEY = "normtools"
-VERSION = 2  # The newest that can be read. `version_for` says what it adds.
+VERSION = 2  # Version 1 is the same without swaps to batch, torchvision architectures and `published`.
 # Where a module keeps its history, and so where a pickle of it does.
 EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE = "_normtools_edits", "_normtools_recalibrated"
 MAX_MANIFEST_BYTES = 16_000_000
@@ -36,7 +36,7 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """timm's evaluation settings, or the config of a transformers image processor. With both, the first count."""
+    """timm's evaluation settings, or the config of a transformers image processor. If both are set, timm's win."""
 
     input_size: tuple[Int64, ...] | None = None
     mean: tuple[Finite, ...] | None = None
@@ -58,7 +58,7 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Edit:
-    """One structural step. A layer's steps are replayed in order."""
+    """One change to a layer, such as a swap. Loading replays each layer's edits in order."""
 
     op: Literal["swap", "freeze", "unfreeze", "sync", "unsync", "fold", "add_bias", "out_of_place"]
     layer: str = ""
@@ -70,7 +70,9 @@ class Edit:
 
 @dataclass(frozen=True)
 class Manifest:
-    version: int
+    """What normtools records beside the tensors. docs/checkpoints.md describes each field."""
+
+    version: int = VERSION
     content: Literal["model", "statistics"] = "model"
     architecture: Architecture | None = None
     preprocessing: Preprocessing | None = None
@@ -94,12 +96,6 @@ class Manifest:
         return text
 
 
-def version_for(edits: Iterable[Edit] = (), architecture: Architecture | None = None, renamed: bool = False) -> int:
-    """The oldest version that can hold a manifest, so that older releases open whatever they can."""
-    torchvision = architecture is not None and architecture.library == "torchvision"
-    return 2 if renamed or torchvision or any(edit.to == "batch" for edit in edits) else 1
-
-
 def read_manifest(metadata: Mapping[str, str], source: object) -> Manifest | None:
     if KEY not in metadata:
         return None
@@ -113,12 +109,11 @@ def read_manifest(metadata: Mapping[str, str], source: object) -> Manifest | Non
             f"{what} has version {version}, and this release reads up to {VERSION}; upgrade normtools"
         )
     try:
-        manifest = from_json(Manifest, data)
-        if manifest.version < 1:
-            raise ValueError("version is below 1")
+        if type(version) is not int or version < 1:
+            raise ValueError("its version is not a whole number from 1")
+        return from_json(Manifest, data)
     except ValueError as error:
         raise CheckpointError(f"{what} is malformed: {error}; {remedy}") from None
-    return manifest
 
 
 def from_json(record: type[Record], data: object) -> Record:

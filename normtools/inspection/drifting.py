@@ -77,7 +77,6 @@ def drift(
             layer.restore_valid()
         observers = Observers(norms, lambda site: Blender(stored[site.layer], site.channels))
         found = measure_all(engine, observers, "Measuring")
-        engine.conclude(engine.source)
         samples, batches = engine.totals()
         if samples < 2:
             raise DataError("one sample cannot tell drift from noise; give more, ideally a few hundred")

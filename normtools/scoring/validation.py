@@ -142,7 +142,6 @@ class _Accuracy(Validator):
         return unless_others_moved(super().judge(before, after), max(self._engine.communicator.exchange(moved)))
 
     def notes(self) -> list[str]:
-        self._engine.conclude(self._source)
         own, calibration = self._source.dataset, self._engine.source.dataset
         notes = [*self._source.notes, *([own.label_note] if own is not None and own.label_note else [])]
         shared = len(own.identities & calibration.identities) if own is not None and calibration is not None else 0

@@ -109,7 +109,6 @@ def swap(
             engine.allow_rereading()
             validator = None if validate is None else validator_for(engine, validate, data, home)
             job.work_out(engine, validator, with_data=data is not None)
-            engine.conclude(engine.source)
             job.notes += [*engine.source.notes, *engine.notes, *(validator.notes() if validator else ())]
     # Before the edit, so that the model stays as it was if warnings are errors.
     if job.verdict and job.verdict.outcome == "worse":

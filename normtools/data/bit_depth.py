@@ -1,4 +1,4 @@
-"""The one scale that turns a dataset's float or 16-bit images into 8-bit ones."""
+"""Choose one scale that turns all of a dataset's float or 16-bit images into 8-bit ones."""
 
 import math
 import statistics
@@ -16,8 +16,8 @@ _REMEDY = "give the value of white as --pixel-max (pixel_max= in Python)"
 _AS_ARRAYS = "save the samples as .npy files, scaled as in training"
 
 
-class Extent(NamedTuple):
-    """The finite values of a deep image."""
+class ValueRange(NamedTuple):
+    """The lowest and highest finite values in a float or 16-bit image."""
 
     floats: bool
     low: float
@@ -37,15 +37,16 @@ class Scale(NamedTuple):
 
 
 def is_deep(image: Image.Image) -> bool:
+    """Return True for a greyscale image with more than 8 bits."""
     return image.mode.startswith("I") or image.mode == "F"
 
 
-def extent(image: Image.Image) -> Extent | None:
+def value_range(image: Image.Image) -> ValueRange | None:
     if not is_deep(image):
         return None
     values = np.asarray(image)
     values = values[np.isfinite(values)]
-    return Extent(image.mode == "F", float(values.min(initial=0)), float(values.max(initial=0)))
+    return ValueRange(image.mode == "F", float(values.min(initial=0)), float(values.max(initial=0)))
 
 
 def require_white(pixel_max: object) -> None:
@@ -53,24 +54,24 @@ def require_white(pixel_max: object) -> None:
         raise ArgumentError(f"pixel_max is {pixel_max!r}; give the value of white, such as 4095 for 12 bits")
 
 
-def choose_scale(extents: Sequence[Extent], pixel_max: float | None) -> tuple[Scale, list[str]]:
-    """Also returns what the user must be warned of."""
-    floats, integers = ([e.high for e in extents if e.floats is kind] for kind in (True, False))
+def choose_scale(ranges: Sequence[ValueRange], pixel_max: float | None) -> tuple[Scale, list[str]]:
+    """Return the scale for images with these ranges, and warnings about values that do not suit it."""
+    floats, integers = ([e.high for e in ranges if e.floats is kind] for kind in (True, False))
     if pixel_max is None:
         scale = Scale(next((white for white in (1.0, 255.0) if max(floats, default=0) <= _OVERSHOOT * white), 65535.0))
     else:
         scale = Scale(float(pixel_max), float(pixel_max))
     guessed = pixel_max is None
     problems = [*_misfit("float", floats, scale.floats, guessed), *_misfit("16-bit", integers, scale.integers, guessed)]
-    if (low := min((e.low for e in extents), default=0)) < 0:
+    if (low := min((e.low for e in ranges), default=0)) < 0:
         problems.append(f"the images have negative values, down to {low:g}, which become black; {_AS_ARRAYS}")
-    if pixel_max is not None and not extents:
+    if pixel_max is not None and not ranges:
         problems.append(f"pixel_max applies to float and 16-bit greyscale images, and there are none; {_AS_ARRAYS}")
     return scale, problems
 
 
 def _misfit(kind: str, highs: list[float], white: float, guessed: bool) -> list[str]:
-    """A warning if images with these highest values are clipped on the scale, or dark on one that we guessed."""
+    """Return a warning if images with these highest values are clipped, or dark on a scale that was guessed."""
     if not highs:
         return []
     high, typical = max(highs), statistics.median(highs)
@@ -84,5 +85,5 @@ def _misfit(kind: str, highs: list[float], white: float, guessed: bool) -> list[
 
 
 def loses_low_bits(image: Image.Image) -> bool:
-    """Before loading. Of 16-bit colour, Pillow keeps the upper 8 bits."""
+    """Return True for 16-bit colour, of which Pillow keeps the upper 8 bits. Call it before `image.load()`."""
     return not is_deep(image) and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
