@@ -20,8 +20,9 @@ from normtools.errors import DataError, NormToolsError
 from normtools.layers.devices import CPU, Device, resolve_device
 from normtools.layers.state import isolated, sandbox, set_kernel_layout
 
-# The largest activation of one step. A CPU is fastest while that stays in its cache; a GPU wants more work at once.
-_CPU_STEP_BYTES, _GPU_STEP_BYTES, _STEP_SAMPLES = 2**25, 2**28, 1024
+# The largest activation of one step. A CPU is fastest while that stays in its cache, and below the 32 MiB from which
+# glibc maps memory afresh each time. A GPU wants more work at once.
+_CPU_STEP_BYTES, _GPU_STEP_BYTES, _STEP_SAMPLES = 26 * 2**20, 2**28, 1024
 _HELD_AT_ONCE = 8  # A forward and its measurement hold about so many tensors of the largest size.
 _DEFAULT_BUFFER = 2**27
 _ALWAYS_KEPT = 2**24  # So many bytes of data may be kept, whatever the budget.

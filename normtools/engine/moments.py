@@ -9,6 +9,7 @@ from torch import Tensor
 from normtools.layers.devices import float64
 from normtools.reports.statistics import Statistics
 
+_CHUNK = 2**20  # Values that a CPU works on at once, so that their deviations stay in its cache.
 _PIVOT_STRIDE = 37  # A prime, so that it does not keep meeting one column of a picture.
 
 
@@ -79,10 +80,16 @@ def per_sample(x: Tensor, mask: Tensor | None, samples: int) -> SampleMoments:
     # Summing about a rough mean keeps float32 accurate far from 0. Tensor.mean adds in a cascade, whereas the CPU
     # kernels of batch_norm drift on flat pictures, and var_mean is twenty times slower.
     pivot = widened(x[:, ::_PIVOT_STRIDE]).mean(1, keepdim=True)
-    deviations = x - pivot
-    offset = float64(deviations.mean(1))
-    var = float64(deviations.square_().mean(1)).addcmul_(offset, offset, value=-1).clamp_min_(0)
+    chunk = max(_CHUNK // x[0].numel() // 2, 1) * 2 if x.is_cpu else samples  # Even, since threads share out samples.
+    offset, square = float64(torch.cat(list(map(_about, x.split(chunk), pivot.split(chunk))), 1))
+    var = square.addcmul(offset, offset, value=-1).clamp_min_(0)
     return SampleMoments(var.new_full((samples,), x.shape[1]), offset + float64(pivot[:, 0]), var)
+
+
+def _about(x: Tensor, pivot: Tensor) -> Tensor:
+    """Return the first and second moments about the pivot, stacked."""
+    deviations = x - pivot
+    return torch.stack([deviations.mean(1), deviations.square_().mean(1)])
 
 
 def widened(x: Tensor) -> Tensor:
