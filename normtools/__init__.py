@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from normtools.reports.monitoring import MonitorReport
     from normtools.reports.saving import SaveReport
     from normtools.reports.surgery import SurgeryReport
-    from normtools.surgery.editing import freeze, sync, unfreeze, unsync
     from normtools.surgery.folding import fold
+    from normtools.surgery.freezing import freeze, sync, unfreeze, unsync
     from normtools.surgery.swapping import swap
     from normtools.training.monitoring import Monitor, monitor
 
@@ -58,7 +58,7 @@ _EXPORTS = {
     "reports.monitoring": ("MonitorReport",),
     "reports.saving": ("SaveReport",),
     "reports.surgery": ("SurgeryReport",),
-    "surgery.editing": ("freeze", "sync", "unfreeze", "unsync"),
+    "surgery.freezing": ("freeze", "sync", "unfreeze", "unsync"),
     "surgery.folding": ("fold",),
     "surgery.swapping": ("swap",),
     "training.monitoring": ("Monitor", "monitor"),

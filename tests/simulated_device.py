@@ -63,7 +63,7 @@ class SimulatedDevice(TorchFunctionMode):
         main = mock.Mock(wait_stream=lambda stream: self.log.append(f"main waits for {stream}"))
         self._patches.enter_context(mock.patch.object(torch.cuda, "current_stream", lambda *_: main))
         self._patches.enter_context(mock.patch.object(torch.cuda, "stream", self._on_stream))
-        self._patches.enter_context(mock.patch("normtools.layers.devices._copy_stream", lambda _: "side"))
+        self._patches.enter_context(mock.patch("normtools.running.devices._copy_stream", lambda _: "side"))
         self._patches.enter_context(
             mock.patch.object(torch.Tensor, "record_stream", lambda *_: self.log.append("kept for main"))
         )

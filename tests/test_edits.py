@@ -17,7 +17,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 from torchvision.ops import FrozenBatchNorm2d
 
 import normtools as nt
-from normtools.layers import snapshot
+from normtools.running import snapshot
 from support import DEVICES, Net, cnn, outputs, pictures, randomised, tiny_timm, unchanged
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

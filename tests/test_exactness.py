@@ -6,12 +6,12 @@ from functools import partial
 
 import pytest
 import torch
+from normtools.engine.wave import ExecutionMode
 from torch import nn
 
 import normtools as nt
 from generated import ANY, PLAIN, SHARING, Generated, as_loader, generated_batches
 from normtools.engine import plan, profile
-from normtools.engine.wave import ExecutionMode
 from oracle import error, uses
 from support import Net, cnn, pictures
 

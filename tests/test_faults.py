@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 import normtools as nt
-from normtools.layers import history, state
+from normtools.layers import history
+from normtools.running import transaction
 from support import cnn, pictures, snapshot, unchanged
 
 RUNNING = {
@@ -85,7 +86,7 @@ def test_a_failure_at_any_step_of_a_commit_is_rolled_back(name, monkeypatch):
 
         return wrapper
 
-    monkeypatch.setattr(state, "_copy", failing(state._copy))
+    monkeypatch.setattr(transaction, "_copy", failing(transaction._copy))
     monkeypatch.setattr(history, "set_edits", failing(history.set_edits))
     model.register_load_state_dict_post_hook(failing(lambda *_: None))
     for steps in itertools.count(1):

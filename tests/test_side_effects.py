@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from normtools.engine.plan import Plan
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -26,8 +27,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 import normtools as nt
 from normtools.data.batches import Batch
-from normtools.engine.plan import Plan
-from normtools.layers import state
+from normtools.running import sandbox
 from support import Net, assert_exact, cnn, pictures, unchanged
 
 OPERATIONS = {
@@ -62,7 +62,7 @@ def test_a_large_weight_that_the_forward_clips(operation, huge, monkeypatch):
         self.table.data.clamp_(-0.1, 0.1)
         return self.body(x)
 
-    monkeypatch.setattr(state, "_HUGE_MODEL", huge)
+    monkeypatch.setattr(sandbox, "_HUGE_MODEL", huge)
     model = Net(forward, body=cnn(), table=nn.Parameter(torch.randn(100_000)))
     before, address = model.table.detach().clone(), model.table.data_ptr()
     operation(model, pictures().split(8))

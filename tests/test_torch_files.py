@@ -22,9 +22,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import normtools as nt
+from normtools.data.file_tensors import read_tensor
 from normtools.formats import unpickling
 from normtools.formats.checkpoint import open_checkpoint
-from normtools.layers.reading import read_tensor
 from support import Whitener, cnn, outputs, pictures, randomised, tiny_timm
 
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -196,5 +196,3 @@ def test_a_resumed_run_says_that_it_could_not_check_the_call_on_own_data():
         train(model, rows(x), [callback := exactly(rows(other))], resume="checkpoint-1", max_steps=2)
     assert_right(model, other)
     assert not callback.report.exact
-
-

@@ -13,10 +13,10 @@ from normtools.layers.adapters import keep_statistics_in_adapters
 from normtools.layers.catalog import own_tensor
 from normtools.layers.history import mark_recalibrated, set_measured_values
 from normtools.layers.operators import storage_of
-from normtools.layers.state import transaction
 from normtools.layers.walk import Norm
 from normtools.reports.base import label
 from normtools.reports.statistics import Shift
+from normtools.running.transaction import transaction
 
 Values = Mapping[Norm, Sequence[Tensor]]
 

@@ -18,12 +18,12 @@ from normtools.data.source import MaxSamples
 from normtools.engine.communicator import Communicator
 from normtools.engine.engine import Engine, engine_for
 from normtools.errors import ArgumentError, some, warn
-from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import exported_graph, graph_norms
-from normtools.layers.modes import watch_mode_switch
 from normtools.layers.walk import Norm, Patterns, nothing_to_do, require_module, with_statistics
 from normtools.reports.base import label
 from normtools.reports.calibration import LARGE_ERROR, CalibrationReport, LayerMove
+from normtools.running.devices import Device, resolve_device
+from normtools.running.modes import watch_mode_switch
 from normtools.scoring.validation import Validate, validator_for
 
 Keep = float | Literal["auto"] | None

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from normtools.errors import ModelError, NonFinite, NormToolsError, brief, some
-from normtools.layers.devices import float64
 from normtools.layers.walk import Norm
 from normtools.reports.base import label
+from normtools.running.devices import float64
 
 
 class StoredStatistics:

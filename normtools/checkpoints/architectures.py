@@ -14,7 +14,7 @@ from normtools.formats.config import Description
 from normtools.formats.keys import COUNTER
 from normtools.formats.manifest import Architecture
 from normtools.layers.config_edits import with_edits
-from normtools.layers.process import same_random_state
+from normtools.running.process import same_random_state
 
 # Settings that would make a library read other files, or fetch and run code.
 _UNSAFE = (

@@ -20,8 +20,8 @@ from normtools.layers.catalog import has_own_forward
 from normtools.layers.config_edits import with_edits
 from normtools.layers.history import all_edits, description_of, measured_values_by_layer
 from normtools.layers.records import record
-from normtools.layers.state import transaction
 from normtools.layers.walk import is_transformers, norms, unwrap, walk
+from normtools.running.transaction import transaction
 
 # Settings that do not change what the network computes in eval mode.
 _IRRELEVANT = re.compile(

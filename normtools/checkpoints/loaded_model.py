@@ -11,10 +11,10 @@ from normtools.data.image_set import ImageSet
 from normtools.data.model_info import declared_example
 from normtools.errors import warn
 from normtools.formats.locate import Source
-from normtools.layers.devices import Device, resolve_device
 from normtools.layers.history import description_of, set_description
 from normtools.layers.walk import Patterns, nothing_to_do, with_statistics
 from normtools.reports.saving import SaveReport
+from normtools.running.devices import Device, resolve_device
 
 
 class LoadedModel:

@@ -13,9 +13,9 @@ from normtools.formats.keys import join, unwrapped
 from normtools.formats.manifest import Edit, Manifest
 from normtools.layers import catalog, history
 from normtools.layers.config_edits import note_edits
-from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm, norms, unwrap, walk
 from normtools.reports.inspection import NormRecord
+from normtools.running.transaction import Transaction
 from normtools.surgery.inplace import switch_off
 from normtools.surgery.replace import add_bias, apply_edit
 from normtools.surgery.wiring import LINEAR_LAYERS

@@ -27,8 +27,8 @@ from normtools.formats.locate import Source
 from normtools.formats.manifest import Manifest
 from normtools.formats.weight_sets import Weights
 from normtools.layers.history import set_measured_values
-from normtools.layers.state import Transaction, transaction
 from normtools.layers.walk import is_transformers, norms, unwrap, walk
+from normtools.running.transaction import Transaction, transaction
 
 _CHECK = "check --arch, --factory or model="
 

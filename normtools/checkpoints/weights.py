@@ -10,12 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from normtools.data.file_tensors import read_tensor
 from normtools.errors import CheckpointError, ModelError, brief, some
 from normtools.formats.checkpoint import Checkpoint
 from normtools.formats.keys import COUNTER, STATISTICS, canonical, join, unwrapped, wrapper_prefixes
 from normtools.formats.storage import StoredTensor
 from normtools.formats.weight_sets import Weights
-from normtools.layers.reading import read_tensor
 from normtools.layers.walk import wrapped_child
 
 State = dict[str, Tensor]

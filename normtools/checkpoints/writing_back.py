@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from normtools.checkpoints.replaying import same_structure
 from normtools.checkpoints.transformers_keys import with_file_keys
 from normtools.checkpoints.weights import State, cast_for_file, fit_keys, match_keys, plain_state
+from normtools.data.file_tensors import overwritten, read_tensor
 from normtools.errors import CheckpointError, some, warn
 from normtools.formats.atomic import atomic
 from normtools.formats.checkpoint import Checkpoint, open_checkpoint
@@ -25,7 +26,6 @@ from normtools.formats.storage import Place, Storage, StoredTensor
 from normtools.formats.torch_archive import repair_checksums
 from normtools.formats.weight_sets import Weights
 from normtools.layers.history import all_edits, is_recalibrated, measured_values_by_layer
-from normtools.layers.reading import overwritten, read_tensor
 from normtools.layers.walk import norms, require_network
 from normtools.reports.saving import SaveReport
 

@@ -11,6 +11,7 @@ import numpy as np
 from safetensors.torch import load_file
 from torch import Tensor
 
+from normtools.data.file_tensors import read_tensor
 from normtools.data.picture_files import class_folders, files_in
 from normtools.errors import CheckpointError, DataError, brief
 from normtools.formats.listing import is_image_name
@@ -19,7 +20,6 @@ from normtools.formats.sniff import sniff
 from normtools.formats.torch_archive import open_archive
 from normtools.formats.torch_tensors import tensor_in
 from normtools.formats.unpickling import as_mapping
-from normtools.layers.reading import read_tensor
 
 _SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normtools.layers.trees import leaves, map_tensors, named_tensors, tensors
+from normtools.running.trees import leaves, map_tensors, named_tensors, tensors
 
 
 @dataclass(frozen=True, eq=False)

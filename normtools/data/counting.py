@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from normtools.layers.trees import tensors
+from normtools.running.trees import tensors
 
 
 def graph_count(node: Any) -> int | None:

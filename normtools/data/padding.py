@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from normtools.data.batches import Batch, gather
 from normtools.data.signature import LABEL_KEYS
 from normtools.errors import DataError
-from normtools.layers.trees import map_tensors, named_tensors
+from normtools.running.trees import map_tensors, named_tensors
 
 _Span = tuple[int, int]  # Start and length.
 

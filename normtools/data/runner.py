@@ -13,9 +13,9 @@ from normtools.data.batches import Batch
 from normtools.data.counting import graph_count, in_columns, leading_graph, listed_samples, sample_lengths
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS, Signature
 from normtools.errors import DataError, some
-from normtools.layers.devices import CPU, copy_to
-from normtools.layers.process import without_compiling
-from normtools.layers.trees import leaves, map_tensors, named_tensors, tensors
+from normtools.running.devices import CPU, copy_to
+from normtools.running.process import without_compiling
+from normtools.running.trees import leaves, map_tensors, named_tensors, tensors
 
 Forward = Callable[[Any, Any], Any]
 Mask = Callable[[Any], Tensor | None] | Literal[False] | None

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 from normtools.data.counting import graph_count
 from normtools.data.model_info import first_layer
 from normtools.errors import DataError, some
-from normtools.layers.trees import tensors
 from normtools.layers.walk import unwrap
+from normtools.running.trees import tensors
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")

@@ -19,9 +19,9 @@ from normtools.data.order import distinct_samples, in_random_order, reordered, r
 from normtools.data.runner import ModelRunner
 from normtools.data.samples import BATCH_SIZE, Samples, require_positive
 from normtools.errors import DataError
-from normtools.layers.devices import float64
-from normtools.layers.process import RandomState, same_random_state
-from normtools.layers.trees import tensors
+from normtools.running.devices import float64
+from normtools.running.process import RandomState, same_random_state
+from normtools.running.trees import tensors
 
 MaxSamples = int | Literal["auto"] | None
 _END = object()

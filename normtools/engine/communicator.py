@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from normtools.errors import ArgumentError, DistributedError, brief
-from normtools.layers.devices import CPU
+from normtools.running.devices import CPU
 
 Message = TypeVar("Message")
 

@@ -17,8 +17,8 @@ from normtools.engine.communicator import Communicator
 from normtools.engine.memory import budget, is_out_of_memory
 from normtools.engine.shortcuts import CHECKED_SAMPLES, Shortcuts, check
 from normtools.errors import DataError, NormToolsError
-from normtools.layers.devices import CPU, Device, resolve_device
-from normtools.layers.state import isolated, sandbox, set_kernel_layout
+from normtools.running.devices import CPU, Device, resolve_device
+from normtools.running.sandbox import isolated, sandbox, set_kernel_layout
 
 # The largest activation of one step. A CPU is fastest while that stays in its cache, and below the 32 MiB from which
 # glibc maps memory afresh each time. A GPU wants more work at once.

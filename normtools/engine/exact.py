@@ -13,8 +13,8 @@ from normtools.engine.moments import Moments
 from normtools.engine.observers import Observer, Observers
 from normtools.engine.sites import Site
 from normtools.engine.streaming import Measurement, stream
-from normtools.layers.devices import float_bytes, uses_tf32
 from normtools.reports.statistics import DEFAULT_EPS
+from normtools.running.devices import float_bytes, uses_tf32
 
 _ROUNDS = 3  # Shared layers may be called out of order. In a cycle or after QAT, more rounds need not help.
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normtools.layers.devices import float64
 from normtools.reports.statistics import Statistics
+from normtools.running.devices import float64
 
 _CHUNK = 2**20  # Values that a CPU works on at once, so that their deviations stay in its cache.
 _PIVOT_STRIDE = 37  # A prime, so that it does not keep meeting one column of a picture.

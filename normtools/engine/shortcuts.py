@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from normtools.data.batches import Batch, gather
 from normtools.data.runner import ModelRunner
 from normtools.layers.catalog import running_statistics
-from normtools.layers.devices import CPU, float64, float_bytes, uses_tf32
-from normtools.layers.state import isolated, set_kernel_layout
-from normtools.layers.trees import tensors
+from normtools.running.devices import CPU, float64, float_bytes, uses_tf32
+from normtools.running.sandbox import isolated, set_kernel_layout
+from normtools.running.trees import tensors
 
 CHECKED_SAMPLES = 3
 

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
+from normtools.engine.channel_axis import Arguments, channel_axis, reaches_operator
+from normtools.engine.selections import Selections
 from normtools.formats.keys import STATISTICS
-from normtools.layers.channel_axis import Arguments, channel_axis, reaches_operator
 from normtools.layers.operators import BatchNormCall, batch_norm_call, operator_name, storage_of, used_channels
-from normtools.layers.selections import Selections
-from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm
+from normtools.running.trees import tensors
 
 
 class Site(NamedTuple):

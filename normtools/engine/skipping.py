@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from normtools.engine.engine import Engine
+from normtools.engine.hidden_reads import with_effect
 from normtools.engine.sites import Sites
-from normtools.layers.influence import influential
 from normtools.reports.base import Skipped, label
 
 _READ_ELSEWHERE = "its buffers are read by other code than the layer or batch_norm, so their input is unknown"
@@ -15,7 +15,7 @@ def skipped_layers(engine: Engine, sites: Sites, layers: Sequence[int]) -> list[
     """Return the reason for each of these layers. One counts as unreached only if its statistics change no output."""
     runner, example = engine.runner, engine.example
     idle = [sites.norms[layer] for layer in layers if sites.owner(layer) == layer and layer not in sites.unmeasured]
-    found = influential(runner.model, lambda: runner(example), idle) if example else []
+    found = with_effect(runner.model, lambda: runner(example), idle) if example else []
     read = engine.communicator.union(norm.name for norm in found)
 
     def skipped(layer: int) -> Skipped:

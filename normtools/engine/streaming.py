@@ -24,7 +24,7 @@ from normtools.engine.sites import Site
 from normtools.engine.tally import Tally, sample_moments
 from normtools.errors import NonFinite, NormToolsError, some
 from normtools.formats.keys import STATISTICS
-from normtools.layers.devices import float64_device
+from normtools.running.devices import float64_device
 
 # Acting costs as much as a small layer, so it waits for an eighth more samples, or for so many.
 _GROWTH, _MOST_WAITING = 8, 128

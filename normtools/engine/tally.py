@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from normtools.engine.moments import Moments, SampleMoments, concatenate, merge, per_sample
-from normtools.layers.devices import float64
 from normtools.reports.statistics import DEFAULT_EPS
+from normtools.running.devices import float64
 
 
 class Tally(NamedTuple):

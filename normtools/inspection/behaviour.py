@@ -8,21 +8,21 @@ from typing import Any
 from torch import nn
 
 from normtools.data.runner import Forward, example_call
+from normtools.engine.hidden_reads import with_effect
 from normtools.formats import classes
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.inspection.findings import finding
 from normtools.inspection.placement import dropout_before, origin, placements
 from normtools.layers import catalog
-from normtools.layers.devices import Device, resolve_device
-from normtools.layers.flow import Call, Value, trace
 from normtools.layers.graphs import exported_graph
-from normtools.layers.influence import influential
 from normtools.layers.operators import BATCH_NORMS
-from normtools.layers.probe import probe
-from normtools.layers.state import sandbox
-from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm, paths, require_values
 from normtools.reports.inspection import Behaviour, Finding, LayerInfo
+from normtools.running.devices import Device, resolve_device
+from normtools.running.flow import Call, Value, trace
+from normtools.running.probe import probe
+from normtools.running.sandbox import sandbox
+from normtools.running.trees import tensors
 
 _FEW_VALUES = 8
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -116,7 +116,7 @@ def observe(
         calls, held = flow.calls, {module: catalog.own_tensor(module, "running_var") for module in by_module}
         readers = {m: value.users for m, var in held.items() if var is not None and (value := flow.known(var))}
         idle = [norm for norm in known if norm.module not in calls and not readers.get(norm.module)]
-        read_unseen = influential(model, run, [norm for norm in idle if catalog.running_statistics(norm.module)])
+        read_unseen = with_effect(model, run, [norm for norm in idle if catalog.running_statistics(norm.module)])
 
     behaviour, discovered = _probe_all(calls, by_module)
     by_module |= {m: Norm(tuple(names[m]), m, classes.Entry("unknown", trusted=False)) for m in discovered}

@@ -23,14 +23,14 @@ from normtools.engine.skipping import skipped_layers
 from normtools.engine.streaming import RESIZED, Measurement, stream
 from normtools.engine.tally import Tally
 from normtools.errors import DataError, count
-from normtools.layers.devices import Device
-from normtools.layers.modes import watch_mode_switch
 from normtools.layers.walk import FROZEN_HINT, Norm, Patterns, nothing_to_do, with_statistics
 from normtools.reports.base import label
 from normtools.reports.calibration import PADDING_LEFT_OUT
 from normtools.reports.diagnosis import ChannelDrift, DriftReport, LayerDrift
 from normtools.reports.statistics import Shift, rms
 from normtools.reports.surgery import Agreement
+from normtools.running.devices import Device
+from normtools.running.modes import watch_mode_switch
 from normtools.scoring.comparison import Comparison
 
 _SIGMAS = 3

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from normtools.checkpoints.loading import Factory, Opened
     from normtools.data.runner import Forward
-    from normtools.layers.devices import Device
+    from normtools.running.devices import Device
 
 
 def inspect(

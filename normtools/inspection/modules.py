@@ -10,12 +10,12 @@ from torch import nn
 from normtools.data.runner import Forward, example_call
 from normtools.inspection.behaviour import observe
 from normtools.inspection.findings import StoredNorm, check_buffers, stored_norm
-from normtools.layers.devices import Device, resolve_device
 from normtools.layers.graphs import GraphNorm, graph_norms, is_holder
 from normtools.layers.records import own_tensors, record
-from normtools.layers.state import sandbox
 from normtools.layers.walk import Norm, is_frozen, norms, trained_with, unwrap
 from normtools.reports.inspection import InspectionReport
+from normtools.running.devices import Device, resolve_device
+from normtools.running.sandbox import sandbox
 
 
 def describe(norm: Norm, node: GraphNorm | None = None) -> StoredNorm:

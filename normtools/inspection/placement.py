@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import nn
 
-from normtools.layers.flow import Call, Value
+from normtools.running.flow import Call, Value
 
 _COPIES = {"contiguous", "clone", "to", "float", "type", "type_as", "reshape", "flatten"}
 _ADDS = {"add", "add_", "__add__", "__radd__", "__iadd__"}

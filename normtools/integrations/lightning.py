@@ -12,10 +12,10 @@ from normtools.integrations.lightning_batches import BatchTransfer, TrainingBatc
 from normtools.integrations.recalibrator import Recalibrator, TrainerParts, check_arguments
 from normtools.integrations.results import LatestResult, weights_digest
 from normtools.integrations.run_monitor import RunMonitor
-from normtools.layers.state import sandbox
 from normtools.layers.walk import Patterns, derives_from
 from normtools.reports.calibration import CalibrationReport
 from normtools.reports.monitoring import MonitorReport
+from normtools.running.sandbox import sandbox
 
 # The two packages have separate classes, and either's Trainer takes these callbacks. So classes are matched by name.
 if TYPE_CHECKING or find_spec("lightning"):

@@ -10,7 +10,7 @@ from normtools.data.order import in_random_order
 from normtools.errors import ArgumentError
 from normtools.integrations.loaders import is_indexed, unshared
 from normtools.layers.catalog import running_statistics
-from normtools.layers.trees import map_tensors
+from normtools.running.trees import map_tensors
 
 
 class TrainingBatches:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from normtools.data.runner import ModelRunner
 from normtools.errors import DataError
 from normtools.integrations.steps import Call
-from normtools.layers.trees import leaves, tensors
 from normtools.layers.walk import unwrap
+from normtools.running.trees import leaves, tensors
 
 
 def call_plainly(module: nn.Module, batch: Any) -> Any:

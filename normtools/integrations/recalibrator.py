@@ -23,9 +23,9 @@ from normtools.integrations.recording import Recording
 from normtools.integrations.results import LatestResult
 from normtools.integrations.selection import Selection
 from normtools.integrations.steps import StepWatcher
-from normtools.layers.state import sandbox
 from normtools.reports.base import label
 from normtools.reports.calibration import CalibrationReport
+from normtools.running.sandbox import sandbox
 
 STREAM_SAMPLES = 4096
 _RECORDED_BYTES = 2**30

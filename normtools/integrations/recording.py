@@ -9,7 +9,7 @@ from torch import nn
 from normtools.errors import ModelError
 from normtools.integrations.steps import MOST_CALLS, Call
 from normtools.layers.operators import storage_of
-from normtools.layers.trees import tensors
+from normtools.running.trees import tensors
 
 _MODULE = "#module"  # In a recorded batch, beside "#0", "#1" and so on, and the keywords. No keyword looks like these.
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from normtools.engine.communicator import Communicator
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.layers.operators import packed_parts
-from normtools.layers.state import transaction
+from normtools.running.transaction import transaction
 
 
 class LatestResult:

@@ -10,8 +10,8 @@ from torch import nn
 
 from normtools.integrations.results import weights_digest
 from normtools.layers.catalog import running_statistics
-from normtools.layers.trees import map_tensors
 from normtools.layers.walk import norms, unwrap
+from normtools.running.trees import map_tensors
 
 
 class _Twin(NamedTuple):

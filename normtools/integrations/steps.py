@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
-from normtools.layers.process import without_compiling
-from normtools.layers.trees import map_tensors, tensors
+from normtools.running.process import without_compiling
+from normtools.running.trees import map_tensors, tensors
 
 MOST_CALLS = 64  # In one step. The limit also removes hooks that an error has left behind.
 _TRACKER = ModuleTracker()  # Never entered. It is the public way to ask whether a backward pass is running.

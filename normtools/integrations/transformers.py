@@ -13,11 +13,11 @@ from normtools.integrations.loaders import Batches, is_indexed
 from normtools.integrations.recalibrator import Recalibrator, TrainerParts, check_arguments
 from normtools.integrations.run_monitor import RunMonitor
 from normtools.layers.adapters import keep_statistics_in_adapters
-from normtools.layers.process import same_random_state
-from normtools.layers.trees import tensors
 from normtools.layers.walk import Patterns
 from normtools.reports.calibration import CalibrationReport
 from normtools.reports.monitoring import MonitorReport
+from normtools.running.process import same_random_state
+from normtools.running.trees import tensors
 
 __all__ = ["MonitorCallback", "RecalibrateCallback"]
 

@@ -1,1 +1,1 @@
-"""What norm layers are, and how to look at or edit a model safely."""
+"""What norm layers are: the catalogue, the walk over a model, our own layers, and the record of edits."""

@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor
 
-from normtools.layers.devices import float64
-from normtools.layers.trees import tensors
 from normtools.reports.surgery import Agreement
+from normtools.running.devices import float64
+from normtools.running.trees import tensors
 from normtools.scoring.predictions import main_tensor
 
 _CHUNK = 2**18

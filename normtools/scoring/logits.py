@@ -4,11 +4,11 @@ from torch import nn
 
 from normtools.data.batches import Batch
 from normtools.data.runner import ModelRunner
-from normtools.layers.flow import Flow, Value
 from normtools.layers.operators import LINEAR_OPERATORS
-from normtools.layers.state import isolated
-from normtools.layers.trees import tensors
 from normtools.layers.walk import unwrap
+from normtools.running.flow import Flow, Value
+from normtools.running.sandbox import isolated
+from normtools.running.trees import tensors
 from normtools.scoring.predictions import class_scores, is_detections, named_logits
 
 # What may stand between a classifier's last layer and its output.

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from normtools.layers.devices import float64
-from normtools.layers.trees import tensors
+from normtools.running.devices import float64
+from normtools.running.trees import tensors
 
 _LOGITS_KEYS = ("logits", "pred_logits", "out")
 MOST_LOGITS, _FEWEST_POSITIONS = 2**15, 16  # Of one sample.

@@ -6,7 +6,7 @@ import torch
 
 from normtools.data.batches import Batch
 from normtools.engine.engine import Engine
-from normtools.layers.trees import tensors
+from normtools.running.trees import tensors
 from normtools.scoring.logits import count_logits
 from normtools.scoring.outcome import LEAST_SAMPLES
 from normtools.scoring.predictions import MOST_LOGITS, Prediction, read

@@ -11,10 +11,10 @@ from torch.nn import functional as F
 from normtools.data.batches import Batch, count_samples
 from normtools.engine.engine import Engine
 from normtools.errors import ArgumentError, DataError, count, warn
-from normtools.layers.devices import Device
-from normtools.layers.state import sandbox
-from normtools.layers.trees import tensors
 from normtools.reports.outcome import Verdict
+from normtools.running.devices import Device
+from normtools.running.sandbox import sandbox
+from normtools.running.trees import tensors
 from normtools.scoring.outcome import by_score, unless_others_moved
 from normtools.scoring.predictions import Prediction, class_scores, others_moved, read
 

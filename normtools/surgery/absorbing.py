@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from normtools.layers.catalog import own_tensor
-from normtools.layers.devices import float64
-from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm
+from normtools.running.devices import float64
+from normtools.running.transaction import Transaction
 from normtools.surgery.replace import add_bias
 
 

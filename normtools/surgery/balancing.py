@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from normtools.layers.devices import float64
+from normtools.running.devices import float64
 from normtools.surgery.absorbing import scaled_weight
 
 _ABOVE_EPS = 100

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from normtools.errors import ModelError, brief
 from normtools.layers.catalog import own_tensor
-from normtools.layers.devices import float64, float_bytes, resolve_device, uses_tf32
-from normtools.layers.modes import train_but_for_statistics
-from normtools.layers.state import sandbox
-from normtools.layers.trees import map_tensors, tensors
 from normtools.layers.walk import Norm
+from normtools.running.devices import float64, float_bytes, resolve_device, uses_tf32
+from normtools.running.modes import train_but_for_statistics
+from normtools.running.sandbox import sandbox
+from normtools.running.trees import map_tensors, tensors
 from normtools.scoring.comparison import Comparison
 from normtools.surgery.wiring import LINEAR_LAYERS
 

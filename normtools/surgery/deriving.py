@@ -10,10 +10,10 @@ from torch import Tensor
 
 from normtools.errors import ModelError
 from normtools.layers.catalog import own_tensor, running_statistics
-from normtools.layers.devices import float64
 from normtools.layers.walk import Norm
 from normtools.reports.base import label
 from normtools.reports.statistics import DEFAULT_EPS
+from normtools.running.devices import float64
 from normtools.surgery.absorbing import scale_and_shift
 from normtools.surgery.balancing import balance
 from normtools.surgery.planning import Step

@@ -10,8 +10,6 @@ from normtools.errors import ModelError
 from normtools.formats.classes import FUSED, groups_of
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.layers.catalog import own_tensor, running_statistics
-from normtools.layers.devices import CPU
-from normtools.layers.state import sandbox, substitute
 from normtools.layers.walk import (
     Norm,
     Patterns,
@@ -22,6 +20,8 @@ from normtools.layers.walk import (
     without_fixed_statistics,
 )
 from normtools.reports.base import Skipped
+from normtools.running.devices import CPU
+from normtools.running.sandbox import sandbox, substitute
 
 Objection = Callable[[Norm], str | None]
 _WELL_KNOWN = ("torch.", "torchvision.", "timm.", "normtools.")

@@ -14,9 +14,9 @@ from normtools.engine.streaming import RESIZED, stream
 from normtools.engine.tally import Tally
 from normtools.formats.classes import BATCH_KINDS
 from normtools.layers.catalog import running_statistics
-from normtools.layers.devices import float64
-from normtools.layers.state import isolated
 from normtools.layers.walk import Norm
+from normtools.running.devices import float64
+from normtools.running.sandbox import isolated
 from normtools.surgery.absorbing import scale_and_shift
 from normtools.surgery.balancing import balance, cancelling_signs
 from normtools.surgery.eligibility import as_catalogued

@@ -10,16 +10,16 @@ from normtools.data.runner import Forward, ModelRunner
 from normtools.errors import ModelError
 from normtools.formats.manifest import Edit
 from normtools.layers.config_edits import note_edits
-from normtools.layers.devices import float64, resolve_device
-from normtools.layers.state import Transaction, transaction
 from normtools.layers.walk import Norm, Patterns, paths
 from normtools.reports.base import Skipped
 from normtools.reports.surgery import LayerEdit, SurgeryReport
+from normtools.running.devices import float64, resolve_device
+from normtools.running.transaction import Transaction, transaction
 from normtools.scoring.comparison import Comparison
 from normtools.surgery.absorbing import absorb_after, absorb_before, scale_and_shift
 from normtools.surgery.checking import CheckFailed, EditCheck, comparable
-from normtools.surgery.editing import edited
 from normtools.surgery.eligibility import replaceable, without_statistics
+from normtools.surgery.freezing import edited
 from normtools.surgery.replace import apply_edit, output_channels
 from normtools.surgery.sharing import unshare
 from normtools.surgery.wiring import Wiring, wiring

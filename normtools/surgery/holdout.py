@@ -9,10 +9,10 @@ from torch import Tensor
 from normtools.data.batches import Batch, count_samples
 from normtools.engine.engine import Engine
 from normtools.engine.moments import Moments, as_statistics, measure, merge, widened
-from normtools.layers.state import isolated
 from normtools.layers.walk import Norm
 from normtools.reports.statistics import DEFAULT_EPS, Shift
 from normtools.reports.surgery import Agreement
+from normtools.running.sandbox import isolated
 from normtools.scoring.comparison import Comparison
 from normtools.surgery.fitting import Target
 from normtools.surgery.planning import Step

@@ -8,10 +8,10 @@ from torch import nn
 
 from normtools.formats.manifest import Edit
 from normtools.layers import history
-from normtools.layers.flow import trace
-from normtools.layers.modes import train_but_for_statistics
-from normtools.layers.state import isolated, sandbox
-from normtools.layers.trees import map_tensors, tensors
+from normtools.running.flow import trace
+from normtools.running.modes import train_but_for_statistics
+from normtools.running.sandbox import isolated, sandbox
+from normtools.running.trees import map_tensors, tensors
 
 
 def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list[nn.Module] | None:

@@ -10,11 +10,11 @@ from torch import Tensor
 from normtools.data.batches import Batch
 from normtools.engine.engine import Engine
 from normtools.errors import DataError
-from normtools.layers.devices import float64
-from normtools.layers.state import rehearsal
 from normtools.layers.walk import Norm
 from normtools.reports.outcome import Verdict
 from normtools.reports.surgery import SwapTrial
+from normtools.running.devices import float64
+from normtools.running.transaction import rehearsal
 from normtools.scoring.outcome import AGREEMENT, by_agreement, unknown
 from normtools.scoring.predictions import agreement, main_tensor
 from normtools.scoring.unlabelled import NOT_LOGITS, Predictor

@@ -8,9 +8,9 @@ from torch import nn
 
 from normtools.errors import ModelError
 from normtools.formats.manifest import Target
-from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped
+from normtools.running.transaction import Transaction
 from normtools.surgery.absorbing import absorb_after
 from normtools.surgery.planning import Step, plan
 from normtools.surgery.replace import apply_edit

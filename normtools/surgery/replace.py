@@ -13,8 +13,8 @@ from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.manifest import Edit
 from normtools.layers import history, modules
 from normtools.layers.catalog import accelerate_hook, own_tensor
-from normtools.layers.state import Transaction
 from normtools.layers.walk import Norm
+from normtools.running.transaction import Transaction
 
 _THAWED = "_normtools_thawed"
 _HOOKS = [name for name in vars(nn.Module()) if "hook" in name and ("forward" in name or "backward" in name)]

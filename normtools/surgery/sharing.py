@@ -9,8 +9,8 @@ from torch import nn
 
 from normtools.errors import count, some
 from normtools.layers.catalog import lookup
-from normtools.layers.state import Transaction
 from normtools.layers.walk import live_modules
+from normtools.running.transaction import Transaction
 
 
 class Unshared(NamedTuple):

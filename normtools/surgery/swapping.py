@@ -17,19 +17,19 @@ from normtools.errors import ArgumentError, count, some, warn
 from normtools.formats.manifest import Target
 from normtools.layers.catalog import running_statistics
 from normtools.layers.config_edits import note_edits
-from normtools.layers.devices import Device, resolve_device
-from normtools.layers.state import rehearsal, transaction
 from normtools.layers.walk import Norm, Patterns
 from normtools.reports.outcome import Verdict
 from normtools.reports.surgery import LayerEdit, SurgeryReport
+from normtools.running.devices import Device, resolve_device
+from normtools.running.transaction import rehearsal, transaction
 from normtools.scoring.outcome import AGREEMENT, unknown
 from normtools.scoring.unlabelled import NOT_LOGITS, SEARCH_SAMPLES, Predictor
 from normtools.scoring.validation import Validate, Validator, validator_for
 from normtools.surgery.checking import EditCheck, require_running
 from normtools.surgery.deriving import derive, has_seen_data
-from normtools.surgery.editing import edited
 from normtools.surgery.eligibility import replaceable
 from normtools.surgery.fitting import fit, measure_original
+from normtools.surgery.freezing import edited
 from normtools.surgery.holdout import Holdout, LayerError, compare_layers
 from normtools.surgery.inplace import overwriting_activations, switch_off
 from normtools.surgery.judging import Judge, choose_groups, judge_for

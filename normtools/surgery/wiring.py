@@ -10,11 +10,11 @@ from torch import nn
 
 from normtools.formats.keys import STATISTICS
 from normtools.layers.catalog import has_own_forward, own_tensor
-from normtools.layers.flow import Call, Flow, Layout, Value, trace
-from normtools.layers.modes import train_but_for_statistics
 from normtools.layers.operators import LINEAR_OPERATORS, packed_parts
-from normtools.layers.state import sandbox
 from normtools.layers.walk import Norm, paths
+from normtools.running.flow import Call, Flow, Layout, Value, trace
+from normtools.running.modes import train_but_for_statistics
+from normtools.running.sandbox import sandbox
 from normtools.surgery.replace import add_bias
 
 LINEAR_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)

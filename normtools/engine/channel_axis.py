@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from normtools.engine.selections import Selections
 from normtools.layers.operators import batch_norm_call, operator_name, storage_of
-from normtools.layers.selections import Selections
-from normtools.layers.state import isolated
-from normtools.layers.trees import map_tensors, tensors
 from normtools.layers.walk import Norm
+from normtools.running.sandbox import isolated
+from normtools.running.trees import map_tensors, tensors
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

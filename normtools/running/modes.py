@@ -8,10 +8,10 @@ from torch.overrides import TorchFunctionMode
 
 from normtools.layers.catalog import running_statistics
 from normtools.layers.operators import METADATA, operator_name, storage_of
-from normtools.layers.state import isolated, set_mode
-from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm, walk
 from normtools.reports.base import Skipped
+from normtools.running.sandbox import isolated, set_mode
+from normtools.running.trees import tensors
 
 _READ_BY_EVAL = "the model's train() or eval() computes with its statistics, which would undo or miss new ones"
 

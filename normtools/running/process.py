@@ -125,3 +125,12 @@ def exclusive(model: nn.Module) -> Iterator[None]:
         with _claims_lock:
             for part in claimed:
                 del _claims[part]
+
+
+def to_the_end(undo: Callable[[], None]) -> None:
+    """Finish a rollback even if Ctrl-C is pressed during it."""
+    try:
+        undo()
+    except KeyboardInterrupt:
+        to_the_end(undo)
+        raise

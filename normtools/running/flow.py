@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, operator_name, storage_of
-from normtools.layers.trees import map_tensors, tensors
+from normtools.running.trees import map_tensors, tensors
 
 
 class Layout(NamedTuple):

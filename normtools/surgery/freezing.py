@@ -4,9 +4,9 @@ from torch import nn
 
 from normtools.formats.manifest import Edit
 from normtools.layers.config_edits import note_edits
-from normtools.layers.state import transaction
 from normtools.layers.walk import Norm, Patterns
 from normtools.reports.surgery import LayerEdit, SurgeryReport
+from normtools.running.transaction import transaction
 from normtools.surgery.eligibility import Objection, replaceable, without_statistics
 from normtools.surgery.replace import apply_edit
 

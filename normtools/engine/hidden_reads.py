@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from normtools.layers.operators import storage_of
-from normtools.layers.process import same_random_state
-from normtools.layers.state import isolated
-from normtools.layers.trees import tensors
 from normtools.layers.walk import Norm
+from normtools.running.process import same_random_state
+from normtools.running.sandbox import isolated
+from normtools.running.trees import tensors
 
 
-def influential(model: nn.Module, run: Callable[[], object], norms: Sequence[Norm]) -> list[Norm]:
+def with_effect(model: nn.Module, run: Callable[[], object], norms: Sequence[Norm]) -> list[Norm]:
     """Inside a sandbox, those whose statistics change what `run` returns. If none do, that takes two runs."""
 
     def outputs(changed: Sequence[Norm]) -> list[Tensor] | None:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from normtools.formats.classes import FUSED
 from normtools.layers.catalog import own_tensor, running_statistics
-from normtools.layers.devices import CPU
-from normtools.layers.state import sandbox, set_mode, substitute
-from normtools.layers.trees import map_tensors, tensors
 from normtools.reports.inspection import Behaviour, Kind
+from normtools.running.devices import CPU
+from normtools.running.sandbox import sandbox, set_mode, substitute
+from normtools.running.trees import map_tensors, tensors
 
 _LARGE = 1e3  # An input scale at which no usual eps matters.
 _TOLERANCE = 2e-3

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normtools.layers.trees import ATOMS
+from normtools.running.trees import ATOMS
 
 _MOST_ITEMS = 10_000  # A longer container is data, such as a vocabulary. It is restored, but not looked into.
 
