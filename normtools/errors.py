@@ -1,5 +1,7 @@
 """The errors and the warning that normtools raises."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
@@ -40,8 +42,10 @@ class NormToolsWarning(UserWarning):
 
 
 def warn(message: str, depth: int = 0) -> None:
-    """It names the line that called the caller, or the one `depth` calls further out."""
-    warnings.warn(printable(message), NormToolsWarning, stacklevel=3 + depth)
+    """Warn, and name the line outside normtools that made the call."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    level = next((level for level, name in enumerate(callers, 1) if name.partition(".")[0] != "normtools"), 1)
+    warnings.warn(printable(message), NormToolsWarning, stacklevel=level)
 
 
 def printable(text: str) -> str:

@@ -24,6 +24,7 @@ from normtools.reports.base import label
 from normtools.reports.calibration import LARGE_ERROR, CalibrationReport, LayerMove
 from normtools.running.devices import Device, resolve_device
 from normtools.running.modes import watch_mode_switch
+from normtools.running.undo import interruptible
 from normtools.scoring.validation import Validate, validator_for
 
 Keep = float | Literal["auto"] | None
@@ -36,6 +37,7 @@ _TRAINING_GRAPH = (
 )
 
 
+@interruptible
 def recalibrate(
     model: nn.Module,
     data: Any,

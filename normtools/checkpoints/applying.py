@@ -24,6 +24,7 @@ from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Manifest
 from normtools.layers.walk import Norm, require_values
 from normtools.reports.calibration import ApplyReport, LayerMove
+from normtools.running.undo import interruptible
 
 _REMEDY = "apply it to the model that it was measured on"
 
@@ -31,6 +32,7 @@ _REMEDY = "apply it to the model that it was measured on"
 Statistics = RunningStatistics | Source
 
 
+@interruptible
 def apply(model: nn.Module, source: Statistics | Sequence[Statistics]) -> ApplyReport:
     """Overwrite the model's running statistics with those from `statistics`, or from `save(..., stats_only=True)`.
 

@@ -29,6 +29,7 @@ from normtools.formats.weight_sets import Weights
 from normtools.layers.history import set_measured_values
 from normtools.layers.walk import is_transformers, norms, unwrap, walk
 from normtools.running.transaction import Transaction, transaction
+from normtools.running.undo import interruptible
 
 _CHECK = "check --arch, --factory or model="
 
@@ -42,6 +43,7 @@ class SavedModel(NamedTuple):
     weights: Weights | None = None
 
 
+@interruptible
 def restore(model: nn.Module, contents: SavedModel, source: Source, *, built: bool, lenient: bool) -> list[str]:
     """Replay the saved edits on the model and load the tensors. Return the keys that the file lacks.
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from normtools.engine.selections import Selections
 from normtools.layers.operators import batch_norm_call, operator_name, storage_of
 from normtools.layers.walk import Norm
 from normtools.running.sandbox import isolated
 from normtools.running.trees import map_tensors, tensors
+from normtools.running.undo import FunctionMode
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -19,7 +19,7 @@ def reaches_operator(norm: Norm, arguments: Arguments) -> bool:
     """Whether the layer's forward gives its statistics, or some of them, to the batch_norm operator."""
     used = []
 
-    class Recorder(TorchFunctionMode):
+    class Recorder(FunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
             if call := batch_norm_call(func, args, kwargs or {}):

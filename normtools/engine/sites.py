@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, wrap_torch_function
+from torch.overrides import wrap_torch_function
 
 from normtools.engine.channel_axis import Arguments, channel_axis, reaches_operator
 from normtools.engine.selections import Selections
@@ -20,6 +20,7 @@ from normtools.formats.keys import STATISTICS
 from normtools.layers.operators import BatchNormCall, batch_norm_call, operator_name, storage_of, used_channels
 from normtools.layers.walk import Norm
 from normtools.running.trees import tensors
+from normtools.running.undo import FunctionMode
 
 
 class Site(NamedTuple):
@@ -89,7 +90,7 @@ class Sites:
             if replaced and self._reach_operator.get(layer, True):
                 self.unmeasured[layer] = "the forward replaces its buffers, which hides their later uses"
 
-    def watching(self, visit: Visit) -> TorchFunctionMode:
+    def watching(self, visit: Visit) -> FunctionMode:
         """Return a context for one forward, which calls `visit` at each site before the layer runs."""
         self._inside.clear()
         return _Intercept(partial(self._at_operation, visit))
@@ -153,7 +154,7 @@ class Sites:
         return x.numel() > 0
 
 
-class _Intercept(TorchFunctionMode):
+class _Intercept(FunctionMode):
     def __init__(self, handle: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()
         self._handle = handle

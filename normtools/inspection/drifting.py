@@ -31,6 +31,7 @@ from normtools.reports.statistics import Shift, rms
 from normtools.reports.surgery import Agreement
 from normtools.running.devices import Device
 from normtools.running.modes import watch_mode_switch
+from normtools.running.undo import interruptible
 from normtools.scoring.comparison import Comparison
 
 _SIGMAS = 3
@@ -39,6 +40,7 @@ _STORED_SAMPLES = 100  # Stored statistics are a sample too, of unknown size; th
 _COMPARED_SAMPLES = 256
 
 
+@interruptible
 def drift(
     model: nn.Module,
     data: Any,

@@ -16,6 +16,7 @@ from normtools.layers.walk import Norm, is_frozen, norms, trained_with, unwrap
 from normtools.reports.inspection import InspectionReport
 from normtools.running.devices import Device, resolve_device
 from normtools.running.sandbox import sandbox
+from normtools.running.undo import interruptible
 
 
 def describe(norm: Norm, node: GraphNorm | None = None) -> StoredNorm:
@@ -72,6 +73,7 @@ def _left_alone(
     return []
 
 
+@interruptible
 def inspect_module(model: nn.Module, example: Any, forward: Forward | None, device: Device) -> InspectionReport:
     known = norms(model)
     source = type(unwrap(model)).__name__

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
 
 from normtools.layers.operators import FIRST_ARGUMENT_ONLY, METADATA, operator_name, storage_of
 from normtools.running.trees import map_tensors, tensors
+from normtools.running.undo import FunctionMode
 
 
 class Layout(NamedTuple):
@@ -64,8 +64,8 @@ class Call:
     output_shape: tuple[int, ...] | None = None
 
 
-class Flow(TorchFunctionMode):
-    """Use `trace` to make one.
+class Flow(FunctionMode):
+    """The values and module calls of one forward pass. Use `trace` to make one.
 
     Attributes:
         overwrites: For each in-place operation, the value before and after it.
@@ -95,7 +95,7 @@ class Flow(TorchFunctionMode):
     def _record(
         self, op: str, given: list[Tensor], inputs: list[Value], versions: list[int], outputs: list[Tensor]
     ) -> None:
-        """`inputs` and `versions` are those of the `given` tensors before the operation ran."""
+        """Add one operation. `inputs` and `versions` are those of the `given` tensors before it ran."""
         storages = {_storage(t) for t in given}
         for tensor in outputs:
             if (storage := _storage(tensor)) not in storages:
@@ -108,7 +108,7 @@ class Flow(TorchFunctionMode):
             self._new(op, inputs, Layout((), ()))
 
     def known(self, tensor: Tensor) -> Value | None:
-        """The value of a tensor that took part in the pass."""
+        """Return the tensor's value, or None if it took no part in the pass."""
         return self._values.get(_storage(tensor)) if _dense(tensor) else None
 
     def _value(self, tensor: Tensor) -> Value:

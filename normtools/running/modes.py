@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from normtools.layers.catalog import running_statistics
 from normtools.layers.operators import METADATA, operator_name, storage_of
@@ -12,12 +11,18 @@ from normtools.layers.walk import Norm, walk
 from normtools.reports.base import Skipped
 from normtools.running.sandbox import isolated, set_mode
 from normtools.running.trees import tensors
+from normtools.running.undo import FunctionMode
 
 _READ_BY_EVAL = "the model's train() or eval() computes with its statistics, which would undo or miss new ones"
 
 
 class ModeSwitch(NamedTuple):
-    """Norms are `skipped` if a switch to eval reads their statistics. It may also leave modules in training mode."""
+    """What a switch to eval mode means for a model's norms.
+
+    Attributes:
+        skipped: The norms whose statistics the switch computes with. The others are `usable`.
+        still_training: The paths of the modules that it leaves in training mode.
+    """
 
     usable: list[Norm]
     skipped: list[Skipped]
@@ -25,12 +30,12 @@ class ModeSwitch(NamedTuple):
 
 
 def watch_mode_switch(model: nn.Module, norms: Sequence[Norm]) -> ModeSwitch:
-    """Inside a sandbox. Ghost BatchNorm, for one, averages its statistics on every switch to eval."""
+    """Inside a sandbox, watch train() and eval(). Ghost BatchNorm, for one, averages its statistics in eval()."""
     if all(getattr(module.train, "__func__", None) is nn.Module.train for module in model.modules()):
         return ModeSwitch(list(norms), [], [])
     read: set[object] = set()
 
-    class Recorder(TorchFunctionMode):
+    class Recorder(FunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if operator_name(func) not in METADATA:
                 read.update(map(storage_of, tensors((args, kwargs))))
@@ -49,7 +54,10 @@ def watch_mode_switch(model: nn.Module, norms: Sequence[Norm]) -> ModeSwitch:
 
 
 def train_but_for_statistics(model: nn.Module) -> None:
-    """Inside a sandbox. Batch statistics of a few samples would amplify rounding beyond any comparison."""
+    """Inside a sandbox, switch to training mode, except for the layers with running statistics.
+
+    Batch statistics of a few samples would amplify rounding beyond any comparison.
+    """
     set_mode(model, training=True)
     for module in model.modules():
         if running_statistics(module):

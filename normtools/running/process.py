@@ -3,22 +3,22 @@
 import random
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from types import TracebackType
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
-from torch import nn, overrides
+from torch import nn
 
 from normtools.errors import ModelError
+from normtools.running.undo import TorchModes, Undo, undoing
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class RandomState:
-    """The global generators of torch, numpy and Python."""
+    """A record of the global random generators of torch, numpy and Python."""
 
     def __init__(self) -> None:
         self._torch, self._numpy, self._python = (torch.get_rng_state(), np.random.get_state(), random.getstate())
@@ -34,78 +34,67 @@ class RandomState:
             torch.mps.set_rng_state(self._mps)
 
 
-@contextmanager
-def same_random_state() -> Iterator[None]:
-    state = RandomState()
-    try:
-        yield
-    finally:
-        state.restore()
+def same_random_state() -> AbstractContextManager[None]:
+    """Return a context that gives back the random numbers drawn in it."""
+    return undoing(RandomState().restore)
 
 
-class _Shared:
-    """A context that the first thread in enters and the last one out leaves.
+class _SharedSetting:
+    """A setting that the first thread in changes and the last one out restores.
 
-    If each saved and restored a setting by itself, the second would save what the first had set.
+    If each saved and restored it by itself, the second would save what the first had set.
+
+    Args:
+        change: Changes the setting, and returns the function that restores it.
     """
 
-    def __init__(self, context: Callable[[], AbstractContextManager[object]]) -> None:
-        self._context, self._lock, self._users, self._stack = context, threading.Lock(), 0, ExitStack()
+    def __init__(self, change: Callable[[], Undo]) -> None:
+        self._change, self._lock = change, threading.Lock()
+        self._users: set[object] = set()
+        self._restore: Undo | None = None
 
-    def __enter__(self) -> None:
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        user = object()
+        with undoing(partial(self._leave, user)):
+            with self._lock:
+                self._users.add(user)
+                self._restore = self._restore or self._change()
+            yield
+
+    def _leave(self, user: object) -> None:
         with self._lock:
-            if not self._users:
-                self._stack.enter_context(self._context())
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._stack.close()
+            self._users.discard(user)
+            if self._restore and not self._users:
+                self._restore()
+                self._restore = None
 
 
-_first_random_state = _Shared(same_random_state)
-_eager = _Shared(lambda: torch.compiler.set_stance("force_eager"))
+_first_random_state = _SharedSetting(lambda: RandomState().restore)
+_eager = _SharedSetting(lambda: partial(torch.compiler.set_stance("force_eager").__exit__, None, None, None))
 
 
 def without_compiling() -> AbstractContextManager[object]:
-    """Run compiled code as written, since it never fires hooks added after its first call."""
-    return _eager if "torch._dynamo" in sys.modules else nullcontext()  # Importing the compiler takes seconds.
+    """Return a context that runs compiled code as written, since it never fires hooks added after its first call."""
+    return _eager.held() if "torch._dynamo" in sys.modules else nullcontext()  # Importing the compiler takes seconds.
 
 
 @contextmanager
 def running_eagerly() -> Iterator[None]:
-    """Compiled code runs as written, and random numbers drawn in the block are given back."""
-    with _first_random_state, same_random_state(), without_compiling():
+    """Run compiled code as written, and give back the random numbers drawn in the block."""
+    with _first_random_state.held(), same_random_state(), without_compiling():
         yield
 
 
-class SameTorchModes:
-    """Leaves grad mode and the stack of torch function modes as it found them.
-
-    Ctrl-C can strike inside the code that enters or leaves a `with` block, which then never undoes its setting.
-    """
-
-    def __enter__(self) -> None:
-        self._grad, self._modes = torch.is_grad_enabled(), overrides._get_current_function_mode_stack()
-
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
-        # Frames in a traceback keep batches alive, and half-entered contexts that would act once they are freed.
-        # The user's own frames stay, for a debugger.
-        for frame, _ in traceback.walk_tb(trace):
-            if frame.f_globals.get("__name__", "").partition(".")[0] in ("normtools", "contextlib"):
-                with suppress(RuntimeError):  # It is still running.
-                    frame.clear()
-        if overrides._get_current_function_mode_stack() != self._modes:  # torch has no public name for these.
-            for _ in overrides._get_current_function_mode_stack():
-                overrides._pop_mode()
-            for mode in self._modes:
-                overrides._push_mode(mode)
-        torch.set_grad_enabled(self._grad)
+@contextmanager
+def without_gradients() -> Iterator[None]:
+    """Turn off grad mode, and inference mode too, so that tensors made in the block can train later."""
+    ordinary = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+    with undoing(TorchModes().restore), ordinary:
+        torch.set_grad_enabled(False)
+        yield
 
 
-_claims_lock = threading.Lock()
 _claims: dict[int, int] = {}  # The id of each module and parameter in use, and its thread.
 
 
@@ -113,24 +102,15 @@ _claims: dict[int, int] = {}  # The id of each module and parameter in use, and 
 def exclusive(model: nn.Module) -> Iterator[None]:
     """Keep other threads' operations off these modules, since each would restore the other's scratch state."""
     held = (*model.modules(), *model.parameters())  # Alive until the end, so that no other object gets their ids.
-    thread, parts = threading.get_ident(), list(map(id, held))
-    with _claims_lock:
-        if any(_claims.get(part, thread) != thread for part in parts):
+    thread = threading.get_ident()
+    wanted = [part for part in held if _claims.get(id(part)) != thread]
+
+    def release() -> None:
+        for part in wanted:
+            if _claims.get(id(part)) == thread:
+                del _claims[id(part)]
+
+    with undoing(release):
+        if any(_claims.setdefault(id(part), thread) != thread for part in wanted):
             raise ModelError("another thread is running an operation on this model; wait for it, or work on a copy")
-        claimed = [part for part in parts if part not in _claims]
-        _claims.update(dict.fromkeys(claimed, thread))
-    try:
         yield
-    finally:
-        with _claims_lock:
-            for part in claimed:
-                del _claims[part]
-
-
-def to_the_end(undo: Callable[[], None]) -> None:
-    """Finish a rollback even if Ctrl-C is pressed during it."""
-    try:
-        undo()
-    except KeyboardInterrupt:
-        to_the_end(undo)
-        raise

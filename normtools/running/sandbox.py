@@ -13,8 +13,9 @@ from normtools.layers.graphs import exported_graph, run_as_in_eval
 from normtools.layers.operators import fills_its_storage, packed_parts, storage_of
 from normtools.layers.walk import require_network, unwrap, wrapped_child
 from normtools.running.devices import Device, resolve_device
-from normtools.running.process import GENERATORS, SameTorchModes, exclusive, running_eagerly, to_the_end
+from normtools.running.process import GENERATORS, exclusive, running_eagerly, without_gradients
 from normtools.running.snapshot import Snapshot, slots
+from normtools.running.undo import undoing
 
 _HUGE_MODEL = 2**30  # Bytes of weights.
 _LARGEST_ARRAY = 2**24  # A larger array is data rather than state.
@@ -30,12 +31,10 @@ def sandbox(model: nn.Module, device: Device = None) -> Iterator[None]:
     require_network(model)
     target = None if device is None else resolve_device(device)
     with (
-        SameTorchModes(),
         exclusive(model),
-        _restored(model),
+        undoing(Snapshot(model).restore),
         running_eagerly(),
-        torch.inference_mode(False),
-        torch.no_grad(),
+        without_gradients(),
         _scratch_copies(model, target),
     ):
         for module in model.modules():
@@ -52,6 +51,7 @@ def sandbox(model: nn.Module, device: Device = None) -> Iterator[None]:
 
 @contextmanager
 def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[None]:
+    """Give the model copies of its tensors, arrays and random generators. A `Snapshot` puts the real ones back."""
     huge = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters()) > _HUGE_MODEL
     # Module.to() would not move a tensor in a list either.
     movable = {id(value) for m in model.modules() for value in (*vars(m).values(), *_registered(m))}
@@ -79,7 +79,7 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
         for tensor, data in redirected:
             tensor.data = data
 
-    try:
+    with undoing(undo):
         substitute(model, convert)
         for slot in slots(model, (np.ndarray, *GENERATORS)):
             slot.convert(np.ndarray, lambda array: array.copy() if array.nbytes <= _LARGEST_ARRAY else array)
@@ -88,8 +88,6 @@ def _scratch_copies(model: nn.Module, device: torch.device | None) -> Iterator[N
                     GENERATORS, lambda generator: generators.setdefault(id(generator), copy.deepcopy(generator))
                 )
         yield
-    finally:
-        to_the_end(undo)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -112,7 +110,7 @@ def _scratch(tensor: Tensor, device: torch.device | None, huge: bool) -> Tensor:
 
 
 def set_mode(model: nn.Module, *, training: bool) -> None:
-    """Inside a sandbox. An overridden train() may set flags of its own, and may pin the modes of children."""
+    """Inside a sandbox, set every module's mode. An overridden train() may set its own flags, or pin children."""
     model.train(training)
     for module in model.modules():
         module.training = training
@@ -121,7 +119,7 @@ def set_mode(model: nn.Module, *, training: bool) -> None:
 def substitute(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Inside a sandbox, give the model converted tensors wherever it holds one. Tied tensors stay tied.
 
-    So does a view of a buffer, such as the slice that a supernet keeps, unless it is itself a layer's statistic.
+    A view of a buffer, such as the slice that a supernet keeps, stays a view, unless it is a layer's statistic.
     """
     done: dict[Tensor, Tensor] = {}
     buffers = [(name, t) for name, t in model.named_buffers() if type(t) is Tensor and not t.is_nested]
@@ -156,7 +154,7 @@ def set_kernel_layout(model: nn.Module, layout: torch.memory_format) -> None:
 
 
 def _like(original: Tensor, new: Tensor) -> Tensor:
-    """With the class and attributes of the original, where pruning and quantisation tools keep masks and scales."""
+    """Return `new` with the original's class and attributes, where pruning and quantisation tools keep their data."""
     plain = type(new) is Tensor
     if isinstance(original, nn.Parameter) and not isinstance(new, nn.Parameter):
         new = nn.Parameter(new, requires_grad=False)  # Otherwise autocast would cache its cast, past any edit.
@@ -176,15 +174,6 @@ def isolated(model: nn.Module, shared: Collection[Tensor] = ()) -> Iterator[None
         own = type(tensor) is Tensor and storage_of(tensor) not in memory
         return tensor in buffers or (own and tensor.numel() * tensor.element_size() <= _LARGEST_ARRAY)
 
-    with _restored(model):
+    with undoing(Snapshot(model).restore):
         substitute(model, lambda tensor: tensor.clone() if is_state(tensor) else tensor)
         yield
-
-
-@contextmanager
-def _restored(model: nn.Module) -> Iterator[None]:
-    snapshot = Snapshot(model)
-    try:
-        yield
-    finally:
-        to_the_end(snapshot.restore)

@@ -1,13 +1,14 @@
 """Change a model in a transaction: all of the changes happen, or none."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from normtools.running.process import SameTorchModes, exclusive, to_the_end
+from normtools.running.process import exclusive, without_gradients
 from normtools.running.snapshot import Slot, Snapshot, slots, stores
+from normtools.running.undo import undoing
 
 
 class Transaction:
@@ -24,16 +25,16 @@ class Transaction:
         self._flags: list[tuple[Tensor, bool]] = []
 
     def write(self, tensor: Tensor, value: Tensor) -> None:
-        """Copy in place, so that optimisers and compiled code keep the same object."""
+        """Copy the value into the tensor, so that optimisers and compiled code keep the same object."""
         self.remember(tensor)
         _copy(tensor, value)
 
     def remember(self, tensor: Tensor) -> None:
-        """For a tensor that other code is about to overwrite."""
+        """Save the values of a tensor that other code is about to overwrite."""
         self._values.append((tensor, tensor.detach().to("cpu", copy=True)))
 
     def replace(self, old: nn.Module, new: nn.Module) -> None:
-        """Wherever the model holds it: as a child, or in a list, tuple, dict or helper object."""
+        """Replace a module wherever the model holds it: as a child, or in a list, tuple, dict or helper object."""
         if self._holders is None:  # Found once, so that many edits take linear time.
             self._holders = {}
             for slot in slots(self.model, (nn.Module, tuple)):
@@ -44,7 +45,7 @@ class Transaction:
             slot.convert(nn.Module, lambda module: new if module is old else module)
 
     def replace_shared(self, copies: Mapping[nn.Module, nn.Module]) -> None:
-        """For modules that another model holds too, and whose own contents must stay as they are."""
+        """Replace modules by their copies. Another model holds them too, so their own contents stay as they are."""
         theirs = {id(store) for module in copies for store in stores(module)}
         for slot in slots(self.model, (nn.Module, tuple)) if copies else ():
             if id(slot.store) not in theirs:
@@ -66,26 +67,28 @@ class Transaction:
 @contextmanager
 def transaction(model: nn.Module) -> Iterator[Transaction]:
     """Yield a transaction on the model, and undo its changes if the block raises."""
-    with SameTorchModes(), exclusive(model):
+    finished = False
+
+    def undo_unless_finished() -> None:
+        if not finished:
+            changes._undo()
+        torch.clear_autocast_cache()  # A surrounding autocast block would go on with the old weights.
+
+    with exclusive(model), without_gradients():
         changes = Transaction(model)
-        try:
-            with torch.inference_mode(False), torch.no_grad():  # Tensors made here must be able to train.
-                yield changes
-        except BaseException:
-            to_the_end(changes._undo)
-            raise
-        finally:
-            torch.clear_autocast_cache()  # A surrounding autocast block would go on with the old weights.
+        with undoing(undo_unless_finished):
+            yield changes
+            finished = True
 
 
 @contextmanager
 def rehearsal(model: nn.Module) -> Iterator[Transaction]:
-    """Inside a sandbox, a transaction that is always undone."""
+    """Inside a sandbox, yield a transaction that is always undone."""
     with transaction(model) as changes:
         yield changes
         changes._undo()
 
 
 def _copy(tensor: Tensor, value: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+    with torch.inference_mode() if tensor.is_inference() else nullcontext(), torch.no_grad():
         tensor.copy_(value.reshape(tensor.shape).to(tensor.dtype))

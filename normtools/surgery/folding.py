@@ -15,6 +15,7 @@ from normtools.reports.base import Skipped
 from normtools.reports.surgery import LayerEdit, SurgeryReport
 from normtools.running.devices import float64, resolve_device
 from normtools.running.transaction import Transaction, transaction
+from normtools.running.undo import interruptible
 from normtools.scoring.comparison import Comparison
 from normtools.surgery.absorbing import absorb_after, absorb_before, scale_and_shift
 from normtools.surgery.checking import CheckFailed, EditCheck, comparable
@@ -30,6 +31,7 @@ _MOST_DEVIATIONS = 25
 _MOST_IN_BFLOAT16 = 3
 
 
+@interruptible
 def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Forward | None = None) -> SurgeryReport:
     """Merge each BatchNorm into the convolutions or linear layers before it, or else after it, for inference.
 

@@ -7,6 +7,7 @@ from normtools.layers.config_edits import note_edits
 from normtools.layers.walk import Norm, Patterns
 from normtools.reports.surgery import LayerEdit, SurgeryReport
 from normtools.running.transaction import transaction
+from normtools.running.undo import interruptible
 from normtools.surgery.eligibility import Objection, replaceable, without_statistics
 from normtools.surgery.replace import apply_edit
 
@@ -16,6 +17,7 @@ _STILL_LEARNING = (
 )
 
 
+@interruptible
 def freeze(model: nn.Module, *, layers: Patterns = None, parameters: bool = False) -> SurgeryReport:
     """Replace BatchNorm layers by ones that use their stored statistics even after `model.train()`.
 
@@ -36,6 +38,7 @@ def freeze(model: nn.Module, *, layers: Patterns = None, parameters: bool = Fals
     return _edit(model, layers, Edit("freeze", parameters=parameters), objection, note)
 
 
+@interruptible
 def unfreeze(model: nn.Module, *, layers: Patterns = None) -> SurgeryReport:
     """Undo `freeze`. The frozen layers of torchvision, timm and transformers become trainable BatchNorm.
 
@@ -48,6 +51,7 @@ def unfreeze(model: nn.Module, *, layers: Patterns = None) -> SurgeryReport:
     )
 
 
+@interruptible
 def sync(model: nn.Module, *, layers: Patterns = None, process_group: object = None) -> SurgeryReport:
     """Replace BatchNorm layers by SyncBatchNorm, keeping fused activations. Call it before wrapping in DDP.
 
@@ -63,6 +67,7 @@ def sync(model: nn.Module, *, layers: Patterns = None, process_group: object = N
     return _edit(model, layers, Edit("sync"), objection, process_group=process_group)
 
 
+@interruptible
 def unsync(model: nn.Module, *, layers: Patterns = None) -> SurgeryReport:
     """Replace SyncBatchNorm layers by plain BatchNorm, keeping fused activations.
 

@@ -22,6 +22,7 @@ from normtools.reports.outcome import Verdict
 from normtools.reports.surgery import LayerEdit, SurgeryReport
 from normtools.running.devices import Device, resolve_device
 from normtools.running.transaction import rehearsal, transaction
+from normtools.running.undo import interruptible
 from normtools.scoring.outcome import AGREEMENT, unknown
 from normtools.scoring.unlabelled import NOT_LOGITS, SEARCH_SAMPLES, Predictor
 from normtools.scoring.validation import Validate, Validator, validator_for
@@ -51,6 +52,7 @@ _OPACUS = 'The model overwrites the outputs of layers in place, so Opacus needs 
 _BEYOND_OPACUS = ", which cannot train {} norms there; swap to group for it"
 
 
+@interruptible
 def swap(
     model: nn.Module,
     to: Target = "group",
