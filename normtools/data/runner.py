@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from normtools.data.batches import Batch
-from normtools.data.counting import graph_count, in_columns, leading_graph, listed_samples, sample_lengths
+from normtools.data.counting import Count, count, count_fields, count_graphs
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS, Signature
 from normtools.errors import DataError, some
 from normtools.running.devices import CPU, copy_to
@@ -19,10 +19,7 @@ from normtools.running.trees import leaves, map_tensors, named_tensors, tensors
 
 Forward = Callable[[Any, Any], Any]
 Mask = Callable[[Any], Tensor | None] | Literal[False] | None
-_WITHHELD = (
-    "normtools did not give the model the batch's {}; "
-    "if it needs them, pass forward=lambda model, batch: model(**batch)"
-)
+_WITHHELD = "normtools did not give the model the batch's {}; if it needs them, pass forward=lambda model, batch: ..."
 
 
 class ModelRunner:
@@ -33,7 +30,6 @@ class ModelRunner:
     ) -> None:
         self.model, self.device, self._forward, self._mask = model, device, forward, mask
         self._signature = Signature(model)
-        self._listed_kind: type | None = None
         self._withheld: set[str] = set()
         self._dtype = next((t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), None)
 
@@ -42,26 +38,22 @@ class ModelRunner:
         raw = map_tensors(lambda t: t, raw, _from_numpy)
         head = self._signature.head(raw)
         payload = raw if self._forward else self._signature.arguments(raw, head)
-        given = raw if self._forward else (*payload[0], *payload[1].values())
-        graph = next((found for part in (head, given) if (found := leading_graph(part)) is not None), None)
-        listed = self._listed(raw, head, given) or graph_count(graph)
-        samples = listed or self._count(payload)
-        if samples is None:
-            raise DataError(f"batch {index} is a {type(raw).__name__} with no batch of tensors in it; pass forward=")
         masks, labels = self._masks(raw, head), self._labels(raw, head)
-        sliceable = not listed and bool(tensors(payload)) and _one_row_each((payload, masks), samples)
+        if (counted := self._count(raw, head, payload)) is None:
+            raise DataError(f"batch {index} is a {type(raw).__name__} with no batch of tensors in it; pass forward=")
+        samples, by_rows, lengths = counted
+        sliceable = by_rows and _one_row_each((payload, masks), samples)
         labels = labels if isinstance(labels, Tensor) and labels.shape[:1] == (samples,) else None
-        lengths = sample_lengths(head if graph is None else graph)
         others = self._other_masks(raw, () if self._forward else payload[0], masks)
-        if not self._forward and isinstance(head, Mapping):
-            self._withheld |= self._signature.withheld(head, payload)
+        if not self._forward:
+            self._withheld |= self._signature.withheld(raw, head, payload)
         return Batch(payload, [index] * samples, masks, labels, sliceable, lengths, others)
 
     def __call__(self, batch: Batch) -> Any:
         return self.call(self.place(batch))
 
     def place(self, batch: Batch) -> Any:
-        """A copy of the payload on the device, because models may change their input and batches are run again."""
+        """Return a copy of the payload on the device, since models may change their input and batches run again."""
         main = None if self._forward else next(iter(tensors(batch.payload)), None)
 
         def placed(tensor: Tensor) -> Tensor:
@@ -75,44 +67,30 @@ class ModelRunner:
         with without_compiling():  # An earlier forward may have loaded the compiler.
             try:
                 return self._forward(self.model, payload) if self._forward else self.model(*payload[0], **payload[1])
-            except (TypeError, ValueError, AttributeError) as error:
+            except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
                 if self._withheld and hasattr(error, "add_note"):  # Since Python 3.11.
                     error.add_note(_WITHHELD.format(some(sorted(self._withheld))))
                 raise
 
-    def _listed(self, raw: Any, head: Any, given: Any) -> int | None:
-        """`given` is what the user's `forward` gets, or else the model's arguments."""
-        pairs = self._signature.listed_pairs(raw) if self._forward else None
-        if images := pairs or self._signature.listed_images(head):
-            return images
+    def _count(self, raw: Any, head: Any, payload: Any) -> Count | None:
+        """Count the samples in what the user's `forward` gets, or else in the model's arguments."""
+        channels = self._signature.channels
+        if self._signature.takes_as_images(head):
+            return Count(len(head))
         if self._forward:
-            return self._listed_for_forward(raw)
-        first = next(iter(given), None)
-        beside_labels = first is head is not raw and isinstance(head, (list, tuple))
-        return in_columns(raw) if beside_labels else listed_samples(first)
-
-    def _listed_for_forward(self, raw: Any) -> int | None:
-        if type(raw) is tuple and all(isinstance(item, Tensor) for item in raw):
-            return None
-        number = listed_samples(raw)
-        if isinstance(raw, list) and raw:
-            if number == len(raw) > 2:
-                self._listed_kind = type(raw[0])
-            elif len(raw) <= 2 and type(raw[0]) is self._listed_kind:  # A short last batch, not a pair of fields.
-                return len(raw)
-        return number
-
-    def _count(self, payload: Any) -> int | None:
-        inputs = tensors(payload)
-        if inputs and inputs[0].ndim:
-            return len(inputs[0])
-        return 1 if self._forward else None
+            return count(raw, channels) or Count(1)
+        if graphs := count_graphs(head):
+            return graphs
+        args, kwargs = payload
+        if isinstance(head, (list, tuple)) and head is not raw and len(args) == 1:  # Labels may show its length.
+            return count_fields(raw, channels)
+        return count_fields([*args, *kwargs.values()], channels)
 
     def _labels(self, raw: Any, head: Any) -> object:
         if isinstance(raw, Mapping):
             return next((raw[key] for key in LABEL_KEYS if key in raw), None)
         if head is raw:
-            return getattr(raw, "y", None) if graph_count(raw) else None
+            return getattr(raw, "y", None) if count_graphs(raw) else None
         inputs = 1 if self._forward or isinstance(head, Mapping) else max(1, len(self._signature.required))
         if len(raw) <= inputs:
             return None
@@ -139,6 +117,7 @@ class ModelRunner:
         return {name: mask.bool() for name, mask in masks.items()}
 
     def _other_masks(self, raw: Any, args: tuple[Any, ...], applied: dict[str, Tensor]) -> frozenset[str]:
+        """Return the names of the tensors that seem to mark padding, and are not among the `applied` masks."""
         if self._mask is not None:
             return frozenset()
         if isinstance(raw, (list, tuple)) and len(args) < 2:  # Items that the forward is not given take its names too.
@@ -154,18 +133,18 @@ def _could_be_mask(t: Tensor) -> bool:
 
 
 def _could_mark_padding(t: Tensor) -> bool:
-    """One-hot labels do not."""
+    """Return True for a mask that leaves something out. One-hot labels are no such mask."""
     return _could_be_mask(t) and not t.all() and bool(t.flatten(1).sum(1).ne(1).any())
 
 
 def _one_row_each(contents: Any, samples: int) -> bool:
-    """Whether it holds nothing but dense tensors with an entry for each sample."""
+    """Return True if the contents are nothing but dense tensors with an entry for each sample."""
     found = [leaf for leaf in leaves(contents) if leaf is not None]
     return all(isinstance(t, Tensor) and t.shape[:1] == (samples,) and t.layout == torch.strided for t in found)
 
 
 def _own_copy(leaf: object) -> object:
-    """Of a set or a namespace, say. What is hashable stays itself, since the model may look it up by identity."""
+    """Return a copy of a leaf such as a set. A hashable one stays itself, since the model may use it as a key."""
     if not isinstance(leaf, Hashable):
         with suppress(TypeError, RecursionError):  # It cannot be copied.
             twin = copy.copy(leaf)
@@ -183,7 +162,7 @@ def _from_numpy(leaf: object) -> object:
 
 
 def example_call(model: nn.Module, example: Any, device: torch.device, forward: Forward | None) -> Callable[[], Any]:
-    """A function that runs the model on one example batch."""
+    """Return a function that runs the model on one example batch."""
     runner = ModelRunner(model, device, forward, False)
     batch = runner.adapt(0, example)
     return lambda: runner(batch)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from normtools.data.counting import graph_count
+from normtools.data.counting import count_graphs, is_image
 from normtools.data.model_info import first_layer
 from normtools.errors import DataError, some
 from normtools.layers.walk import unwrap
@@ -25,6 +25,7 @@ class Signature:
 
     Attributes:
         required: The names of the positional parameters that have no default.
+        channels: Those of its images, if its first layer is a 2d convolution.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -35,49 +36,35 @@ class Signature:
         main = next(iter(parameters), None)
         hints = f"{main.name} {main.annotation}".lower() if main else ""
         first = first_layer(model)
-        self._image_channels = first.in_channels if isinstance(first, nn.Conv2d) else None
-        self._takes_list = any(word in hints for word in ("list", "sequence", "batched_inputs"))
-        self._takes_list |= "images" in hints and self._image_channels != 1
-        self._adds_channels = False
+        self.channels = first.in_channels if isinstance(first, nn.Conv2d) else None
+        self._declares_list = any(word in hints for word in ("list", "sequence", "batched_inputs"))
+        self._names_images = "images" in hints and self.channels != 1
 
     def head(self, raw: Any) -> Any:
-        """The first item of a sequence, unless the whole sequence is a list of images."""
+        """Return the first item of a tuple or list, or the whole batch if it is anything else or a list of images."""
         if not isinstance(raw, (list, tuple)) or not raw or isinstance(raw, PackedSequence):
             return raw
-        if len(self.required) > 1 or not (images := self._images(raw)):
-            return raw[0]
-        # A few may as well be (x, y) or a triplet, in a batch as large as the channels that the model adds itself.
-        self._adds_channels |= not self._alike(images)
-        self._takes_list |= not self._adds_channels and len(images) + (len({t.shape for t in images}) > 1) > 3
-        return raw if self._takes_list and not self._adds_channels else raw[0]
+        return raw if self.takes_as_images(raw) else raw[0]
 
-    def listed_pairs(self, raw: Any) -> int | None:
-        """In a list of (image, target), or of dicts. One or two tuples of images may as well be columns."""
-        if isinstance(raw, list) and all(isinstance(record, Mapping) for record in raw):
-            images = self._images(raw)
-            return len(raw) if images and self._alike(images) and not self._adds_channels else None
-        if not (isinstance(raw, list) and all(isinstance(pair, tuple) and pair for pair in raw)):
-            return None
-        if not (images := self._images([pair[0] for pair in raw])) or not self._alike(images):
-            return None
-        fields = self._images(raw[0])
-        return None if len(raw) <= 2 and fields and self._alike(fields) else len(raw)
+    def takes_as_images(self, items: Any) -> bool:
+        """Return True for a list of images, or of records that begin with one, if the forward asks for such a list.
 
-    def listed_images(self, head: Any) -> int | None:
-        """Detectors take a list of images of different sizes, perhaps under a key or beside its targets."""
-        if isinstance(head, Mapping):
-            head = next((value for value in head.values() if tensors(value)), None)
-        elif isinstance(head, (list, tuple)) and head and isinstance(head[0], (list, tuple)):
-            head = head[0]
-        images = self._images(head)
-        return len(images) if images and (self._takes_list or self._alike(images)) else None
+        Shapes alone cannot tell, since two images could also be (x, y).
+        """
+        if not (isinstance(items, (list, tuple)) and items and len(self.required) <= 1):
+            return False
+        images = [next(iter(tensors(item)), None) if isinstance(item, Mapping) else item for item in items]
+        if self._declares_list and self.channels:
+            return all(isinstance(image, Tensor) and image.ndim == 3 for image in images)
+        return self._names_images and all(is_image(image, self.channels) for image in images)
 
     def arguments(self, raw: Any, head: Any) -> Arguments:
+        """Return the arguments of the call that the batch stands for."""
         if isinstance(head, Mapping):
             return self._from_mapping(head)
         if len(self.required) <= 1:
             return (head,), {}
-        if graph_count(head) and all(hasattr(head, name) for name in self.required):  # As forward(x, edge_index).
+        if count_graphs(head) and all(hasattr(head, name) for name in self.required):  # As forward(x, edge_index).
             return (), {name: value for name in self._names if (value := getattr(head, name, None)) is not None}
         if not isinstance(raw, (list, tuple)):
             return (head,), {}
@@ -87,9 +74,12 @@ class Signature:
     def by_name(self, args: tuple[Any, ...]) -> dict[str, Any]:
         return dict(zip(self._names, args, strict=False))
 
-    def withheld(self, batch: Mapping[str, Any], arguments: Arguments) -> set[str]:
-        """The labels that the forward takes, and is not given."""
-        return {key for key in LABEL_KEYS if key in batch and key in self._names and key not in arguments[1]}
+    def withheld(self, raw: Any, head: Any, arguments: Arguments) -> set[str]:
+        """Name the parts of the batch that the model is not given and may need, for a note on its error."""
+        if isinstance(head, Mapping):
+            return {key for key in LABEL_KEYS if key in head and key in self._names and key not in arguments[1]}
+        cut = head is not raw and len(arguments[0]) < len(raw)
+        return {"other images"} if cut and all(is_image(item, self.channels) for item in raw) else set()
 
     def _from_mapping(self, batch: Mapping[str, Any]) -> Arguments:
         unlabelled = {key: value for key, value in batch.items() if key in self.required or key not in LABEL_KEYS}
@@ -104,7 +94,7 @@ class Signature:
         return (self._only_input(batch, rest),), {key: value for key, value in named.items() if key not in LABEL_KEYS}
 
     def _only_input(self, batch: Mapping[str, Any], rest: dict[str, Any]) -> Any:
-        """The one entry that can be meant for a first parameter of another name."""
+        """Return the one entry that can be meant for a first parameter of another name, or refuse."""
         others = [value for key, value in rest.items() if key not in MASK_KEYS and key not in self._names]
         candidates = [value for value in others if isinstance(value, Tensor) and value.is_floating_point()] or others
         if len(candidates) != 1:
@@ -113,14 +103,3 @@ class Signature:
                 f"forward({', '.join(self._names[:4])}); rename them or pass forward=lambda model, batch: ..."
             )
         return candidates[0]
-
-    def _images(self, items: Any) -> list[Tensor]:
-        """Those of a list of images, or of records that begin with one. Empty for anything else."""
-        if not isinstance(items, (list, tuple)) or self._image_channels is None:
-            return []
-        images = [image for item in items if isinstance(item, (Tensor, Mapping)) for image in tensors(item)[:1]]
-        return images if len(images) == len(items) and all(image.ndim == 3 for image in images) else []
-
-    def _alike(self, images: list[Tensor]) -> bool:
-        fitting = any(all(image.shape[axis] == self._image_channels for image in images) for axis in (0, -1))
-        return fitting and all(image.dtype == images[0].dtype for image in images)
