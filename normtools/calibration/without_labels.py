@@ -68,7 +68,8 @@ class ByPredictions:
         elif outcome.may_be_skewed(predictions):
             self._why_cautious = "the predictions cover few classes"
         else:
-            self._try(_MILD)
+            if not any(layer.initial or layer.invalid for layer in self._calibrator.stored):  # Those go whole.
+                self._try(_MILD)
             self._try(BOLD)
             if self._best() == BOLD:
                 self._try(0.0)
