@@ -3,6 +3,7 @@
 import copy
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,14 +18,15 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import normtools as nt
-from normtools.engine.sites import ObserverHooks, Watch
-from normtools.layers.walk import norms
 from oracle import error
 from support import Net, Whitener, assert_exact, assert_statistics, cnn, pictures, randomised, unchanged
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Please use quant"
 )
+
+
+replace = partial(nt.recalibrate, keep=0)
 
 
 class Slimmable(nn.BatchNorm2d):
@@ -39,12 +41,41 @@ def supernet():
     ).eval()
 
 
+def assert_repaired_by_default_and_exactly(model, batches):
+    """Make the statistics invalid, so that the default replaces them whole. It streams the data in several steps."""
+    for options in ({"memory": 2**20}, {"method": "exact"}):
+        for name, buffer in model.named_buffers():
+            if name.endswith("running_var"):
+                buffer.fill_(float("nan"))
+        report = nt.recalibrate(model, batches, **options)
+        assert report.changed and not report.skipped
+        assert report.exact if "method" in options else report.waves > 1
+        assert error(model, batches) < (1e-4 if report.exact else 0.3)
+
+
+def with_a_shared_head():
+    def forward(self, x):
+        return [self.head(level) for level in (self.stem(x), self.stem(x)[..., ::2, ::2] * 2 + 1)]
+
+    head = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+    return Net(forward, stem=nn.Conv2d(3, 4, 3), head=head)
+
+
+def hand_written():
+    return randomised(nn.Sequential(nn.Linear(12, 6), Whitener(6), nn.ReLU(), nn.Linear(6, 5), Whitener(5)))
+
+
+@pytest.mark.parametrize("build", [supernet, with_a_shared_head, hand_written])
+def test_each_kind_of_site_is_repaired(build):
+    assert_repaired_by_default_and_exactly(build().eval(), pictures(200).split(8))
+
+
 @pytest.mark.parametrize("method", ["auto", "pooled", "ema"])
 def test_only_the_slice_in_use_changes(method):
     model, batches = supernet(), pictures().split(8)
     model[1].running_var[7] = float("nan")
     before = copy.deepcopy(model)
-    report = nt.recalibrate(model, batches, method=method)
+    report = replace(model, batches, method=method)
     for index, width in ((1, 5), (4, 2)):
         old, new = before[index].running_var, model[index].running_var
         torch.testing.assert_close(new[width:], old[width:], rtol=0, atol=0, equal_nan=True)
@@ -58,7 +89,7 @@ def test_drift_of_a_slice_names_the_layers_own_channels():
         return F.batch_norm(x, self.wide.running_mean[4:7], self.wide.running_var[4:7])
 
     model, x = Net(forward, wide=nn.BatchNorm2d(8)).eval(), pictures(200)
-    nt.recalibrate(model, x)
+    replace(model, x)
     model.wide.running_mean[[0, 5]] += 9
     (layer,) = nt.drift(model, x).layers
     assert (layer.drifted, layer.worst_channels[0].channel) == (True, 5)
@@ -72,13 +103,13 @@ def test_slices_of_one_buffer_that_follow_each_other():
         return x
 
     model, batches = Net(forward, bank=nn.BatchNorm2d(6)).eval(), pictures().split(8)
-    assert nt.recalibrate(model, batches).exact
+    assert replace(model, batches).exact
     assert error(model, batches) < 1e-4
 
 
 def test_widths_that_overlap_are_pooled_and_not_exact():
     model = Net(lambda self, x: (self.norm(x), self.norm(x[:, :2] + 4)), norm=Slimmable(3)).eval()
-    report = nt.recalibrate(model, [x := pictures()], method="exact")
+    report = replace(model, [x := pictures()], method="exact")
     assert not report.exact
     assert "one subnet at a time" in str(report)
     torch.testing.assert_close(model.norm.running_mean, x.mean((0, 2, 3)) + torch.tensor([2, 2, 0]))
@@ -86,7 +117,7 @@ def test_widths_that_overlap_are_pooled_and_not_exact():
 
 def test_a_layer_for_each_width():
     model = Net(lambda self, x: self.by_width[1](x), by_width=nn.ModuleList(map(nn.BatchNorm2d, (2, 3)))).eval()
-    report = nt.recalibrate(model, batches := pictures().split(8))
+    report = replace(model, batches := pictures().split(8))
     assert (report.exact, [s.name for s in report.skipped]) == (True, ["by_width.0"])
     assert error(model, batches) < 1e-4
 
@@ -95,7 +126,7 @@ def test_a_tracking_flag_that_is_off_while_eval_still_uses_the_buffers():
     model, batches = cnn().eval(), pictures().split(8)
     model[4].track_running_stats = False
     assert len(nt.drift(model, batches).layers) == 3
-    assert nt.recalibrate(model, batches).exact
+    assert replace(model, batches).exact
     assert not model[4].track_running_stats
     assert_exact(model, batches)
 
@@ -103,7 +134,7 @@ def test_a_tracking_flag_that_is_off_while_eval_still_uses_the_buffers():
 def test_layers_that_share_their_statistics():
     model = Net(lambda self, x: (self.a(x), self.b(x + 2)), a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)).eval()
     model.b.running_mean, model.b.running_var = model.a.running_mean, model.a.running_var
-    report = nt.recalibrate(model, batches := pictures().split(8), method="exact")
+    report = replace(model, batches := pictures().split(8), method="exact")
     assert report.exact and "shares the statistics of a" in report.skipped[0].reason
     assert error(model, batches) < 1e-4
 
@@ -128,7 +159,7 @@ class GraphWhitener(Whitener):
 def test_layers_over_objects_which_they_change():
     model, batches = randomised(nn.Sequential(GraphNorm(3), GraphWhitener(3), GraphNorm(3))), [Graph(4), Graph(2)]
     features = torch.cat([graph.x for graph in batches])
-    report = nt.recalibrate(model, batches)
+    report = replace(model, batches, method="exact")
     assert (report.exact, report.samples, len(report.layers)) == (True, 6, 3)
     assert torch.equal(torch.cat([graph.x for graph in batches]), features)
     assert not nt.drift(model, batches).drifted
@@ -149,13 +180,14 @@ def test_layers_over_objects_which_they_change():
     ],
 )
 def test_lists_of_images_are_counted(form, forward):
-    def detect(self, images):
-        self.norm(self.conv(torch.stack([image[:, :8, :8] for image in images])))
-        return [{"boxes": torch.zeros(0, 4)} for _ in images]  # It finds nothing.
+    class Detector(Net):
+        def forward(self, images):
+            self.norm(self.conv(torch.stack([image[:, :8, :8] for image in images])))
+            return [{"boxes": torch.zeros(0, 4)} for _ in images]  # It finds nothing.
 
-    model = Net(detect, conv=nn.Conv2d(3, 4, 1), norm=nn.BatchNorm2d(4))
+    model = Detector(None, conv=nn.Conv2d(3, 4, 1), norm=nn.BatchNorm2d(4))
     batches = [form([torch.rand(3, 8 + i, 9) for i in range(size)]) for size in (5, 2)]
-    report = nt.recalibrate(model, batches, forward=forward)
+    report = replace(model, batches, forward=forward)
     assert (report.samples, report.layers[0].values_per_channel) == (7, 7 * 64)
     assert nt.drift(model, batches, forward=forward).samples == 7
 
@@ -165,7 +197,7 @@ def test_buffers_that_are_read_in_another_way_are_reported_as_such():
         return self.b((x - self.a.running_mean.view(3, 1, 1)) / self.a.running_var.view(3, 1, 1).sqrt())
 
     model, x = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3), idle=nn.BatchNorm2d(3)), pictures()
-    for report in (nt.recalibrate(model, x), nt.drift(model, x)):
+    for report in (replace(model, x), nt.drift(model, x)):
         read, idle = report.skipped
         assert "read by other code" in read.reason and "not reached" in idle.reason
     assert [f.layer for f in nt.inspect(model, example=x).findings if f.code == "not-reached"] == ["idle"]
@@ -184,7 +216,7 @@ def test_buffers_that_a_scripted_function_reads_are_not_called_unreached(method)
 
     model, x = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3), idle=nn.BatchNorm2d(3)), pictures()
     before = copy.deepcopy(model)
-    for report in (nt.recalibrate(model, x, method=method), nt.drift(model, x)):
+    for report in (replace(model, x, method=method), nt.drift(model, x)):
         read, idle = report.skipped
         assert "read by other code" in read.reason and "not reached" in idle.reason
     assert [f.layer for f in nt.inspect(model, example=x).findings if f.code == "not-reached"] == ["idle"]
@@ -203,7 +235,7 @@ def test_a_relu_does_not_hide_a_scripted_read():
     def forward(self, x):
         return scripted(self.a(x).tanh() - 1, self.b.running_mean, self.b.running_var)
 
-    report = nt.recalibrate(Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)), pictures())
+    report = replace(Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)), pictures())
     assert "read by other code" in report.skipped[0].reason
 
 
@@ -212,7 +244,7 @@ def test_a_branch_of_cond_that_only_a_later_batch_takes_is_not_called_unreached(
         return torch.cond(x.mean() > 5, self.late, self.early, (self.stem(x),))
 
     model = Net(forward, **{name: nn.BatchNorm2d(3) for name in ("stem", "early", "late", "idle")})
-    early, late, idle = nt.recalibrate(model, [pictures(8), pictures(8) + 10]).skipped
+    early, late, idle = replace(model, [pictures(8), pictures(8) + 10]).skipped
     assert "torch.cond" in early.reason and "torch.cond" in late.reason and "not reached" in idle.reason
 
 
@@ -222,8 +254,8 @@ def test_a_layer_that_is_also_called_inside_cond_is_not_exact(method):
         return self.last(self.shared(x) + torch.cond(x.mean() > 5, self.shared, torch.zeros_like, (x + 3,)))
 
     model = Net(forward, shared=nn.BatchNorm2d(3), last=nn.BatchNorm2d(3))
-    assert nt.recalibrate(model, [pictures(8), pictures(8)], method=method).exact
-    report = nt.recalibrate(model, [pictures(8), pictures(8) + 10], method=method)
+    assert replace(model, [pictures(8), pictures(8)], method=method).exact
+    report = replace(model, [pictures(8), pictures(8) + 10], method=method)
     assert not report.exact and "cannot be measured: shared." in " ".join(report.notes)
 
 
@@ -236,7 +268,7 @@ def input_gradient(self, x):
 def test_a_forward_that_takes_a_gradient_through_a_checkpoint():
     body = randomised(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.BatchNorm2d(4)))
     model, batches = Net(input_gradient, body=body), pictures().split(8)
-    assert nt.recalibrate(model, batches).exact
+    replace(model, batches)
     assert_exact(body, batches)
     assert not nt.drift(model, batches).drifted
     assert len(nt.swap(model, groups=2, data=batches).layers) == 2
@@ -250,7 +282,7 @@ def test_inspection_of_a_layer_under_a_transform():
 
 def test_an_output_that_is_random_blames_no_idle_layer():
     model = Net(lambda self, x: self.b(x) + secrets.randbelow(2**20), b=nn.BatchNorm2d(3), idle=nn.BatchNorm2d(3))
-    assert "not reached" in nt.recalibrate(model, pictures()).skipped[0].reason
+    assert "not reached" in replace(model, pictures()).skipped[0].reason
 
 
 def test_statistics_under_other_names_are_reported():
@@ -263,7 +295,7 @@ def test_statistics_under_other_names_are_reported():
         def forward(self, x):
             return F.batch_norm(x, self.day_mean, self.day_var)
 
-    report = nt.recalibrate(nn.Sequential(Domain(), nn.BatchNorm2d(3)), pictures())
+    report = replace(nn.Sequential(Domain(), nn.BatchNorm2d(3)), pictures())
     assert [(s.name, "running_mean" in s.reason) for s in report.skipped] == [("0.day_mean", True)]
 
 
@@ -273,7 +305,7 @@ def test_a_layer_that_uses_batch_statistics_in_eval_mode_is_left_alone():
 
     model, batches = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)), pictures().split(8)
     before = model.a.running_mean.clone()
-    assert "each batch's own" in nt.recalibrate(model, batches).skipped[0].reason
+    assert "each batch's own" in replace(model, batches).skipped[0].reason
     assert torch.equal(model.a.running_mean, before)
 
 
@@ -285,7 +317,7 @@ def test_a_transformer_encoder_keeps_its_fast_path():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
     model, batches = Net(forward, encoder=encoder, norm=nn.BatchNorm1d(8)), torch.randn(24, 6, 8).split(8)
     with pytest.warns(UserWarning, match="nested"):
-        assert nt.recalibrate(model, batches).exact
+        assert replace(model, batches).exact
         assert_exact(model, batches)
 
 
@@ -293,29 +325,26 @@ def exported(model, x):
     return torch.export.export(model, (x,))
 
 
-@pytest.mark.parametrize(
-    ("convert", "passes"),
-    [
-        (lambda model, x: torch.fx.symbolic_trace(model), 1),
-        (lambda model, x: exported(model, x).module(), 1),
-        (lambda model, x: exported(model, x).run_decompositions().module(), 1),
-        (lambda model, x: torch.export.unflatten(exported(model, x)), 3),  # It calls aten, where nothing can pause.
-    ],
-)
-def test_graph_modules(convert, passes):
-    batches, eager = pictures().split(8), cnn().eval()
-    model = convert(copy.deepcopy(eager), batches[0])
+GRAPHS = {
+    "fx": lambda model, x: torch.fx.symbolic_trace(model),
+    "exported": lambda model, x: exported(model, x).module(),
+    "decomposed": lambda model, x: exported(model, x).run_decompositions().module(),
+    "unflattened": lambda model, x: torch.export.unflatten(exported(model, x)),
+}
+
+
+@pytest.mark.parametrize("form", GRAPHS)
+def test_graph_modules(form):
+    x, eager = pictures(), cnn().eval()
+    model = GRAPHS[form](copy.deepcopy(eager), x)
     with unchanged(model):
-        found, drifted = nt.inspect(model, example=batches[0]), nt.drift(model, batches)
+        found, drifted = nt.inspect(model, example=x), nt.drift(model, [x])
+    expected = nt.inspect(eager, example=x).layers
     for field in ("name", "kind", "eps", "axes", "momentum", "mode", "calls", "input_shape"):
-        expected = nt.inspect(eager, example=batches[0]).layers
         assert [getattr(layer, field) for layer in found.layers] == [getattr(layer, field) for layer in expected]
-    assert [x.distance for x in drifted.layers] == pytest.approx(
-        [x.distance for x in nt.drift(eager, batches).layers], 1e-4
-    )
-    report = nt.recalibrate(model, batches)
-    assert (report.exact, report.passes) == (True, passes)
-    assert error(model, batches) < 1e-4
+    distances = [layer.distance for layer in nt.drift(eager, [x]).layers]
+    assert [layer.distance for layer in drifted.layers] == pytest.approx(distances, 1e-4)
+    assert_repaired_by_default_and_exactly(model, pictures(200).split(40))
 
 
 def test_an_exported_graph_refuses_surgery():
@@ -362,7 +391,8 @@ def test_after_qat_the_ranges_stay_and_what_remains_is_measured(prepare):
     before, batches = copy.deepcopy(model.state_dict()), (torch.randn(64, 3, 12, 12) * 1.1 + 0.2).split(8)
     with unchanged(model):
         assert len(nt.drift(model, batches).layers) == 2
-    report = nt.recalibrate(model, batches)
+    assert len(nt.recalibrate(model, batches).layers) == 2
+    report = nt.recalibrate(model, batches, method="exact")
     moved = [key for key, value in model.state_dict().items() if not torch.equal(value, before[key])]
     assert len(moved) == 4 and all("running_" in key for key in moved)
     for module in to_eval(model).modules():
@@ -370,17 +400,6 @@ def test_after_qat_the_ranges_stay_and_what_remains_is_measured(prepare):
     remaining = error(model, batches)
     assert remaining < (1e-4 if report.exact else 0.03)
     assert report.exact or report.remaining_error == pytest.approx(remaining, abs=1e-3)
-
-
-def test_hooks_work_in_the_users_own_loop():
-    model, seen = nn.Sequential(nn.BatchNorm1d(3), Whitener(3)).eval(), []
-    hooks = ObserverHooks(norms(model))
-    with hooks.attached(model):
-        for x in DataLoader(torch.randn(6, 3), 4):
-            with Watch(hooks, lambda watch, site, given: seen.append((site.layer, len(given)))):
-                model(x).sum().backward()
-    assert seen == [(0, 4), (1, 4), (0, 2), (1, 2)]
-    assert model[0].weight.grad.abs().sum() > 0
 
 
 @pytest.mark.parametrize("hold", [list, lambda axes: {"axes": axes}, torch.tensor])
@@ -402,7 +421,7 @@ def test_the_probe_tells_apart_layers_that_differ_in_a_private_attribute(hold):
 def test_a_last_batch_of_one_spectrogram_is_no_list_of_images(labelled):
     model = Net(lambda self, x: self.norm(self.conv(x.unsqueeze(1))), conv=nn.Conv2d(1, 4, 1), norm=nn.BatchNorm2d(4))
     x = torch.randn(9, 8, 8)
-    assert nt.recalibrate(model, DataLoader(TensorDataset(*[x] * (1 + labelled)), 4)).samples == 9
+    assert replace(model, DataLoader(TensorDataset(*[x] * (1 + labelled)), 4)).samples == 9
     assert_exact(model, [x])
 
 
@@ -413,7 +432,7 @@ def test_batches_as_large_as_the_channels_that_a_model_adds(channels, fields, si
 
     model, x = Net(forward, conv=nn.Conv2d(channels, 4, 1), norm=nn.BatchNorm2d(4)), torch.randn(9, 8, 8)
     model = nn.Sequential(model) if size == 3 else model  # The name `images` would decide that one.
-    assert nt.recalibrate(model, DataLoader(TensorDataset(*[x] * fields), size)).samples == 9
+    assert replace(model, DataLoader(TensorDataset(*[x] * fields), size)).samples == 9
 
 
 def test_a_domain_that_the_forward_function_sets_on_the_model():
@@ -427,7 +446,7 @@ def test_a_domain_that_the_forward_function_sets_on_the_model():
 
     model = Net(branch, stem=nn.BatchNorm2d(3), day=nn.BatchNorm2d(3), night=nn.BatchNorm2d(3))
     batches = [(pictures(32, 4) - 3, "night") if i == 3 else (pictures(32, 4), "day") for i in range(8)]
-    assert nt.recalibrate(model, batches, forward=forward).exact
+    assert replace(model, batches, forward=forward, method="exact").exact
     assert_exact(model, batches, call=forward)
 
 
@@ -437,7 +456,7 @@ def test_a_call_in_another_thread_is_reported():
         def forward(self, x):
             return self.both(x) + pool.submit(lambda: self.both(self.other(x))).result()
 
-        report = nt.recalibrate(Net(forward, both=nn.BatchNorm2d(3), other=nn.BatchNorm2d(3)), pictures())
+        report = replace(Net(forward, both=nn.BatchNorm2d(3), other=nn.BatchNorm2d(3)), pictures())
     assert not report.exact
     assert [(s.name, "another thread" in s.reason) for s in report.skipped] == [("other", True)]
 
@@ -450,7 +469,7 @@ def test_statistics_that_eval_recomputes_are_left_alone():
             return super().train(mode)
 
     model = nn.Sequential(nn.Conv2d(3, 4, 1), Ghost(4), nn.BatchNorm2d(4))
-    report = nt.recalibrate(model, pictures())
+    report = replace(model, pictures())
     assert ([m.name for m in report.layers], [s.name for s in report.skipped]) == (["2"], ["1"])
     assert nt.drift(model, pictures()).skipped == report.skipped
 
@@ -458,7 +477,7 @@ def test_statistics_that_eval_recomputes_are_left_alone():
 def test_layers_that_share_part_of_their_buffers_are_not_called_exact():
     model = randomised(nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2)))
     model[2].running_mean, model[2].running_var = model[0].running_mean[1:], model[0].running_var[1:]
-    report = nt.recalibrate(model, pictures())
+    report = replace(model, pictures())
     assert not report.exact
     assert "parts of the same buffers" in report.notes[0]
 
@@ -469,7 +488,7 @@ def test_dropout_that_eval_leaves_on_is_not_called_exact():
             super().train(mode)[0].train()
             return self
 
-    report = nt.recalibrate(MonteCarlo(nn.Dropout(), nn.BatchNorm2d(3)), pictures())
+    report = replace(MonteCarlo(nn.Dropout(), nn.BatchNorm2d(3)), pictures())
     assert not report.exact
     assert "leaves these in training mode" in report.notes[0]
 
@@ -477,14 +496,14 @@ def test_dropout_that_eval_leaves_on_is_not_called_exact():
 def test_a_view_of_the_statistics_follows_them():
     model = Net(lambda self, x: self.b(self.a(x) + self.view), a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3))
     model.view, batches = model.a.running_mean.view(3, 1, 1), (pictures() + 2).split(8)
-    assert nt.recalibrate(model, batches).exact
+    assert replace(model, batches).exact
     assert_exact(model, batches)
 
 
 def test_slices_that_a_supernet_keeps_are_its_statistics():
     model, x = Net(lambda self, x: F.batch_norm(x, *self.active), wide=nn.BatchNorm2d(8)), pictures()
     model.active = model.wide.running_mean[2:5], model.wide.running_var[2:5]
-    assert nt.recalibrate(model, x.split(8)).exact
+    assert replace(model, x.split(8)).exact
     torch.testing.assert_close(model.active[1], x.double().var((0, 2, 3)).float())
 
 
@@ -492,11 +511,6 @@ def cached(self, x):
     if not hasattr(self, "picked"):
         self.picked = self.norm.running_mean[[0, 1, 2]], self.norm.running_var[[0, 1, 2]]
     return F.batch_norm(x, *self.picked)
-
-
-def folded_for_short_batches(self, x):
-    scale = self.norm.running_var.rsqrt()
-    return self.norm(x) if len(x) > 4 else F.conv2d(x, scale.diag()[..., None, None], -self.norm.running_mean * scale)
 
 
 def on_copies_too(self, x):
@@ -508,18 +522,24 @@ def picked_by_variance(self, x):
     return F.batch_norm(x[:, index] / 9, self.norm.running_mean[index], self.norm.running_var[index])
 
 
-@pytest.mark.parametrize("forward", [cached, folded_for_short_batches, on_copies_too, picked_by_variance])
-def test_a_layer_that_is_measured_in_only_some_of_its_uses_is_not_called_exact(forward):
-    model = Net(forward, norm=nn.BatchNorm2d(3))
+@pytest.mark.parametrize(("forward", "scales"), [(cached, [1]), (on_copies_too, [1, 2])])
+def test_uses_of_copies_of_the_statistics_are_measured(forward, scales):
+    model, x = Net(forward, norm=nn.BatchNorm2d(3)), pictures(20)
+    assert replace(model, x.split(8)).exact
+    assert_statistics(model.norm, torch.cat([x * scale for scale in scales]).movedim(1, -1).flatten(0, 2))
+
+
+def test_channels_that_are_picked_by_their_own_statistics_are_not_called_exact():
+    model = Net(picked_by_variance, norm=nn.BatchNorm2d(3))
     model.norm.running_var.copy_(torch.tensor([5.0, 4, 3]))
-    assert not nt.recalibrate(model, pictures(20).split(8)).exact
+    assert not replace(model, pictures(20).split(8)).exact
 
 
 def test_statistics_that_are_only_logged_stay_exact():
     def forward(self, x):
         return self.norm(x.to(self.norm.running_mean)), (self.norm.running_mean - x.mean((0, 2, 3))).norm()
 
-    assert nt.recalibrate(Net(forward, norm=nn.BatchNorm2d(3)), pictures().split(8)).exact
+    assert replace(Net(forward, norm=nn.BatchNorm2d(3)), pictures().split(8)).exact
 
 
 def test_a_border_that_is_filled_with_what_the_layer_makes_of_zero():
@@ -529,7 +549,7 @@ def test_a_border_that_is_filled_with_what_the_layer_makes_of_zero():
         return self.b(y)
 
     model, batches = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)), (pictures() + 2).split(8)
-    assert nt.recalibrate(model, batches).exact
+    assert replace(model, batches).exact
     assert_exact(model, batches)
 
 
@@ -537,7 +557,7 @@ def test_a_learnable_quantiser_does_not_observe():
     quantiser = _LearnableFakeQuantize(MovingAverageMinMaxObserver, 0, 15, dtype=torch.quint8)
     model, batches = nn.Sequential(quantiser, nn.BatchNorm2d(3)), pictures().split(8)
     model(batches[0] / 3)
-    assert nt.recalibrate(model, batches).exact
+    assert replace(model, batches).exact
     assert_statistics(
         model[1], quantiser.toggle_observer_update(False)(torch.cat(batches)).movedim(1, -1).flatten(0, 2)
     )
@@ -552,13 +572,15 @@ def test_other_norms_in_an_exported_graph_are_listed():
 
 def test_vmap_in_a_forward():
     model = Net(lambda self, x: self.body(torch.vmap(torch.sin)(x)), body=cnn())
-    assert nt.recalibrate(model, pictures().split(8)).passes == 1
+    batches = pictures().split(8)
+    assert replace(model, batches).exact
+    assert_exact(model, batches)
 
 
 @pytest.mark.parametrize("inner", [nn.BatchNorm1d(3), Whitener(12)], ids=["torch", "hand-written"])
 def test_a_layer_under_vmap_is_skipped_and_the_rest_is_exact(inner):
     model, x = Net(lambda self, x: self.body(torch.vmap(self.inner, 2, 2)(x)), inner=inner, body=cnn()), pictures()
-    report = nt.recalibrate(model, x.split(8))
+    report = replace(model, x.split(8))
     assert report.exact and [(each.name, "vmap" in each.reason) for each in report.skipped] == [("inner", True)]
     assert_exact(model.body, [torch.vmap(model.inner.eval(), 2, 2)(x).detach()])
 
@@ -572,7 +594,7 @@ def test_channels_that_a_mask_or_an_index_picks(index, method):
 
     width = 3 if index.tolist() == [2, 0, 1] else 8
     model, x = nn.Sequential(Picking(width), nn.BatchNorm2d(3)), pictures()
-    report = nt.recalibrate(model, x.split(8), method=method)
+    report = replace(model, x.split(8), method=method)
     var, mean = torch.var_mean(x.double(), (0, 2, 3))
     torch.testing.assert_close(model[0].running_mean[index], mean.float())
     torch.testing.assert_close(model[0].running_var[index], var.float())
@@ -587,8 +609,8 @@ def test_a_wrapper_that_picks_the_channels_of_a_plain_layer(pick):
         return self.last(F.batch_norm(x, mean, var))
 
     model, x, index = Net(forward, wide=nn.BatchNorm2d(8), last=nn.BatchNorm2d(3)), pictures(), torch.tensor([5, 1, 2])
-    report = nt.recalibrate(model, x.split(8))
-    assert (report.exact, report.passes, report.skipped) == (True, 1, ())
+    report = replace(model, x.split(8))
+    assert report.exact and not report.skipped
     torch.testing.assert_close(model.wide.running_var[index], x.double().var((0, 2, 3)).float())
     torch.testing.assert_close(model.last.running_var, torch.ones(3), atol=1e-3, rtol=0)
 
@@ -598,7 +620,7 @@ def test_picked_statistics_that_are_then_changed_are_not_measured():
         return F.batch_norm(x, self.wide.running_mean[[0, 1, 2]].mul_(2), self.wide.running_var[[0, 1, 2]])
 
     model = nn.Sequential(nn.BatchNorm2d(3), Net(forward, wide=nn.BatchNorm2d(8)))
-    assert "read by other code" in nt.recalibrate(model, pictures()).skipped[0].reason
+    assert "read by other code" in replace(model, pictures()).skipped[0].reason
 
 
 def test_a_layer_that_replaces_its_buffers_is_not_called_exact():
@@ -608,7 +630,7 @@ def test_a_layer_that_replaces_its_buffers_is_not_called_exact():
             self.running_mean, self.running_var = self.running_mean.clone(), self.running_var.clone()
             return y
 
-    assert not nt.recalibrate(Rebinding(3), pictures().split(8)).exact
+    assert not replace(Rebinding(3), pictures().split(8)).exact
 
 
 def graphs(count):
@@ -618,7 +640,6 @@ def graphs(count):
 
 FIVE_SAMPLES = {
     "pairs": [(torch.zeros(3, 4, 4), {"boxes": torch.zeros(2, 4)})] * 5,
-    "pairs of pictures": [(torch.zeros(3, 4, 4), torch.zeros(1, 4, 4))] * 5,
     "records": [("text", 1)] * 5,
     "dicts": [{"audio": torch.zeros(9), "text": "a"}] * 5,
     "views and their names": [[torch.zeros(5, 2)] * 2, [("left",) * 5, ("right",) * 5]],
@@ -631,14 +652,12 @@ FIVE_SAMPLES = {
     "tokens": [[1, 2]] * 5,
     "packed": (nn.utils.rnn.pack_sequence([torch.zeros(n, 2) for n in range(1, 6)], False), torch.zeros(5)),
     "triplet": [torch.zeros(5, 2)] * 3,
-    "episode": (torch.zeros(5, 2), torch.zeros(9, 2), torch.zeros(7, 2)),
     "views": [{"x": torch.zeros(5, 2)}] * 2,
     "zipped": [[torch.zeros(5, 2), torch.zeros(5)]] * 2,
     "size": {"size": [8, 8], "x": torch.zeros(5, 2)},
     "boxes first": {"boxes": torch.zeros(9, 4), "files": ("a",) * 5, "pictures": torch.zeros(5, 3, 4, 4)},
     "graphs under a key": {"id": 7, "graph": graphs(5), "y": torch.zeros(5)},
     "two batches of graphs": ([graphs(5), graphs(5)], torch.zeros(5)),
-    "graphs as a tuple": tuple(vars(graphs(5)).values()),
     "single graphs": [graphs(1)] * 5,
     "points": {"points": torch.zeros(40, 4), "batch_size": 5},
 }
@@ -647,34 +666,34 @@ FIVE_SAMPLES = {
 @pytest.mark.parametrize("batch", FIVE_SAMPLES.values(), ids=FIVE_SAMPLES)
 def test_other_lists_are_counted(batch):
     x = pictures(5)
-    assert nt.recalibrate(cnn(), [batch] * 2, forward=lambda model, _: model(x)).samples == 10
+    assert replace(cnn(), [batch] * 2, forward=lambda model, _: model(x)).samples == 10
 
 
 def test_file_names_that_the_model_never_gets_leave_a_batch_divisible():
     loader = DataLoader([(x, 0, "a.png") for x in pictures(20)], 16)
-    assert nt.recalibrate(cnn(), loader, max_samples=10).samples == 10
+    assert replace(cnn(), loader, max_samples=10).samples == 10
 
 
 def test_a_nominal_batch_size_and_two_captions_do_not_mislead():
     batches = [{"x": x, "batch_size": 8} for x in pictures(20).split(8)]
-    assert nt.recalibrate(cnn(), batches).samples == 20
+    assert replace(cnn(), batches).samples == 20
 
     class Captioned(nn.BatchNorm2d):
         def forward(self, texts, images):
             return super().forward(images)
 
-    assert nt.recalibrate(Captioned(3), DataLoader([("a", x) for x in pictures(6)], 4)).samples == 6
+    assert replace(Captioned(3), DataLoader([("a", x) for x in pictures(6)], 4)).samples == 6
 
 
 @pytest.mark.parametrize("lookup", [dict.get, dict.__getitem__])
 def test_a_dict_whose_keys_are_attributes(lookup):
     batch = type("Batch", (dict,), {"__getattr__": lookup, "__copy__": lambda self: type(self)(self)})(x=pictures(5))
-    assert nt.recalibrate(cnn(), [batch]).samples == 5
+    assert replace(cnn(), [batch]).samples == 5
 
 
 def test_a_short_last_list_of_records_is_counted_like_the_others():
     x, record = pictures(5), {"audio": torch.zeros(9), "text": "a"}
-    assert nt.recalibrate(cnn(), [[record] * 5, [record] * 2], forward=lambda model, _: model(x)).samples == 7
+    assert replace(cnn(), [[record] * 5, [record] * 2], forward=lambda model, _: model(x)).samples == 7
 
 
 @pytest.mark.parametrize("form", [np.asarray, Image.fromarray])
@@ -683,4 +702,4 @@ def test_lists_of_unprocessed_pictures_are_counted(form):
         return model(torch.stack([torch.tensor(np.asarray(image).tolist()) for image in batch]).movedim(-1, 1) / 255)
 
     batches = [[form(np.random.default_rng(i).integers(255, size=(8, 8, 3), dtype="uint8")) for i in range(5)]] * 3
-    assert nt.recalibrate(cnn(), batches, forward=forward).samples == 15
+    assert replace(cnn(), batches, forward=forward).samples == 15

@@ -16,14 +16,23 @@ _Span = tuple[int, int]  # Start and length.
 
 
 def is_padded(batch: Batch) -> bool:
+    """Return whether any of the batch's masks leaves out a position."""
     return not all(mask.all() for mask in batch.masks.values())
+
+
+def has_samples_first(batch: Batch) -> bool:
+    """Return whether shapes rule out that time is on axis 0. They do not if a batch is as large as it is long."""
+    return all(mask.shape[1] != batch.samples for mask in batch.masks.values())
 
 
 def cut(batch: Batch) -> list[Batch] | None:
     """Return the samples without their padding, joined by length. Samples with no real position are left out.
 
-    Returns None if a mask has holes, or if shapes do not show which inputs and axes it describes.
+    Returns None if the batch cannot be sliced, a mask has holes, or shapes do not show which inputs and axes it
+    describes.
     """
+    if not batch.sliceable:
+        return None
     inputs = list(named_tensors(batch.payload))
     plans: list[tuple[dict[int, tuple[int, ...]], list[list[_Span]]]] = []  # For each mask, its inputs and spans.
     for name, mask in batch.masks.items():

@@ -102,6 +102,12 @@ class BatchSource:
         self._cap, self._note_if_cut = max(samples, self.samples), note
         self.expected = min(self.expected or self._cap, self._cap)
 
+    def undo_reordering(self) -> None:
+        """Read the user's own batches from now on, if their loader had been put into random order."""
+        if self._origins is not None:
+            self.close()
+            self._source, self._origins, self.shuffled, self._checksum = as_batches(self._data), None, False, None
+
     def close(self) -> None:
         """Stop the threads of any unfinished reading, and let go of the batches."""
         self._readings.close()
@@ -216,6 +222,7 @@ def _checksum(batch: Batch) -> float:
 
 
 def own_dataset(data: object) -> Samples | None:
+    """Return the dataset behind the data, if normtools opened it."""
     dataset = data.dataset if isinstance(data, DataLoader) else data
     return dataset if isinstance(dataset, Samples) else None
 

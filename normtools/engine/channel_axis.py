@@ -16,7 +16,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def reaches_operator(norm: Norm, arguments: Arguments) -> bool:
-    """Whether the layer's forward gives its statistics, or some of them, to the batch_norm operator."""
+    """Return whether the layer's forward gives its statistics, or some of them, to the batch_norm operator."""
     used = []
 
     class Recorder(FunctionMode):
@@ -37,7 +37,7 @@ def reaches_operator(norm: Norm, arguments: Arguments) -> bool:
 
 
 def channel_axis(norm: Norm, x: Tensor, arguments: Arguments) -> int | None:
-    """The axis of x that the statistics describe. None if it is something else, such as an inner activation.
+    """Return the axis of x that the statistics describe, or None if they describe an inner activation, say.
 
     On the right axis, and only there, shifting and scaling the input and the statistics together leaves
     the output as it was.

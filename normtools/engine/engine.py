@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +26,8 @@ _CPU_STEP_BYTES, _GPU_STEP_BYTES, _STEP_SAMPLES = 26 * 2**20, 2**28, 1024
 _HELD_AT_ONCE = 8  # A forward and its measurement hold about so many tensors of the largest size.
 _DEFAULT_BUFFER = 2**27
 _ALWAYS_KEPT = 2**24  # So many bytes of data may be kept, whatever the budget.
-_SHRUNK = "Memory ran out, so the work went on in smaller steps."
+_OUT_OF_MEMORY = "Memory ran out, so the work went on in smaller steps."
+_REFUSED_STEP = "The model failed on samples that were shuffled and joined, so the work went on in smaller steps."
 
 
 class Engine:
@@ -43,6 +44,9 @@ class Engine:
         self.room = max(min(self._memory, budget(memory, CPU)) // 4, _ALWAYS_KEPT)
         self._buffer = min(self.room, _DEFAULT_BUFFER) if memory is None else self.room
         self._most_samples: int | None = None  # Lowered when memory runs out.
+        # No cached_property: before Python 3.12 it has one lock for all instances, and these run the user's code.
+        self._shortcuts: Shortcuts | None = None
+        self._examples: list[Batch] | None = None
         self._sources = ExitStack()
         self.source: BatchSource
         self.notes: list[str] = []
@@ -60,17 +64,23 @@ class Engine:
         """Keep the batches for further passes, if they fit."""
         self.source.cache_limit = self.room
 
-    @cached_property
+    @property
     def shortcuts(self) -> Shortcuts:
-        return check(self.runner, self.source.head(CHECKED_SAMPLES))
+        """The shortcuts that the first samples have shown to be safe."""
+        if self._shortcuts is None:
+            self._shortcuts = check(self.runner, self.source.head(CHECKED_SAMPLES))
+        return self._shortcuts
 
-    @cached_property
+    @property
     def example(self) -> Batch | None:
         """The smallest batch that the model takes, or None on a rank without data. Ask before the first pass."""
-        size = 2 if self.shortcuts.separable else None
-        return next((batch.split(size)[0] for batch in self.source.head(1)), None)
+        if self._examples is None:
+            size = 2 if self.shortcuts.separable else None
+            self._examples = [batch.split(size)[0] for batch in self.source.head(1)]
+        return next(iter(self._examples), None)
 
     def require_data(self) -> None:
+        """Raise if no rank has a sample."""
         if not any(self.communicator.exchange(self.example is not None)):
             raise DataError(
                 "the data is empty; check the loader's path and drop_last, and that a generator is not used up"
@@ -106,20 +116,26 @@ class Engine:
         *,
         plain: bool = False,
         written: Collection[Tensor] = (),
+        hooks: AbstractContextManager[None] | None = None,
     ) -> None:
         """Make one pass. It starts from the model's own state, and only the `written` tensors outlast it.
 
         Unless the pass is `plain`, it takes the shortcuts, and calls `forward` again if one of them fails.
+        `hooks` is entered once the model holds the buffers that the pass will use.
         """
-        channels_last = not plain and self.shortcuts.channels_last
-        with isolated(self.runner.model, written):
-            if channels_last:
+        before = self.shortcuts, self._most_samples, list(self.notes)
+        with isolated(self.runner.model, written), hooks or nullcontext():
+            if self.shortcuts.channels_last and not plain:
                 set_kernel_layout(self.runner.model, torch.channels_last)
-            for batch in batches:
-                if plain:
-                    forward(batch)
-                else:
-                    self._with_retries(batch, forward)
+            try:
+                for batch in batches:
+                    if plain:
+                        forward(batch)
+                    else:
+                        self._with_retries(batch, forward)
+            except Exception:  # The shortcuts were not to blame, so a later pass may take them.
+                self.shortcuts, self._most_samples, self.notes[:] = before
+                raise
 
     def totals(self) -> tuple[int, int]:
         """Return the samples and the batches read, over all ranks."""
@@ -139,6 +155,7 @@ class Engine:
         return max(min(int(self._step_bytes / largest), _STEP_SAMPLES), 1)
 
     def _with_retries(self, batch: Batch, forward: Callable[[Batch], None]) -> None:
+        """Run one step. After an error, give up channels-last, and then halve the steps down to single samples."""
         for piece in batch.split(self._most_samples):
             try:
                 forward(piece)
@@ -146,12 +163,13 @@ class Engine:
             except NormToolsError:
                 raise
             except Exception as error:
-                if is_out_of_memory(error) and self._step_size(piece) and piece.samples > 1:
-                    self._most_samples = piece.samples // 2
-                    self.notes += [] if _SHRUNK in self.notes else [_SHRUNK]
-                elif self.shortcuts.channels_last and not is_out_of_memory(error):  # A view on a rare path, say.
-                    self.shortcuts = self.shortcuts._replace(channels_last=False)
+                if self.shortcuts.channels_last and not is_out_of_memory(error):  # A view on a rare path, say.
+                    self._shortcuts = self.shortcuts._replace(channels_last=False)
                     set_kernel_layout(self.runner.model, torch.contiguous_format)
+                elif self._step_size(piece) and piece.samples > 1:  # Or it needs samples sorted by length, say.
+                    self._most_samples = piece.samples // 2
+                    note = _OUT_OF_MEMORY if is_out_of_memory(error) else _REFUSED_STEP
+                    self.notes += [] if note in self.notes else [note]
                 else:
                     raise
             self._with_retries(piece, forward)  # Outside the handler, whose traceback holds the activations.

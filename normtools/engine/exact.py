@@ -16,22 +16,30 @@ from normtools.engine.streaming import Measurement, stream
 from normtools.reports.statistics import DEFAULT_EPS
 from normtools.running.devices import float_bytes, uses_tf32
 
-_ROUNDS = 3  # Shared layers may be called out of order. In a cycle or after QAT, more rounds need not help.
+_ROUNDS = 2  # So many rounds of corrections may gain nothing. In a cycle or after QAT, more need not help.
+_MOST_UNASKED = 16  # Each site that is off costs a pass, which for more of them only `exact` is worth.
 
 
 def measure_all(engine: Engine, observers: Observers[Observer], title: str, *, exact: bool = False) -> Measurement:
-    """Stream the engine's data. Make the result exact if that is asked for, or if the data took only one step."""
+    """Stream the engine's data. Make the result exact if that is asked for, or if it took one step and costs little."""
+    if exact:
+        engine.source.undo_reordering()  # A model that mixes its samples is exact only for one grouping of them.
     found = stream(engine, observers, engine.steps(joined=exact), title)
     if found.tallies and (exact or found.steps == 1):
-        _settle(engine, observers, found, _ROUNDS if exact else 1)
+        _settle(engine, observers, found, exact)
     return found
 
 
-def _settle(engine: Engine, observers: Observers[Observer], found: Measurement, rounds: int) -> None:
-    """Make plain passes, and after each correct the next site that is off, until none is or the rounds are used up."""
+def _settle(engine: Engine, observers: Observers[Observer], found: Measurement, asked: bool) -> None:
+    """Make plain passes, and after each correct the next site that is off, until none is or rounds stop helping.
+
+    A round corrects each site at most once. Unless exactness was `asked` for, there is only one. Otherwise more may
+    follow, since shared layers and branches are not always first called in the order of their dependence.
+    """
     device = engine.runner.device
     # Kernels round differently for other batch sizes and layouts.
     tolerance = 1e-4 if float_bytes(engine.runner.model, device) > 2 and not uses_tf32(device) else 1e-2
+    rounds, fewest = (_ROUNDS, math.inf) if asked else (1, 0)
     corrected: set[Site] = set()
     while True:
         seen = stream(engine, observers, engine.source, "Checking", acting=False, plain=True)
@@ -41,8 +49,12 @@ def _settle(engine: Engine, observers: Observers[Observer], found: Measurement, 
             for site, tally in seen.tallies.items()
         }
         found.gaps = {site: gap for site, gap in gaps.items() if gap > tolerance}
+        if len(found.gaps) > _MOST_UNASKED and not (asked or corrected):
+            found.gaps = None
+            return
         if found.gaps and found.gaps.keys() <= corrected:
-            rounds, corrected = rounds - 1, set()
+            rounds -= len(found.gaps) >= fewest
+            fewest, corrected = min(fewest, len(found.gaps)), set()
         if not (found.gaps and rounds):
             break
         site = next(site for site in found.gaps if site not in corrected)

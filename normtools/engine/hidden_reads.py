@@ -13,7 +13,7 @@ from normtools.running.trees import tensors
 
 
 def with_effect(model: nn.Module, run: Callable[[], object], norms: Sequence[Norm]) -> list[Norm]:
-    """Inside a sandbox, those whose statistics change what `run` returns. If none do, that takes two runs."""
+    """Return the norms whose statistics change the output of `run`. Call this inside a sandbox."""
 
     def outputs(changed: Sequence[Norm]) -> list[Tensor] | None:
         with isolated(model), same_random_state():

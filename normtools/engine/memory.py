@@ -20,10 +20,12 @@ _OUT_OF_MEMORY = ("DefaultCPUAllocator", "_ALLOC_FAILED", "_ALLOCATION_FAILED", 
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether the error says that an allocation failed."""
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(t in str(error) for t in _OUT_OF_MEMORY)
 
 
 def budget(memory: float | None, device: torch.device) -> int:
+    """Return the bytes that an operation may use: `memory`, or half of what is free on the device."""
     if memory is None:
         return free_bytes(device) // 2
     if isinstance(memory, bool) or not isinstance(memory, (int, float)) or not 0 < memory < 2**63:
@@ -32,6 +34,7 @@ def budget(memory: float | None, device: torch.device) -> int:
 
 
 def free_bytes(device: torch.device) -> int:
+    """Return the free memory of a GPU, or else this process's share of the host's."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -40,7 +43,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def container_room(root: Path, membership: Path) -> list[int]:
-    """The room left under each cgroup limit that applies to this process."""
+    """Return the bytes left under each cgroup limit that applies to this process."""
     try:
         groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in membership.read_text().splitlines()}
     except OSError:

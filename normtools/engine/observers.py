@@ -43,4 +43,5 @@ class Observers(Generic[AnyObserver]):
         return self._made[site]
 
     def names(self, sites: Iterable[Site]) -> str:
+        """Return the names of these sites' layers, for a message."""
         return some([label(self.sites.norms[layer].name) for layer in sorted({site.layer for site in sites})])

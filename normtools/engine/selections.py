@@ -31,7 +31,7 @@ class Selections:
         return self._copies[storage].source if storage is not None and storage in self._copies else None
 
     def follow(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: object) -> None:
-        """Take note of an operation that has run."""
+        """Record the result of an operation if it copies watched statistics, and forget a copy that it changes."""
         changes = name.endswith("_") and not name.endswith("__")
         if not (changes or name in _SELECTING or name in _COPYING) or not args or not isinstance(args[0], Tensor):
             return

@@ -28,6 +28,7 @@ from normtools.running.devices import float64_device
 
 # Acting costs as much as a small layer, so it waits for an eighth more samples, or for so many.
 _GROWTH, _MOST_WAITING = 8, 128
+_ALL_MASKED = "the mask leaves none of its positions"
 RESIZED = (
     "Some samples could not run without their padding, so the mask was resized to each layer. That is close, but "
     "not exact, and padding counted wherever the mask fits no axis."
@@ -42,7 +43,7 @@ class Measurement:
         tallies: In the order of the sites' first calls.
         steps: How many parts the data went through the model in.
         resized: Some padding was left out by resizing its mask.
-        gaps: The sites that a plain pass found to be off, and by how much. None if no such pass was made.
+        gaps: The sites that a plain pass found to be off, and by how much. None if the result is left as streamed.
     """
 
     tallies: dict[Site, Tally] = field(default_factory=dict)
@@ -52,6 +53,7 @@ class Measurement:
     gaps: dict[Site, float] | None = None
 
     def of_layer(self, layer: int) -> list[tuple[Site, Tally]]:
+        """Return one layer's sites and their tallies, in the order of their channels."""
         return sorted((each for each in self.tallies.items() if each[0].layer == layer), key=lambda x: x[0].channels[0])
 
 
@@ -76,14 +78,16 @@ def stream(
     """
     sites, running = observers.sites, _Stream(engine, observers, acting, cut, done)
     total = sum(batch.samples for batch in batches) if isinstance(batches, list) else engine.source.expected
-    with progress_bar(engine.progress, title, total) as bar, sites.attached(engine.runner.model):
+    with progress_bar(engine.progress, title, total) as bar:
 
         def forward(batch: Batch) -> None:
             running.step(batch)
             bar.update(batch.samples)
 
         written = [tensor for pair in sites.statistics for tensor in pair]
-        engine.each(running.merging_ranks(batches), forward, plain=plain, written=written)
+        hooks = sites.attached(engine.runner.model)
+        engine.each(running.merging_ranks(batches), forward, plain=plain, written=written, hooks=hooks)
+    sites.unmeasured |= {site.layer: _ALL_MASKED for site, tally in running.shared.items() if not tally.total.size}
     for unmeasured in engine.communicator.exchange(sites.unmeasured):
         sites.unmeasured.update(unmeasured)
     steps, resized = zip(*engine.communicator.exchange((running.steps, running.resized)), strict=True)
@@ -117,7 +121,7 @@ class _Stream:
     def step(self, batch: Batch) -> None:
         """Run one batch. If that fails, none of it counts."""
         padded = padding.is_padded(batch)
-        may_cut = padded and self._cut and batch.sliceable and (batch.samples == 1 or self._engine.shortcuts.separable)
+        may_cut = padded and self._cut and (self._engine.shortcuts.separable or padding.has_samples_first(batch))
         if may_cut and (pieces := padding.cut(batch)) is not None:
             try:
                 return self._run(pieces, masked=False)
