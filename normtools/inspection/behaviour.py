@@ -163,7 +163,7 @@ def _signature(module: nn.Module, call: Call) -> str:
 
 
 def _exactly(value: object, depth: int = 4) -> object:
-    """Plain values as they are, and anything else by its identity, since a repr may leave things out."""
+    """Return a key with plain values as they are and others by identity, since a repr may leave things out."""
     if isinstance(value, dict) and depth:
         return [_exactly(item, depth - 1) for item in value.items()]
     if isinstance(value, (list, tuple, set, frozenset)) and depth:

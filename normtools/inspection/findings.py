@@ -183,7 +183,8 @@ def _unfinished(info: LayerInfo, trained: bool) -> Iterator[tuple[str, str]]:
         yield (
             "few-batches",
             f"After {count(batches, 'batch')} {at}, the initial value still weighs {share:.3f} in its "
-            f"statistics, unless they have been recalibrated since. {_RECALIBRATE}",
+            f"statistics, unless they have been recalibrated since. "
+            "'normtools recalibrate --keep 0' replaces them.",
         )
 
 

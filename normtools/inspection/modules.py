@@ -46,7 +46,7 @@ def _in_model(model: nn.Module, norm: Norm, node: GraphNorm | None) -> StoredNor
 
 
 def _updates(norm: Norm) -> bool:
-    """Whether a call in train mode moves the statistics. An unknown forward is tried on a scratch copy."""
+    """Return True if a call in train mode moves the statistics. An unknown forward is tried on a scratch copy."""
     module: Any = norm.module
     if norm.is_plain_batch_norm:
         return bool(module.track_running_stats) and module.momentum != 0

@@ -13,7 +13,7 @@ _DROPOUT_REACH = 3
 
 
 def origin(value: Value) -> Value:
-    """The value before any plain copies."""
+    """Return the value as it was before any plain copies."""
     while value.op in _COPIES and len(value.inputs) == 1:
         value = value.inputs[0]
     return value
@@ -51,7 +51,7 @@ def placements(calls: dict[nn.Module, Call]) -> dict[nn.Module, Literal["pre", "
 
 
 def dropout_before(value: Value, norms: Collection[nn.Module]) -> bool:
-    """Whether dropout comes shortly before, with no other norm or branch in between."""
+    """Return True if dropout comes shortly before, with no other norm or branch in between."""
     for _ in range(_DROPOUT_REACH):
         value = origin(value)
         if "dropout" in (value.op or ""):

@@ -22,7 +22,7 @@ State = dict[str, torch.Tensor]
 
 
 def keep_statistics_in_adapters(model: nn.Module) -> None:
-    """They belong to the adapters that are active now."""
+    """Make `save_pretrained` store the model's present statistics with the adapters that are active now."""
     for module in model.modules():
         if derives_from(module, "PeftModel") or vars(module).get("_hf_peft_config_loaded"):
             save = vars(module).setdefault("save_pretrained", _Save(module, {}))
@@ -31,7 +31,7 @@ def keep_statistics_in_adapters(model: nn.Module) -> None:
 
 
 class _Save:
-    """Stands in for one model's `save_pretrained`. A model holds one set of statistics, and this each adapter's."""
+    """Stands in for one model's `save_pretrained`. It remembers the statistics of each adapter."""
 
     def __init__(self, model: Any, by_adapter: dict[str, State]) -> None:
         self._model, self._by_adapter = model, by_adapter

@@ -54,7 +54,7 @@ def register(
 
 
 def lookup(module: nn.Module) -> Entry | None:
-    """The entry of the most specific known class, or a tentative one for a module with running statistics."""
+    """Return the entry of the most specific known class, or a tentative one for a module with statistics."""
     overridden = has_own_forward(module)
     for cls in type(module).__mro__:
         if entry := _registered.get(cls) or built_in(cls.__module__, cls.__name__):
@@ -72,7 +72,7 @@ def accelerate_hook(module: nn.Module) -> object:
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """Whether the instance overrides its class's forward. accelerate does so only to place or cast tensors."""
+    """Return True if the instance overrides its class's forward, other than by accelerate's placing or casting."""
     forward = vars(module).get("forward")
     if accelerate_hook(module):
         forward = vars(module).get("_old_forward")
@@ -83,7 +83,7 @@ def has_own_forward(module: nn.Module) -> bool:
 
 
 def own_tensor(module: nn.Module, *names: str) -> Tensor | None:
-    """The first of these that the module itself holds. Wrappers that forward attributes hold none."""
+    """Return the first named tensor that the module itself holds. Wrappers that forward attributes hold none."""
     for name in names:
         for store in (module._parameters, module._buffers, vars(module), vars(type(module))):
             if name in store and isinstance(value := getattr(module, name, None), Tensor):

@@ -18,7 +18,7 @@ _GUARD, _MESSAGE = "fusion_config", "this model's norm layers were replaced, so 
 
 
 def note_edits(model: nn.Module) -> None:
-    """As the last step of a transaction that edits the model, which may be a part of a transformers model."""
+    """Write the edits into the config of each transformers model in or around this one. Call it last in an edit."""
     library = sys.modules.get("transformers.modeling_utils")
     if library is None or not Manifest(1, edits=all_edits(model)).changes_tensors:
         return
@@ -50,7 +50,7 @@ def _note(model: nn.Module) -> None:
 
 
 def with_edits(config: dict[str, Any], manifest: Manifest | None) -> dict[str, Any]:
-    """A config's settings with these edits in place of any others."""
+    """Return a config's settings with the manifest's edits in place of any others."""
     settings = {name: value for name, value in config.items() if name != KEY}
     if isinstance(fusions := settings.get(_GUARD), dict) and _MESSAGE in fusions:
         del settings[_GUARD]

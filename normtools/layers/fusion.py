@@ -11,7 +11,7 @@ _TORCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def teach_fuse_modules(*classes: type[nn.Module]) -> None:
-    """torch has no public registry. This only adds patterns that name our classes, so it changes nothing else."""
+    """Add patterns for these classes to torch's private table of fusions. No existing pattern changes."""
     with suppress(ImportError):  # torch is moving its quantisation to torchao.
         from torch.ao.quantization.fuser_method_mappings import _DEFAULT_OP_LIST_TO_FUSER_METHOD as METHODS
 

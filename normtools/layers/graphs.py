@@ -32,7 +32,7 @@ class GraphNorm(NamedTuple):
 
 
 def is_holder(module: nn.Module) -> bool:
-    """Tracing leaves bare modules that only hold tensors. Their mode means nothing."""
+    """Return True for a bare module that only holds tensors, as tracing leaves them. Its mode means nothing."""
     return type(module).forward is nn.Module.forward
 
 
@@ -42,7 +42,7 @@ def exported_graph(module: nn.Module) -> fx.Graph | None:
 
 
 def graph_norms(model: nn.Module) -> Iterator[GraphNorm]:
-    """In exported and traced graphs. A norm without statistics or a weight has no name, and is left out."""
+    """Yield the norm calls in exported and traced graphs. One without tensors has no name, and is left out."""
     for module in model.modules():
         graph = module.graph if isinstance(module, fx.GraphModule) else exported_graph(module)
         for node in graph.nodes if graph else ():

@@ -18,7 +18,7 @@ _DESCRIPTION, _MEASURED = "_normtools_description", "_normtools_measured"
 
 
 def edits_of(module: nn.Module) -> tuple[Edit, ...]:
-    """The steps that led from the architecture's own layer to this one."""
+    """Return the edits that led from the architecture's own layer to this one."""
     return tuple(edit if isinstance(edit, Edit) else Edit(**edit) for edit in vars(module).get(EDITS_ATTRIBUTE, ()))
 
 
@@ -33,7 +33,7 @@ def all_edits(model: nn.Module) -> tuple[Edit, ...]:
 
 
 def is_recalibrated(module: nn.Module) -> bool:
-    """If so, its batch counter no longer says how much of the initial value is left."""
+    """Return True if the statistics were replaced whole, so that the batch counter says nothing about them."""
     return RECALIBRATED_ATTRIBUTE in vars(module)
 
 
@@ -42,7 +42,7 @@ def mark_recalibrated(module: nn.Module) -> None:
 
 
 def measured_values(module: nn.Module) -> int | None:
-    """On how many values per channel its statistics were measured, unless they have changed since."""
+    """Return on how many values per channel the statistics were measured, or None if they have changed since."""
     return _counts(module)[0]
 
 
@@ -51,7 +51,7 @@ def measured_values_by_layer(layers: Iterable[Norm]) -> dict[str, int]:
 
 
 def applied_batches(module: nn.Module) -> int | None:
-    """Likewise for statistics from another model's training, of which its own counter says nothing."""
+    """Return how many training batches of another model gave the statistics, or None if they have changed since."""
     return _counts(module)[1]
 
 
@@ -73,7 +73,7 @@ def _checksum(module: nn.Module) -> float:
 
 
 def description_of(model: nn.Module) -> Description:
-    """What the checkpoint that the model came from said about it."""
+    """Return what the checkpoint that the model came from said about it."""
     stored = vars(unwrap(model)).get(_DESCRIPTION, Description())
     if isinstance(stored, Description):
         return stored

@@ -14,7 +14,7 @@ from normtools.layers.fusion import teach_fuse_modules
 
 
 class _Fused(nn.Module):
-    """Mixed in before a norm class."""
+    """Adds the children `drop` and `act` to a norm class. List it first among the bases."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -32,7 +32,7 @@ class GroupNormAct(_Fused, nn.GroupNorm):
 
 
 class InstanceNormAct(GroupNormAct):
-    """One channel in each group."""
+    """An instance norm of any rank: a GroupNorm with one channel in each group."""
 
 
 class ChannelLayerNorm(_Fused, nn.LayerNorm):
@@ -63,7 +63,7 @@ class ChannelRMSNorm(_Fused):
 
 
 def _channels_first(x: Tensor, like: Tensor) -> Tensor:
-    """Code after a BatchNorm may call view(), which needs the layout that went in."""
+    """Move the channels back to axis 1, in the input's layout, since code after a BatchNorm may call view()."""
     x = x.movedim(-1, 1)
     return x.contiguous() if like.is_contiguous() else x
 

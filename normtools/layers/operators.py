@@ -28,7 +28,7 @@ class BatchNormCall(NamedTuple):
 
 
 def operator_name(function: object) -> str:
-    """Without the overload, so that torch.add and aten.add.Tensor are both `add`."""
+    """Return the name without the overload, so that torch.add and aten.add.Tensor are both `add`."""
     return str(getattr(function, "__name__", "")).partition(".")[0]
 
 
@@ -37,7 +37,7 @@ def is_aten(function: object) -> bool:
 
 
 def batch_norm_call(function: object, args: Any, kwargs: dict[str, Any]) -> BatchNormCall | None:
-    """None for any other operator, and for a call without running statistics."""
+    """Return the arguments of a batch_norm call with running statistics, or None for any other call."""
     name = operator_name(function)
     if name not in BATCH_NORMS:
         return None
@@ -49,13 +49,13 @@ def batch_norm_call(function: object, args: Any, kwargs: dict[str, Any]) -> Batc
 
 
 def packed_parts(tensor: Tensor) -> list[Tensor]:
-    """What a wrapper such as torchao's quantised weight holds, through the protocol that compilers use."""
+    """Return the tensors inside a wrapper such as torchao's quantised weight, by the protocol of compilers."""
     flatten = getattr(tensor, "__tensor_flatten__", None)
     return [getattr(tensor, name) for name in flatten()[0]] if flatten else []
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """The same object for a tensor and all its views."""
+    """Return the storage, which is the same object for a tensor and all its views."""
     try:
         return tensor.untyped_storage()
     except (NotImplementedError, RuntimeError):  # Sparse tensors, and those inside vmap, have none.
@@ -68,7 +68,7 @@ def fills_its_storage(tensor: Tensor) -> bool:
 
 
 def used_channels(part: Tensor, whole: Tensor) -> range | None:
-    """Which entries of a contiguous tensor this view of it holds."""
+    """Return the entries of the contiguous `whole` that `part` views, or None if it is no such view."""
     if storage_of(part) is not storage_of(whole) or part.ndim != 1 or not whole.is_contiguous():
         return None
     start, step = int(part.storage_offset() - whole.storage_offset()), part.stride(0) if len(part) > 1 else 1

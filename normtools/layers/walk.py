@@ -54,14 +54,14 @@ class Norm:
 
     @property
     def is_plain_batch_norm(self) -> bool:
-        """Its forward is known to pass its input straight to the batch_norm operator."""
+        """Whether its forward is known to pass its input straight to the batch_norm operator."""
         library = type(self.module).forward.__module__.partition(".")[0]
         known = self.entry.trusted and library in ("torch", "timm", "normtools")
         return known and isinstance(self.module, nn.modules.batchnorm._BatchNorm)
 
     @property
     def statistics(self) -> tuple[Tensor, Tensor]:
-        """Looked up each time, because a sandbox puts scratch copies in their place."""
+        """The running mean and variance, looked up each time because a sandbox puts copies in their place."""
         pair = catalog.running_statistics(self.module)
         if pair is None:
             raise ModelError(f"{self.name} has no running statistics; leave it out with layers=")
@@ -79,7 +79,7 @@ class Norm:
 
 
 def wrapped_child(module: nn.Module) -> str | None:
-    """The name of the child that a DataParallel, DDP, torch.compile or Opacus wrapper holds."""
+    """Return the name of the child that a DataParallel, DDP, torch.compile or Opacus wrapper holds."""
     if "_orig_mod" in module._modules:
         return "_orig_mod"
     if "_module" in module._modules and derives_from(module, "AbstractGradSampleModule"):
@@ -90,7 +90,7 @@ def wrapped_child(module: nn.Module) -> str | None:
 
 
 def derives_from(module: object, name: str) -> bool:
-    """By name, so that the class's library need not be imported."""
+    """Return True if the object's class or a base has this name. The library then need not be imported."""
     return any(cls.__name__ == name for cls in type(module).__mro__)
 
 
@@ -105,7 +105,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def trained_with(model: nn.Module, norm: Norm) -> nn.Module:
-    """The norm itself or, if it has no parameters, the innermost module around it that has some."""
+    """Return the norm itself or, if it has no parameters, the innermost module around it that has some."""
     if next(norm.module.parameters(), None) is not None:
         return norm.module
     around = [module for path, module in walk(model) if not path or f"{norm.name}.".startswith(f"{path}.")]
@@ -113,7 +113,7 @@ def trained_with(model: nn.Module, norm: Norm) -> nn.Module:
 
 
 def is_frozen(module: nn.Module) -> bool:
-    """It has parameters, and none of them trains."""
+    """Return True if the module has parameters, and none of them trains."""
     if any(each is not None and each.requires_grad for each in module._parameters.values()):
         return False  # The usual case, spared the slow parameters().
     flags = [each.requires_grad for each in module.parameters()]
@@ -121,7 +121,7 @@ def is_frozen(module: nn.Module) -> bool:
 
 
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module at every path, aliases included, with wrappers left out."""
+    """Yield every module at every path, aliases included, with wrappers left out."""
     module = unwrap(module)
     yield path, module
     for name, child in module._modules.items():
@@ -137,7 +137,7 @@ def paths(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 
 def live_modules(cls: type[nn.Module]) -> list[nn.Module]:
-    """Modules do not know their parents, so this asks the garbage collector for all that exist."""
+    """Return all instances of the class, from the garbage collector, since modules do not know their parents."""
     kinds = _subclasses(cls)
     return [each for each in gc.get_objects() if type(each) in kinds]
 
@@ -160,7 +160,7 @@ def norms(model: nn.Module) -> list[Norm]:
 
 
 def fused_for_qat(model: nn.Module) -> set[nn.Module | None]:
-    """The norms whose quantisation-aware convolution reads their buffers as well as calling them."""
+    """Return the norms whose quantisation-aware convolution reads their buffers as well as calling them."""
     return {m._modules.get("bn") for m in model.modules() if any(map(_is_qat, type(m).__mro__))}
 
 
@@ -190,14 +190,14 @@ def require_module(model: object) -> None:
 
 
 def network_inside(wrapper: object) -> str | None:
-    """A remedy, if the object holds a module."""
+    """Return advice that names the module inside the object, or None if it holds none."""
     held = getattr(wrapper, "_modules", None) or getattr(wrapper, "__dict__", {})
     names = [name for name, value in held.items() if isinstance(value, nn.Module)]
     return f"use the network inside it, its .{'model' if 'model' in names else names[0]}" if names else None
 
 
 def require_network(model: nn.Module) -> None:
-    """Some modules only manage a network. They have no forward, and their train() starts a training run."""
+    """Refuse a module that only manages a network: it has no forward, and its train() starts a training run."""
     mode = next(iter(inspect.signature(model.train).parameters.values()), None)
     sets_mode = mode is not None and (mode.default is mode.empty or isinstance(mode.default, bool))
     if not sets_mode and type(model).forward is nn.Module.forward and (remedy := network_inside(model)):
@@ -205,7 +205,7 @@ def require_network(model: nn.Module) -> None:
 
 
 def _is_sharded(module: nn.Module) -> bool:
-    """FSDP swaps parameters around each forward, and breaks if they are copied or restored behind its back."""
+    """Return True if FSDP manages the module. It breaks if parameters are copied or restored behind its back."""
     types = [*type(module).__mro__, *map(type, module._parameters.values())]
     # While its parameters are gathered, only this private mark tells a child of a sharded module.
     managed = vars(module).get("_is_fsdp_managed_module", False)
@@ -213,7 +213,7 @@ def _is_sharded(module: nn.Module) -> bool:
 
 
 def require_eager(model: nn.Module) -> None:
-    """For operations that replace or rebuild layers."""
+    """Refuse an exported graph, whose layers cannot be replaced or rebuilt."""
     require_module(model)
     for path, module in walk(model):
         if exported_graph(module):
@@ -231,7 +231,7 @@ def require_values(model: nn.Module) -> None:
 
 
 def select(found: Sequence[Norm], patterns: Patterns) -> list[Norm]:
-    """The norms that match a glob, or lie inside a module that does."""
+    """Return the norms that match a glob, or lie inside a module that does."""
     if patterns is None:
         return list(found)
     patterns = [patterns] if isinstance(patterns, str) else list(patterns)
@@ -252,7 +252,7 @@ def select(found: Sequence[Norm], patterns: Patterns) -> list[Norm]:
 def batch_norms(
     model: nn.Module, patterns: Patterns, verb: str, lazy: bool = False
 ) -> tuple[list[Norm], list[Skipped]]:
-    """The selected layers that keep or use batch statistics, and those of them that must be left alone."""
+    """Return the selected layers that keep or use batch statistics, and those of them that must be left alone."""
     found = [
         norm
         for norm in norms(model)
@@ -276,7 +276,7 @@ def batch_norms(
 
 
 def without_fixed_statistics(model: nn.Module, patterns: Patterns) -> tuple[list[Norm], list[Skipped]]:
-    """The selected instance, group and batch norms that normalise with their input's own statistics in eval mode."""
+    """Return the selected instance, group and batch norms that use their input's own statistics in eval mode."""
     found = [norm for norm in norms(model) if norm.entry.kind in classes.PER_SAMPLE_KINDS]
     if not (found := [norm for norm in found if catalog.running_statistics(norm.module) is None]):
         raise ModelError(
@@ -288,7 +288,7 @@ def without_fixed_statistics(model: nn.Module, patterns: Patterns) -> tuple[list
 
 
 def with_statistics(model: nn.Module, layers: Patterns, frozen: bool, verb: str) -> tuple[list[Norm], list[Skipped]]:
-    """The selected layers whose statistics can be written, and the others with their reasons."""
+    """Return the selected layers whose statistics can be written, and the others with their reasons."""
     found, skipped = batch_norms(model, layers, verb)
     usable = []
     for norm in found:

@@ -15,7 +15,7 @@ _CHOICES = "use cpu, cuda, cuda:N or mps"
 
 
 def resolve_device(device: Device, model: nn.Module | None = None) -> torch.device:
-    """The device asked for, checked; or else the one that the model starts on."""
+    """Return the device asked for, checked; or else the one that the model starts on."""
     if device is None:
         first = next(iter([*model.parameters(), *model.buffers()]), None) if model is not None else None
         return CPU if first is None else first.device
@@ -36,7 +36,7 @@ def resolve_device(device: Device, model: nn.Module | None = None) -> torch.devi
 
 
 def copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
-    """A copy to a GPU goes through pinned memory on a side stream, so it overlaps with the kernels already queued."""
+    """Return a copy on the device. To a GPU it goes through pinned memory on a side stream, beside queued kernels."""
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     if not (device.type == "cuda" and tensor.is_cpu and plain and tensor.nbytes >= _LEAST_OVERLAPPED):
         return tensor.to(device, dtype, copy=True)
@@ -51,12 +51,12 @@ def copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> 
 
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since each stream has its own pool of freed memory."""
+    """Return the device's one side stream, since each stream has its own pool of freed memory."""
     return torch.cuda.Stream(device)
 
 
 def float64_device(device: torch.device) -> torch.device:
-    """MPS has no float64, so such arithmetic goes to the host."""
+    """Return the device for float64 arithmetic: this one, or the host for MPS, which has none."""
     return CPU if device.type == "mps" else device
 
 
@@ -65,7 +65,7 @@ def float64(tensor: Tensor) -> Tensor:
 
 
 def float_bytes(model: nn.Module, device: torch.device) -> int:
-    """The size of the narrowest floats that the model computes in."""
+    """Return the size of the narrowest floats that the model computes in."""
     # accelerate puts autocast around a model's forward, and keeps the original under this name.
     if torch.is_autocast_enabled(device.type) or any("_original_forward" in vars(m) for m in model.modules()):
         return 2
@@ -74,7 +74,7 @@ def float_bytes(model: nn.Module, device: torch.device) -> int:
 
 
 def uses_tf32(device: torch.device) -> bool:
-    """Whether float32 convolutions or matmuls may round their inputs to 10 bits."""
+    """Return True if float32 convolutions or matmuls may round their inputs to 10 bits."""
     if device.type != "cuda":
         return False
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul

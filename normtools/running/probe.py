@@ -36,7 +36,7 @@ def probe(module: nn.Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]) 
 
 
 def _attempt(step: Callable[[], Result]) -> Result | None:
-    """Unknown code may reject any input we invent, with any exception. That only leaves a question open."""
+    """Return the step's result, or None if it raises. Unknown code may reject any input that we invent."""
     try:
         return step()
     except Exception:
@@ -64,7 +64,7 @@ class _Prober:
         self.x = torch.empty(0, device=CPU)
 
     def shapes(self) -> Iterator[tuple[int, ...]]:
-        """An axis of size 1 shows nothing, so try larger ones first. A few samples are enough."""
+        """Yield input shapes to try, with few samples. An axis of size 1 shows nothing, so larger ones go first."""
         seen = tuple(self.seen.shape)
         if len(seen) > 1:
             samples = 3 if math.prod(seen[1:]) > 512 else 8
@@ -80,7 +80,7 @@ class _Prober:
         return self._call(x, train)[0]
 
     def _call(self, x: Tensor, train: bool) -> tuple[Tensor, bool]:
-        """The output, and whether the call changed the module's tensors."""
+        """Return the output, and whether the call changed the module's tensors."""
 
         def fill(tensor: Tensor) -> Tensor:
             if tensor is self.seen:
@@ -104,7 +104,7 @@ class _Prober:
             return output, not all(map(torch.equal, before, state()))
 
     def reach(self, train: bool) -> Tensor:
-        """Which outputs react to the first input element. Both signs, since a ReLU hides one of them."""
+        """Return which outputs react to the first input element, with either sign, since a ReLU hides one."""
         reached = torch.zeros_like(self.x, dtype=torch.bool)
         for x in (self.x, -self.x):
             poked = x.clone()
@@ -124,7 +124,7 @@ class _Prober:
         return self._classify(found, reached)
 
     def _classify(self, found: Behaviour, reached: Tensor) -> tuple[Behaviour, bool]:
-        """The outputs that one input reaches are those that share its statistics, which gives the axes and groups."""
+        """Find the axes and groups from the outputs that one input reaches, which share its statistics."""
         extents = [int(reached.movedim(a, 0).reshape(n, -1).any(1).sum()) for a, n in enumerate(reached.shape)]
         axes = tuple(axis for axis, extent in enumerate(extents) if extent > 1)
         if not axes:
@@ -162,7 +162,7 @@ class _Prober:
         return replace(found, kind=kind, groups=groups, eps=eps, eps_placement=placement)
 
     def _tiled(self, split: list[int], extents: list[int]) -> bool:
-        """Groups do not overlap, unlike the sliding window of a local response norm."""
+        """Return True if the groups do not overlap, as the sliding windows of a local response norm do."""
         if len(split) != 1:
             return False
         axis, poked = split[0], self.x.clone()
@@ -185,7 +185,7 @@ class _Prober:
         return "group" if varied and len(varied) < len(axes) else "layer"
 
     def _affine_axes(self) -> set[int] | None:
-        """The axes along which the affine values differ: one changed value touches a single index of each."""
+        """Return the axes along which the affine values differ: one changed value touches one index of each."""
         vectors = [tensor for tensor in self.affine if tensor.numel() > 1]
         if not vectors:
             return None
@@ -197,7 +197,7 @@ class _Prober:
         return {a for a, size in enumerate(self.x.shape) if size > 1 and len(touched[:, a].unique()) == 1}
 
     def _eps(self, unit: Tensor) -> tuple[float | None, Literal["inside", "outside"] | None]:
-        """Shrink an input of deviation 1 until the response fades.
+        """Measure eps and its place, by shrinking an input of deviation 1 until the response fades.
 
         At scale s the response is s / sqrt(s² + eps) with eps inside the root, and s / (s + eps) outside.
         """
@@ -223,7 +223,7 @@ class _Prober:
         return None, None
 
     def _elementwise(self, found: Behaviour) -> tuple[Behaviour, bool]:
-        """No input affects another: a frozen BatchNorm, or no norm at all."""
+        """Describe a module in which no input affects another: a frozen BatchNorm, or no norm at all."""
         statistics = running_statistics(self.module)
         if statistics is None:
             return found, False
@@ -262,7 +262,7 @@ def _standardise(x: Tensor, axes: tuple[int, ...], grouped: int | None, groups: 
 
 
 def _gain(y: Tensor, z: Tensor) -> float | None:
-    """The a for which y = a z + b, if there is one."""
+    """Return the a for which y = a z + b, if there is one."""
     y, z = y.double() - y.double().mean(), z.double() - z.double().mean()
     gain = float((y * z).sum() / z.square().sum())
     return gain if gain and _close(gain * z, y) else None

@@ -56,7 +56,7 @@ class Snapshot:
 
 
 def stores(model: nn.Module) -> list[Any]:
-    """Each module's attributes, and all the containers and helper objects' attributes that they lead to."""
+    """Return each module's attributes, and the containers and helper objects' attributes that they lead to."""
     found: dict[int, Any] = {}
 
     def visit(value: Any, in_helper: bool) -> None:
@@ -119,12 +119,12 @@ def _flattened(value: Any) -> list[Any]:
 
 
 def _is_tuple(value: object) -> bool:
-    """A plain or named one, which can be built again."""
+    """Return True for a plain or named tuple, which can be built again."""
     return type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make"))
 
 
 def slots(model: nn.Module, kinds: tuple[type, ...]) -> list[Slot]:
-    """Those whose key or value is of these kinds."""
+    """Return the places in the model's stores whose key or value is of these kinds."""
     return [
         Slot(store, key)
         for store in stores(model)
@@ -139,7 +139,7 @@ def _holds_modules(store: Any) -> bool:
 
 
 def _is_helper(value: object) -> bool:
-    """An object of the user's that may keep state, such as a meter. Queues, loggers and datasets are not."""
+    """Return True for a user's object that may keep state, such as a meter, but not for a queue or a dataset."""
     if isinstance(value, (SimpleNamespace, argparse.Namespace)):
         return True
     if not hasattr(value, "__dict__"):

@@ -38,7 +38,7 @@ def tensors(tree: object) -> list[Tensor]:
 
 
 def named_tensors(tree: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each with its innermost key or field, if it has one."""
+    """Yield each tensor with its innermost key or field, if it has one."""
     if isinstance(tree, Mapping):
         items = list(tree.items())
     elif isinstance(tree, (list, tuple)):
@@ -55,7 +55,7 @@ def named_tensors(tree: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
 def map_tensors(
     function: Callable[[Tensor], Any], tree: Any, other: Callable[[Any], Any] | None = None, depth: int = _OBJECT_DEPTH
 ) -> Any:
-    """A copy of the structure with each tensor replaced, and any other leaf passed through `other`."""
+    """Return a copy of the structure with each tensor replaced, and any other leaf passed through `other`."""
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, Mapping):
@@ -83,7 +83,7 @@ def map_tensors(
 
 
 def _fields(node: object, depth: int) -> list[str]:
-    """The attributes of a dataclass, or of any other object that holds a tensor."""
+    """Return the attribute names of a dataclass, or of any other object that holds a tensor."""
     if isinstance(node, _NOT_DATA):
         return []
     if dataclasses.is_dataclass(node):
