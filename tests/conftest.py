@@ -1,7 +1,6 @@
 """torch is imported where it is used, so that the process that only starts the workers need not wait for it."""
 
 import copy
-import gc
 import os
 import shutil
 from contextlib import nullcontext
@@ -11,22 +10,15 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 import normtools as nt
-from normtools_cli.allocator import keep_freed_memory
 from normtools_cli.main import cli
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["COLUMNS"] = "80"
 if "PYTEST_XDIST_WORKER" in os.environ:  # The models are tiny, so a core does more for a second worker.
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
-keep_freed_memory()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.register_profile("fuzz", deadline=None, database=None, max_examples=5000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
-
-
-@pytest.fixture(autouse=True, scope="module")
-def libraries_out_of_the_collectors_way():
-    gc.freeze()  # Otherwise every full collection walks all that the tests have imported so far.
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import dataclasses
 import io
 import os
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
@@ -104,7 +105,7 @@ def test_corrupt_images_are_named_and_counted_and_many_are_an_error(model, photo
     (photos / "a/cut.jpg").write_bytes(buffer.getvalue()[:-300])
     with pytest.warns(nt.NormToolsWarning, match=r"1 unreadable image: .*cut\.jpg"):
         report = nt.recalibrate(model, nt.images(photos, model))
-    assert report.samples == 12 and "cut.jpg" in report.notes[0]
+    assert report.samples == 12 and "cut.jpg" in " ".join(report.notes)
     for i in range(3):
         (photos / f"b/empty{i}.jpg").touch()
     with pytest.raises(nt.DataError, match="4 of 16"):
@@ -218,7 +219,7 @@ def test_class_folders(folders, head, names, expected, tmp_path):
 def test_array_files(name, write):
     model, x = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4)), torch.randn(20, 5)
     write(x, name)
-    nt.recalibrate(model, nt.arrays(name, model))
+    nt.recalibrate(model, nt.arrays(name, model), keep=0)
     assert_exact(model, [x])
 
 
@@ -266,5 +267,39 @@ def test_odd_things_beside_the_input_do_no_harm():
             return super().__new__(cls, (a, b))
 
     x, layer = np.arange(24, dtype=">f4").reshape(8, 3), torch.nn.BatchNorm1d(3)
-    nt.recalibrate(layer, [(x, Lazy(), Pair(1, 2))], forward=lambda model, batch: model(batch[0]))
+    nt.recalibrate(layer, [(x, Lazy(), Pair(1, 2))], keep=0, forward=lambda model, batch: model(batch[0]))
     assert layer.running_mean.tolist() == x.mean(0).tolist()
+
+
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return self.norm(self.conv(torch.stack([image[:, :8, :8] for image in x])))
+
+
+class NamedDetector(Detector):
+    def forward(self, images):
+        return super().forward(images)
+
+
+class AnnotatedDetector(Detector):
+    def forward(self, x: list[torch.Tensor]):
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("cls", "forward"), [(NamedDetector, None), (AnnotatedDetector, None), (Detector, lambda model, x: model(x))]
+)
+def test_a_list_of_images_goes_whole_to_a_forward_that_asks_for_it(cls, forward):
+    model, batches = cls(), [[torch.rand(3, 8 + i, 9) for i in range(size)] for size in (2, 5, 1)]
+    assert nt.recalibrate(model, batches, method="exact", forward=forward).samples == 8
+    assert_exact(model, batches)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs notes on exceptions")
+def test_a_list_of_images_that_the_forward_does_not_ask_for_names_the_remedy():
+    with pytest.raises(IndexError, match=r"other images.*forward="):
+        nt.recalibrate(Detector(), [[torch.rand(3, 8, 9)] * 5])

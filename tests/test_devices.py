@@ -12,7 +12,7 @@ import normtools as nt
 from normtools.engine import memory
 from normtools.engine.communicator import Communicator
 from simulated_device import SimulatedDevice
-from support import Net, Whitener, cnn, outputs, pictures, precision, randomised
+from support import Net, Whitener, assert_statistics, cnn, outputs, pictures, precision, randomised, received
 
 ACCELERATORS = ["cuda", "mps"]
 
@@ -24,11 +24,11 @@ def masked(model, x, device):
 
 
 OPERATIONS = {
-    "auto": lambda model, x, device: nt.recalibrate(model, x.double().split(8), keep=0.5, device=device),
+    "streaming": lambda model, x, device: nt.recalibrate(model, x.double().split(8), keep=0.5, device=device),
     "passes": lambda model, x, device: nt.recalibrate(model, x.split(8), method="exact", memory=1, device=device),
     "ema": lambda model, x, device: nt.recalibrate(model, x.split(8), method="ema", device=device),
     "masked": masked,
-    "keep auto": lambda model, x, device: nt.recalibrate(model, x, keep="auto", device=device),
+    "guarded": lambda model, x, device: nt.recalibrate(model, x, device=device),
     "drift": lambda model, x, device: nt.drift(model, x.split(8), device=device),
     "inspect": lambda model, x, device: nt.inspect(model, example=x, device=device),
     "swap": lambda model, x, device: nt.swap(model, groups=2, data=x.split(10), rebalance=True, device=device),
@@ -106,19 +106,15 @@ def test_a_scoring_function_gets_the_model_where_it_was(device):
     "message", ["CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling", "CUDA error: out of memory"]
 )
 def test_other_ways_in_which_cuda_runs_out_of_memory(message):
-    running = []
-
     def forward(self, x):
-        running.append(None)
-        try:
-            if len(running) > 3:
-                raise RuntimeError(message)
-            return self.body(x)
-        finally:
-            running.pop()
+        if len(x) > 10:
+            raise RuntimeError(message)
+        return self.body(x)
 
-    report = nt.recalibrate(Net(forward, body=cnn()), pictures().split(8))
-    assert report.waves > 1 and "Memory ran out" in str(report) and "self-check" not in str(report)
+    model, x = Net(forward, body=cnn()), pictures()
+    report = nt.recalibrate(model, x.split(8), keep=0)
+    assert report.samples == 40 and "Memory ran out" in str(report)
+    assert_statistics(model.body[1], received(model, x.split(8))["body.1"])
 
 
 def test_batches_are_kept_within_the_hosts_memory(monkeypatch):
@@ -131,22 +127,22 @@ def test_batches_are_kept_within_the_hosts_memory(monkeypatch):
 
     on_device = memory.free_bytes
     monkeypatch.setattr(memory, "free_bytes", lambda device: on_device(device) if device.type == "cuda" else 2**16)
-    monkeypatch.setattr("normtools.engine.engine.ALWAYS_KEPT", 1)
+    monkeypatch.setattr("normtools.engine.engine._ALWAYS_KEPT", 1)
     data, x = Counted(), pictures()
     with SimulatedDevice(free=2**36):
         nt.recalibrate(cnn(), data, keep=0.5, validate=lambda model: 0, method="exact", device="cuda")
     assert data.readings > 1
 
 
-def test_the_host_waits_for_the_device_per_layer_and_not_per_batch():
-    def reads(batches, classes):
-        model = nn.Sequential(*cnn(), nn.Linear(4, classes))
+def test_the_host_does_not_wait_for_the_device_at_each_layer_of_each_step():
+    def reads(batches, layers):
+        model = nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(layers)))
         with SimulatedDevice() as simulated:
-            nt.recalibrate(model, pictures(32 * batches, 6).split(32), device="cuda")
+            report = nt.recalibrate(model, torch.randn(batches, 32, 4).unbind(), keep=0, device="cuda", memory=2**12)
+        assert report.waves >= batches
         return simulated.reads
 
-    assert reads(12, classes=1) == reads(4, classes=1)  # One number is no prediction, so no outcome reads it.
-    assert reads(12, classes=4) - reads(4, classes=4) <= 12 - 4  # The outcome reads its samples once for each batch.
+    assert reads(12, layers=6) - reads(4, layers=6) == reads(12, layers=1) - reads(4, layers=1)
 
 
 def test_nccl_exchanges_on_the_models_device(monkeypatch):

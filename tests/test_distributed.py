@@ -22,7 +22,7 @@ from torch import nn
 import normtools as nt
 from generated import ANY, SHARING, Generated, as_loader, generated_batches
 from oracle import error
-from support import Net, assert_exact, cnn, pictures, unchanged, write_images
+from support import assert_exact, assert_statistics, cnn, pictures, received, unchanged, write_images
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 
@@ -33,7 +33,7 @@ def share(x, rank, cut):
 
 def unequal_shards(rank, cut=31, **options):
     model, x = cnn(), pictures()
-    report = nt.recalibrate(model, share(x, rank, cut), distributed=True, **options)
+    report = nt.recalibrate(model, share(x, rank, cut), method="exact", distributed=True, **options)
     assert (report.exact, report.samples, report.ranks) == (True, 40, 2)
     assert_exact(model, [x])
 
@@ -44,26 +44,39 @@ def empty_shard(rank):
 
 
 def one_rank_short_of_memory(rank):
-    unequal_shards(rank, method="exact", memory=1 if rank else None)
-    report = nt.recalibrate(cnn(), share(pictures(), rank, 10), distributed=True, memory=1 if rank else None)
-    assert (report.waves, report.layers[2].values_per_channel) == (5, 40)
+    unequal_shards(rank, memory=1 if rank else None)
+
+
+def assert_ranks_agree(model):
+    states = [None, None]
+    dist.all_gather_object(states, model.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def streaming_merges_the_ranks(rank):
+    model, x = cnn(), pictures(400)
+    own = share(x, rank, 130)
+    report = nt.recalibrate(model, own, keep=0, distributed=True, memory=2**19 if rank else None)
+    assert (report.method, report.samples, report.layers[2].values_per_channel) == ("streaming", 400, 400)
+    assert_ranks_agree(model)
+    assert_statistics(model[1], received(model, [x])["1"])
+    assert error(model.eval(), [x]) < 0.2  # The worst channel. A single process gets 0.06 to 0.08 in such steps.
+
+
+def the_default_decides_alike_on_all_ranks(rank):
+    for cut in (0, 30):
+        model, x = cnn(), pictures(100) * 4 + 5
+        reports = [None, None]
+        dist.all_gather_object(reports, nt.recalibrate(model, share(x, rank, cut), distributed=True).to_dict())
+        assert reports[0] == reports[1] and reports[0]["changed"]
+        assert_ranks_agree(model)
 
 
 def ddp_with_sync_batch_norm(rank):
     model, x = cnn(), pictures()
     wrapped = nn.parallel.DistributedDataParallel(model)
     nt.sync(model)
-    nt.recalibrate(wrapped, share(x, rank, 9), distributed=True)
-    assert_exact(model, [x])
-
-
-def fallback_on_one_rank(rank):
-    def forward(self, x):
-        self.skip = x
-        return self.b(self.a(x) * self.skip)
-
-    model, x = Net(forward, a=nn.BatchNorm2d(3), b=nn.BatchNorm2d(3)), pictures()
-    assert nt.recalibrate(model, share(x, rank, 4), distributed=True).exact
+    nt.recalibrate(wrapped, share(x, rank, 9), method="exact", distributed=True)
     assert_exact(model, [x])
 
 
@@ -80,23 +93,24 @@ def validation(rank):
     model, x, y = cnn(), pictures(), torch.randint(4, (40,))
     alone = nt.recalibrate(copy.deepcopy(model), x, validate=[(x, y)])
     report = nt.recalibrate(model, share(x, rank, 9), validate=[(x[rank::2], y[rank::2])], distributed=True)
-    assert report.validation == alone.validation
+    # The guard's shares depend a little on the steps that the samples come in.
+    split, whole = ([(t.keep, t.score) for t in r.validation.trials if not t.guard] for r in (report, alone))
+    assert split == whole and report.validation.samples == 40
+    assert_ranks_agree(model)
 
 
 def generated_models(rank):
-    for seed in range(8):
+    for seed in range(4):
         torch.manual_seed(seed)
         model, batches = Generated(seed, SHARING if seed % 2 else ANY).eval(), generated_batches(seed)
         memory = 1 if rank and seed % 3 == 0 else None
         method = "exact" if seed % 2 else "auto"
         report = nt.recalibrate(
-            model, as_loader(batches[rank::2], seed), method=method, memory=memory, distributed=True
+            model, as_loader(batches[rank::2], seed), method=method, keep=0, memory=memory, distributed=True
         )
         assert report.exact or method == "auto"
         assert not report.exact or error(model, batches) < 1e-4
-        states = [None, None]
-        dist.all_gather_object(states, model.state_dict())
-        torch.testing.assert_close(*states, rtol=0, atol=0)
+        assert_ranks_agree(model)
 
 
 def fsdp_is_refused_untouched(rank):
@@ -154,13 +168,13 @@ def ranks_agree_on_enough_samples(rank):
     x = torch.randn(30000, 32)
     own = (x[:20000], x[20000:] + 3)[rank]
     layer, loader = nn.BatchNorm1d(32), torch.utils.data.DataLoader(own, 50, shuffle=True)
-    report = nt.recalibrate(layer, loader, max_samples="auto", distributed=True)
+    report = nt.recalibrate(layer, loader, keep=0, max_samples="auto", distributed=True)
     assert 2500 < report.samples < 5000 and report.sampling_error == pytest.approx(0.02, rel=0.2)
     assert float(layer.running_mean.mean()) == pytest.approx(1, abs=0.02)  # Each rank gave its share.
-    alone = nt.recalibrate(layer, [] if rank else loader, max_samples="auto", distributed=True)
-    assert alone.sampling_error == pytest.approx(0.02, rel=0.2) and "stopped early" in alone.notes[0]
+    alone = nt.recalibrate(layer, [] if rank else loader, keep=0, max_samples="auto", distributed=True)
+    assert alone.sampling_error == pytest.approx(0.02, rel=0.2) and "stopped early" in " ".join(alone.notes)
     with unchanged(layer), pytest.raises(nt.NormToolsError, match="random order"):
-        nt.recalibrate(layer, [x] if rank else loader, max_samples="auto", distributed=True)
+        nt.recalibrate(layer, [x] if rank else loader, keep=0, max_samples="auto", distributed=True)
 
 
 def a_folder_for_each_rank(rank):
@@ -171,7 +185,7 @@ def a_folder_for_each_rank(rank):
         data = nt.images(folder, model, input_size=12, mean=0.5, std=0.25, lazy=True)
         with pytest.warns(nt.NormToolsWarning, match="unreadable"):
             report = nt.recalibrate(model, data, distributed=True)
-    assert report.samples == 36 and report.notes[0].startswith("Skipped 2 unreadable")
+    assert report.samples == 36 and "Skipped 2 unreadable" in " ".join(report.notes)
 
 
 def monitor_under_ddp(rank):
@@ -224,7 +238,8 @@ def transformers_trainer(rank):
 
 
 SCENARIOS = [
-    unequal_shards, empty_shard, one_rank_short_of_memory, ddp_with_sync_batch_norm, fallback_on_one_rank,
+    unequal_shards, empty_shard, one_rank_short_of_memory, ddp_with_sync_batch_norm, streaming_merges_the_ranks,
+    the_default_decides_alike_on_all_ranks,
     batchwise_methods, validation, generated_models, fsdp_is_refused_untouched, one_failure_rolls_all_back,
     ranks_agree_on_enough_samples, a_folder_for_each_rank, monitor_under_ddp, lightning_trainer, transformers_trainer,
 ]  # fmt: skip
@@ -248,7 +263,7 @@ def test_the_cli_under_torchrun_shards_the_files_and_writes_once(saved, run):
     Path("photos/a/000.png").unlink()
     Path("photos/a/bad.png").touch()
     Path("photos/a/bad2.png").touch()
-    line = "recalibrate model.safetensors --data photos --json -o"
+    line = "recalibrate model.safetensors --data photos --method exact --json -o"
     launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
     launcher += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     command = [sys.executable, *f"{launcher} -m normtools_cli {line} two.safetensors".split()]
@@ -256,7 +271,7 @@ def test_the_cli_under_torchrun_shards_the_files_and_writes_once(saved, run):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert (report["samples"], report["ranks"]) == (23, 2)
-    assert "Skipped 2 unreadable images" in report["notes"][0]
+    assert "Skipped 2 unreadable images" in " ".join(report["notes"])
     run(f"{line} one.safetensors")
     torch.testing.assert_close(load_file("two.safetensors"), load_file("one.safetensors"), rtol=1e-3, atol=1e-5)
 

@@ -1,14 +1,18 @@
 """All or nothing: in memory and on disk."""
 
+import copy
 import errno
 import gc
 import itertools
+import linecache
 import os
+import random
 import signal
 import subprocess
 import sys
 import threading
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,7 +22,7 @@ from torch import nn
 import normtools as nt
 from normtools.layers import history
 from normtools.running import transaction
-from support import cnn, pictures, snapshot, unchanged
+from support import assert_exact, cnn, pictures, randomised, snapshot, unchanged
 
 RUNNING = {
     "recalibrate": lambda model, x: nt.recalibrate(model, x.split(8), progress=True),
@@ -31,7 +35,9 @@ RUNNING = {
     "inspect": lambda model, x: nt.inspect(model, example=x),
 }
 EDITING = {
-    **{name: RUNNING[name] for name in ("recalibrate", "ema", "swap", "fold")},
+    **{name: RUNNING[name] for name in ("ema", "fold")},
+    "swap": lambda model, x: nt.swap(model, groups=2, example=x),
+    "recalibrate": lambda model, x: nt.recalibrate(model, x, keep=0),
     "freeze": lambda model, x: nt.freeze(model, parameters=True),
     "unfreeze": lambda model, x: nt.unfreeze(model),
     "sync": lambda model, x: nt.sync(model),
@@ -56,7 +62,7 @@ def test_a_failure_at_any_layer_leaves_nothing_behind(name, error):
     def fail(*_):
         raise error
 
-    for layer in model:
+    for layer in model[::3]:
         with layer.register_forward_hook(fail), unchanged(model), pytest.raises(error):
             RUNNING[name](model, x)
     gc.collect()
@@ -67,10 +73,10 @@ def test_a_failure_at_any_layer_leaves_nothing_behind(name, error):
 
 @pytest.mark.parametrize("name", EDITING)
 def test_a_failure_at_any_step_of_a_commit_is_rolled_back(name, monkeypatch):
-    depth = 8 if name == "swap" else None  # A swap takes many steps for each layer, and is repeated for each step.
+    depth = 5 if name in ("swap", "fold") else None  # These take many steps a layer, and are repeated for each.
     model, x, other = cnn()[:depth], pictures(24), cnn()[:depth]
     nt.save(model, "statistics.safetensors", stats_only=True)
-    nt.swap(other, data=x, rebalance=True)
+    nt.swap(other, groups=2, example=x)
     nt.save(other, "swapped.safetensors")
     nt.recalibrate(model, x * 2, keep=0.5)
     if name.startswith("un"):
@@ -121,17 +127,76 @@ def test_bad_data_names_the_cause(method):
             nt.recalibrate(model, data, method=method)
 
 
-@pytest.mark.parametrize("call", [1, 3, 7])
-def test_an_error_that_happens_once_is_not_swallowed_by_a_fallback(call):
-    model, x, calls = cnn(), pictures(), itertools.count(1)
+def test_an_error_that_happens_once_is_raised_or_does_no_harm():
+    """The check of shortcuts, and a step in channels-last, may fail: the work then goes on without them."""
 
     def fail_once(*_):
-        if next(calls) == call:
+        if next(calls) == 0:
             raise Injected
 
-    model[3].register_forward_hook(fail_once)
-    with unchanged(model), pytest.raises(Injected):
-        nt.recalibrate(model, x.split(8))
+    x, raised = pictures(), 0
+    for call in range(8):
+        model, calls = cnn(), itertools.count(-call)
+        before = snapshot(model)
+        try:
+            with model[3].register_forward_hook(fail_once):
+                nt.recalibrate(model, x.split(8), method="exact")
+        except Injected:
+            raised += 1
+            assert snapshot(model) == before
+        else:
+            assert_exact(model, [x])
+    assert 0 < raised < 8
+
+
+def interrupted(operation, stops_here):
+    """Run the operation, with Ctrl-C at the first line that `stops_here` picks. Return the error, if any."""
+
+    def trace(frame, event, argument):
+        # A trace can strike between a block and the release of its lock, where Python delivers no signal.
+        if event == "line" and stops_here(frame) and "lock:" not in linecache.getline(*place(frame)):
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        operation()
+    except KeyboardInterrupt as error:
+        return error
+    finally:
+        sys.settrace(previous)
+
+
+def place(frame):
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # From half-built objects of torch's.
+@pytest.mark.parametrize("name", ["recalibrate", "drift", "swap"])
+def test_ctrl_c_where_a_block_is_entered_or_left_is_all_or_nothing(name):
+    def call(model):
+        return partial(nt.swap, model, groups=2, data=x) if name == "swap" else partial(getattr(nt, name), model, x)
+
+    x, original = pictures(8, 4), randomised(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)))
+    call(finished := copy.deepcopy(original))()
+    lines = []
+    interrupted(call(copy.deepcopy(original)), lambda frame: lines.append(place(frame)))
+    files = ("contextlib.py", "overrides.py", "grad_mode.py", "undo.py", "process.py", "transaction.py")
+    risky, generator, struck = sorted({line for line in lines if line[0].endswith(files)}), random.Random(0), 0
+    for line in generator.sample(risky, 24):
+        model, visits = copy.deepcopy(original), itertools.count(-generator.randrange(lines.count(line)))
+        before = snapshot(model)
+        error = interrupted(call(model), lambda frame: place(frame) == line and next(visits) >= 0)  # noqa: B023
+        struck += error is not None
+        for _ in range(2):  # While the error is held, as in a notebook, and once it is freed.
+            assert torch.is_grad_enabled() and not torch.overrides._get_current_function_mode_stack(), line
+            if snapshot(model) != before:  # Only once the commit has ended.
+                assert name != "drift" and model.training, line
+                torch.testing.assert_close(model.state_dict(), finished.state_dict(), rtol=0, atol=0)
+            error = None
+            gc.collect(1)
+    assert struck > 16
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])

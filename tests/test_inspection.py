@@ -105,7 +105,7 @@ def test_few_batches_until_recalibrated():
     for report in (nt.inspect(model), nt.inspect(as_file(model))):
         assert codes(report) == {"few-batches": "warning"}
         assert "0.349" in report.findings[0].message
-    nt.recalibrate(model, pictures())
+    nt.recalibrate(model, pictures(), keep=0)
     nt.save(model, "fresh.safetensors")
     assert codes(nt.inspect(model)) == codes(nt.inspect("fresh.safetensors")) == {}
 

@@ -68,7 +68,7 @@ def test_pixel_max_on_the_command_line(run):
     nt.save(model, "model.safetensors")
     for number in range(2):
         Image.fromarray((RAMP * 4095).astype(np.uint16)).save(f"{number}.png")
-    run("recalibrate model.safetensors --data *.png --pixel-max 4095 -o out.safetensors")
+    run("recalibrate model.safetensors --data *.png --pixel-max 4095 --keep 0 -o out.safetensors")
     assert_exact(nt.load("out.safetensors"), [nt.images(".", model, pixel_max=4095)[0][0].repeat(2, 1, 1, 1)])
     assert "pixel_max" in run("drift model.safetensors --data . --pixel-max 0", status=1).stderr
 
@@ -102,7 +102,7 @@ def test_a_folder_of_volumes(shapes, run):
         Path("scans", "ab"[number // 2]).mkdir(parents=True, exist_ok=True)
         np.save(f"scans/{'ab'[number // 2]}/{number}.npy", volume)
     torch.save(build(), "net.pt")
-    report = run("recalibrate net.pt --trust-pickle --data scans --keep-format -o out.pt --json").stdout
+    report = run("recalibrate net.pt --trust-pickle --data scans --method exact --keep-format -o out.pt --json").stdout
     assert json.loads(report)["samples"] == 4
     assert_exact(
         torch.load("out.pt", weights_only=False), [torch.tensor(v).squeeze().float()[None, None] for v in volumes]
