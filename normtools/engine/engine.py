@@ -43,7 +43,7 @@ class Engine:
         self._memory = budget(memory, runner.device)
         self.room = max(min(self._memory, budget(memory, CPU)) // 4, _ALWAYS_KEPT)
         self._buffer = min(self.room, _DEFAULT_BUFFER) if memory is None else self.room
-        self._most_samples: int | None = None  # Lowered when memory runs out.
+        self._most_samples: int | None = None  # Lowered when a step fails.
         # No cached_property: before Python 3.12 it has one lock for all instances, and these run the user's code.
         self._shortcuts: Shortcuts | None = None
         self._examples: list[Batch] | None = None
@@ -134,7 +134,7 @@ class Engine:
                     else:
                         self._with_retries(batch, forward)
             except Exception:  # The shortcuts were not to blame, so a later pass may take them.
-                self.shortcuts, self._most_samples, self.notes[:] = before
+                self._shortcuts, self._most_samples, self.notes[:] = before
                 raise
 
     def totals(self) -> tuple[int, int]:
