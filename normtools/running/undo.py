@@ -107,7 +107,8 @@ class FunctionMode(overrides.TorchFunctionMode):
 
     def __enter__(self) -> Any:
         self._before = TorchModes()
-        return super().__enter__()
+        overrides._push_mode(self)
+        return self
 
     def __exit__(self, *error: object) -> None:
         self._before.restore()
