@@ -9,7 +9,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large blocks back to the system, and every layer of every batch then faults their pages in anew."""
+    """Make glibc keep large freed blocks. Otherwise every layer of every batch faults their pages in anew."""
     chosen_by_user = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc" and not chosen_by_user:
         libc = ctypes.CDLL(None)

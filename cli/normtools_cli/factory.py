@@ -36,7 +36,7 @@ def factory_from(spec: str, arguments: tuple[str, ...]) -> Any:
 
 
 def _argument(text: str) -> tuple[str, object]:
-    """The value is a Python literal, JSON's true, false or null, or else text."""
+    """Parse KEY=VALUE. The value is a Python literal, JSON's true, false or null, or else text."""
     key, equals, value = text.partition("=")
     if not (equals and key.strip().isidentifier()):
         raise click.UsageError(f"--factory-arg {text} is not KEY=VALUE, as in num_classes=10")

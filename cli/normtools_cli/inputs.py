@@ -59,7 +59,7 @@ def dataset(loaded: LoadedModel, options: DataOptions, paths: tuple[str, ...], m
 
 
 def data_arguments(loaded: LoadedModel, options: DataOptions) -> dict[str, Any]:
-    """Those that `recalibrate`, `drift` and `swap` share."""
+    """Return the data and the keyword arguments that `recalibrate`, `drift` and `swap` share."""
     number = None if options.max_samples == "auto" else options.max_samples
     return {
         "data": dataset(loaded, options, options.data, number) if options.data else None,
@@ -81,7 +81,7 @@ def example(loaded: LoadedModel, shape: tuple[int, ...] | None, samples: int = 2
 
 
 def deep_options(loaded: LoadedModel, data: Any) -> dict[str, Any]:
-    """What `inspect` needs to run the model. Nothing if it takes several inputs, for which there is no option."""
+    """Return the options with which `inspect` runs the model, or none if the model takes several inputs."""
     if loaded.example() is not None:
         return {"deep": True}
     inputs = next(iter(data.batches(limit=1)))[0]

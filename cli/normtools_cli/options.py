@@ -81,7 +81,7 @@ class ModelOptions:
 
     @property
     def needs_model(self) -> bool:
-        """Whether they ask for more than the file can show by itself."""
+        """True if these options ask for more than the file can show without building the model."""
         return bool(self.arch or self.factory or self.factory_arg or self.trust_pickle or self.edits)
 
 
@@ -155,7 +155,7 @@ model_options = _group(
 
 
 def data_options(required: bool = True, auto: bool = True) -> Decorator:
-    """`auto`: the command measures statistics, and so can tell when it has enough samples."""
+    """Return a decorator that adds the data options. With `auto`, --max-samples also takes that word."""
     positive = click.IntRange(min=1)
     max_samples = click.option(
         "--max-samples",
@@ -191,7 +191,7 @@ def data_options(required: bool = True, auto: bool = True) -> Decorator:
 
 
 def output_options(saves: bool = False, required: bool = True, keeps_format: bool = False) -> Decorator:
-    """Commands that cannot keep a format take the flag too, to say what to do instead."""
+    """Return a decorator that adds the output options. Any that `saves` has --keep-format, if only to refuse it."""
     output = click.option(
         "-o", "--output", type=click.Path(readable=False), required=required, help="File or folder/ to write."
     )

@@ -12,7 +12,10 @@ from normtools_cli.options import ModelOptions, OutputOptions
 def check_outputs(
     out: OutputOptions, source: ModelOptions | None, others: Sequence[str | None] = (), stats_only: bool = False
 ) -> None:
-    """`others` are the inputs besides the model. Even with --force, an output replaces only one of its own kind."""
+    """Raise an error if an output cannot be written, or would destroy something.
+
+    `others` are the inputs besides the model. Even with --force, an output replaces only a file of its own kind.
+    """
     if out.keep_format and stats_only:
         raise click.UsageError("--keep-format writes a whole checkpoint, and --stats-only a small file; give one")
     if out.output is None and out.html is None:

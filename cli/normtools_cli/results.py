@@ -25,15 +25,13 @@ _COLOURS = {"BETTER": "green", "SAME": None, "WORSE": "red", "UNKNOWN": "yellow"
 
 
 def with_command(report: Judged) -> Judged:
-    """Spell the report's suggestion out as the running command with those options changed."""
-    from normtools.formats.overwriting import replaces
-
+    """Return the report with its suggestion spelt out, as the running command with those options changed."""
     if not report.suggestion:
         return report
     context, values = click.get_current_context(), typed_values()
-    if (output := context.params["output"]) and not _refusal(report):
+    if context.params["output"] and not _refusal(report):
         values["force"] = True
-        if replaces(output, values["model"]):
+        if _replaces_source():
             values["model"] = "ORIGINAL_MODEL"
     values |= report.suggestion
     if "validate" in report.suggestion and values.get("keep") != "auto":
@@ -42,13 +40,13 @@ def with_command(report: Judged) -> Judged:
 
 
 def typed_values() -> dict[str, Any]:
-    """The arguments and options that the user gave the running command."""
+    """Return the arguments and options that the user gave the running command."""
     context = click.get_current_context()
     return {name: value for name, value in context.params.items() if context.get_parameter_source(name) == _TYPED}
 
 
 def command_line(command: click.Command, values: dict[str, Any]) -> str:
-    """With those of the values that the command takes."""
+    """Return the shell command with these values, leaving out any that the command does not take."""
     words = ["normtools", command.name or ""]
     for parameter in command.params:
         if parameter.name in values:
@@ -71,12 +69,20 @@ def _refusal(report: CalibrationReport | SurgeryReport) -> str | None:
     given = click.get_current_context().params
     if given["check"] and report.outcome not in ("better", "same") and not given.get("dry_run"):
         return f"the outcome is {report.outcome}, and --check passes only better and same"
-    if report.outcome == "worse" and given["output"] and replaces(given["output"], given["model"]):
+    if report.outcome == "worse" and _replaces_source():
         return "a worse result never replaces its own source; name another file to keep it"
     return None
 
 
+def _replaces_source() -> bool:
+    from normtools.formats.overwriting import replaces
+
+    given = click.get_current_context().params
+    return bool(given["output"]) and replaces(given["output"], given["model"], given["keep_format"])
+
+
 def stop_if_refused(report: CalibrationReport | SurgeryReport, out: OutputOptions, shown: bool = True) -> None:
+    """Exit with status 3 if the result must not be written, after printing the report if it is to be `shown`."""
     if reason := _refusal(report):
         if shown:
             deliver(report, replace(out, output=None, html=None))
@@ -111,7 +117,7 @@ def deliver(report: Report, out: OutputOptions, saved: SaveReport | None = None)
 
 
 def _coloured(text: str) -> str:
-    """click takes the colour out again unless it writes to a terminal."""
+    """Return the text with its leading outcome coloured. click removes the colour unless it writes to a terminal."""
     word, colon, rest = text.partition(":")
     if word not in _COLOURS or os.environ.get("NO_COLOR"):
         return text

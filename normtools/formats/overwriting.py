@@ -47,10 +47,14 @@ def check_model(output: str, source: str, inputs: Sequence[Path], *, keep_format
         require_only_weights(target)
 
 
-def replaces(output: str, source: str) -> bool:
-    """Return True if the output and the source name the same weights, each as the file or as its folder."""
-    paths = [Path(name).expanduser() for name in (output, source)]
-    return _same(*paths) or _same(*(path / WEIGHTS if path.is_dir() else path for path in paths))
+def replaces(output: str, source: str, keep_format: bool) -> bool:
+    """Return True if the output would take the place of the source's weights. Each may be a file or its folder."""
+    target, given = Path(output).expanduser(), Path(source).expanduser()
+    if not given.exists() or (weights := locate(source)) is None:
+        return False
+    written = target / (weights.name if keep_format else WEIGHTS) if target.is_dir() else target
+    # In a folder, a new model.safetensors also outranks weights of another name.
+    return _same(written, weights) or (given.is_dir() and _same(written, given / WEIGHTS))
 
 
 def _harm_to_source(target: Path, source: str, keep_format: bool) -> str | None:
