@@ -17,7 +17,7 @@ from normtools.layers.walk import Norm, norms, unwrap, walk
 from normtools.reports.inspection import NormRecord
 from normtools.running.transaction import Transaction
 from normtools.surgery.inplace import switch_off
-from normtools.surgery.replace import add_bias, apply_edit
+from normtools.surgery.replace import add_bias, apply_edit, can_edit
 from normtools.surgery.wiring import LINEAR_LAYERS
 
 _REMEDY = "pass the architecture that it was saved from, without edits of its own"
@@ -74,7 +74,7 @@ def _restore_settings(norm: Norm, record: NormRecord, momentum: bool) -> None:
 
 
 def same_structure(model: nn.Module, manifest: Manifest) -> bool:
-    """Whether the model has the manifest's edits, and its norms the same settings."""
+    """Return True if the model has the manifest's edits, and its norms the same settings."""
     manifest = _under_own_paths(model, manifest)
     for norm, record in _recorded_norms(model, manifest):
         same_kind = norm.entry.kind == record.kind and classes.groups_of(norm.module, norm.entry) == record.groups
@@ -119,9 +119,7 @@ def _step(changes: Transaction, model: nn.Module, name: str, module: nn.Module, 
         switch_off(module)
         return module
     entry = catalog.lookup(module)
-    kinds = classes.PER_SAMPLE_KINDS if edit.to == "batch" else classes.BATCH_KINDS
-    editable = entry and entry.kind in kinds and entry.trusted and module is not unwrap(model)
-    if entry is None or not editable or edit.op in ("add_bias", "out_of_place"):
+    if entry is None or not (entry.trusted and can_edit(entry.kind, edit)) or module is unwrap(model):
         raise CheckpointError(
             f"the checkpoint's {edit.op} cannot be replayed on {name}, a {type(module).__name__}; "
             f"{_REMEDY}, and call nt.register first for your own norm classes"

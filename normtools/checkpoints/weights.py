@@ -96,7 +96,7 @@ def _likeliest_prefix(keys: Collection[str], targets: Counter[str]) -> str:
 
 
 def find_tensor(state: Mapping[str, Tensor], key: str) -> Tensor | None:
-    """The tensor with this key under whatever prefix the file uses."""
+    """Return the tensor with this key under whatever prefix the file uses."""
     found = [name for name in state if f".{canonical(name)}".endswith(f".{key}")]
     return state[min(found, key=len)] if found else None
 

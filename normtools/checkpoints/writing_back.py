@@ -63,7 +63,7 @@ def write_back(model: nn.Module, path: Source, like: Source, weights: str | None
 
 
 def _changes(model: nn.Module, checkpoint: Checkpoint, chosen: Weights, like: Source) -> State:
-    """The model's tensors that differ from the file's, under its keys and in its dtypes."""
+    """Return the model's tensors that differ from the file's, under its keys and in its dtypes."""
     manifest = checkpoint.manifest_for(chosen)
     if manifest and manifest.content == "statistics":
         raise CheckpointError(f"{checkpoint.path} holds only statistics; use stats_only=True instead")

@@ -129,7 +129,7 @@ def eps_of(module: object, entry: Entry) -> float | None:
 
 
 def axes_of(module: object, entry: Entry, rank: int | None, channels: int | None) -> tuple[int, ...] | None:
-    """The axes that the layer reduces in training, for an input of this rank."""
+    """Return the axes that the layer reduces in training, for an input of this rank."""
     if entry.reduces in ("none", "C"):
         return () if entry.reduces == "none" else (1,)
     if rank is None or entry.reduces is None:
@@ -161,7 +161,7 @@ def declared_channels(module: object) -> int | None:
 
 
 def settings_of(name: str, module: object, entry: Entry, channels: int | None, rank: int | None = None) -> NormRecord:
-    """What the entry and the attributes say, of a real module or a pickled one."""
+    """Return a norm's settings from its entry and attributes. The module may be a real or a pickled one."""
     momentum, depth = getattr(module, "momentum", None), trailing_dims(module)
     return NormRecord(
         name=name,

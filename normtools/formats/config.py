@@ -58,7 +58,7 @@ def _describe_timm(config: dict[str, Any]) -> Description:
 
 
 def label_names(names: object) -> tuple[str, ...] | None:
-    """Class names in index order, from a list or an index-to-name mapping."""
+    """Return class names in index order, from a list or an index-to-name mapping."""
     if isinstance(names, dict):
         by_index = {str(index): name for index, name in names.items()}
         names = [by_index.get(str(i), i) for i in range(len(by_index))]

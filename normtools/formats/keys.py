@@ -26,7 +26,7 @@ def join(*parts: str) -> str:
 
 
 def unwrapped(key: str, real: Container[str] | None = None) -> str:
-    """The key without the segments that DataParallel, torch.compile and Opacus add.
+    """Return the key without the segments that DataParallel, torch.compile and Opacus add.
 
     A file shows only their names. For a live model, `real` has the paths of the children that wrappers hold, so that
     another child called `module` stays.
@@ -55,7 +55,7 @@ def canonical(key: str) -> str:
 
 
 def natural_order(name: str) -> list[str]:
-    """A sort key that puts layer2 before layer10."""
+    """Return a sort key that puts layer2 before layer10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 

@@ -19,7 +19,7 @@ Source = str | os.PathLike[str]
 
 
 def locate(source: Source) -> Path | None:
-    """The weights file or shard index. None for a bare name, which only timm can resolve."""
+    """Return the weights file or shard index, or None for a bare name, which only timm can resolve."""
     text = os.fspath(source).removeprefix("local-dir:")
     path = Path(text).expanduser()
     if path.is_dir():

@@ -86,7 +86,7 @@ class Manifest:
 
     @property
     def changes_tensors(self) -> bool:
-        """Whether the weights no longer fit the original architecture."""
+        """True if the weights no longer fit the original architecture."""
         return any(edit.op in ("swap", "fold", "add_bias") for edit in self.edits)
 
     def dumps(self) -> str:

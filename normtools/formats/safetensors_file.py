@@ -59,7 +59,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
-    """The tensor table of a safetensors file, checked against the file's real size."""
+    """Return the tensor table of a safetensors file, checked against the file's real size."""
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -108,7 +108,7 @@ def copy_with_metadata(source: Path, target: Path, metadata: dict[str, str]) -> 
 
 
 def read_index(path: Path, fetch: Callable[[str], object] | None = None) -> dict[Path, list[str]]:
-    """The shards that an index names, each with its keys. `fetch` downloads a shard by name."""
+    """Return the shards that an index names, each with its keys. `fetch` downloads a shard by name."""
     weight_map = read_object(path).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise CheckpointError(f"{path} is JSON but no shard index with a weight_map; name the weights or their folder")

@@ -77,7 +77,7 @@ class Place(NamedTuple):
 
     @property
     def span(self) -> range:
-        """The bytes of the storage from its first value to its last."""
+        """Return the bytes of the storage from the view's first value to its last."""
         width = DTYPES[self.dtype][0]
         values = 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         return range(self.offset * width, (self.offset + values) * width) if math.prod(self.shape) else range(0)

@@ -68,7 +68,7 @@ class _Declared(NamedTuple):
 
 
 def open_archive(path: Path) -> Archive:
-    """Reads the pickle, and checks every storage against the file. No tensor is read."""
+    """Read the pickle, and check every storage against the file. No tensor is read."""
     try:
         with path.open("rb") as file:
             zipped = file.read(2) == b"PK"

@@ -199,7 +199,7 @@ def _set_entries(entries: dict[Any, Any], flat: list[Any]) -> dict[Any, Any]:
 
 
 def as_mapping(value: object) -> dict[Any, Any]:
-    """The entries of a dict or of any subclass, such as OrderedDict. Empty for anything else."""
+    """Return the entries of a dict or of any subclass, such as OrderedDict, and none for anything else."""
     if not isinstance(value, Instance):
         return value if isinstance(value, dict) else {}
     match value.args:

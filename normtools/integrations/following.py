@@ -63,7 +63,7 @@ class StepFollower:
 
     @property
     def forward(self) -> Any:
-        """The option of that name for `recalibrate`."""
+        """The `forward` option with which `recalibrate` repeats the call that training makes."""
         if self.recording is not None:
             return self.recording.replay
         module = self._plainly_called

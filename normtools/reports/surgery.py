@@ -65,6 +65,8 @@ class SwapTrial:
 
 @dataclass(frozen=True, repr=False)
 class SurgeryReport(Report):
+    """What an edit replaced and skipped and, for a swap, what that cost."""
+
     operation: str
     layers: tuple[LayerEdit, ...]
     skipped: tuple[Skipped, ...]

@@ -12,7 +12,7 @@ from normtools.surgery.replace import add_bias
 
 
 def scale_and_shift(norm: Norm, statistics: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """With its stored statistics, or these, the layer computes `scale * x + shift`.
+    """Return the values with which the layer computes `scale * x + shift`, from these statistics or its own.
 
     scale = γ / √(variance + eps),  and  shift = β − mean · scale  (Ioffe and Szegedy, 2015, algorithm 2).
     """
@@ -23,7 +23,7 @@ def scale_and_shift(norm: Norm, statistics: tuple[Tensor, Tensor] | None = None)
 
 
 def scaled_weight(layer: Any, scale: Tensor) -> Tensor:
-    """The weight, in float64, with each output channel multiplied by its scale."""
+    """Return the weight, in float64, with each output channel multiplied by its scale."""
     weight = float64(layer.weight)
     scale = scale.to(weight)
     if getattr(layer, "transposed", False):  # Laid out as (inputs, outputs in each group, ...).

@@ -36,7 +36,9 @@ class _Record(NamedTuple):
 
 
 class EditCheck:
-    """Make one before the edit. Each run starts from the same random state, so dropout drops the same values.
+    """Records what the edited model should output, and verifies that afterwards. Make it before the edit.
+
+    Each run starts from the same random state, so dropout drops the same values.
 
     Args:
         run: Runs the model on an example.
@@ -77,7 +79,7 @@ class EditCheck:
                 self.notes.append(f"{_mode(training).capitalize()} was not checked, since it gives NaN or no tensors.")
 
     def verify(self, edit: str, replaced: Iterable[Norm], layers: Sequence[nn.Module] = ()) -> Any:
-        """Call inside the edit's transaction, with the new layers. Returns the outputs in eval mode."""
+        """Return the edited model's outputs in eval mode, or raise CheckFailed. Call inside the edit's transaction."""
         with ExitStack() as stack:
             for norm in replaced:  # No sandbox reaches them any more, so they must not run.
                 vars(norm.module)["forward"] = partial(_still_called, norm.name)
@@ -130,7 +132,7 @@ class EditCheck:
             return map_tensors(torch.clone, self._run())
 
     def _notice_autocast(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        """The forward may switch it on by itself."""
+        """Widen the tolerance if a layer runs under autocast, which the forward may switch on by itself."""
         if any(torch.is_autocast_enabled(t.device.type) for t in tensors(args)):
             self._tolerance = _TOLERANCE[2]
 
@@ -140,6 +142,7 @@ def _still_called(name: str, *args: object, **kwargs: object) -> None:
 
 
 def require_running(run: Callable[[], object], edit: str, training: bool = False) -> Any:
+    """Return what `run` does, and turn its errors into a CheckFailed that blames the edit."""
     try:
         return run()
     except torch.OutOfMemoryError:
@@ -155,6 +158,7 @@ def _tolerance(model: nn.Module, device: torch.device) -> float:
 
 
 def comparable(outputs: object) -> bool:
+    """Return True if the outputs hold tensors, and no NaN."""
     return bool(tensors(outputs)) and not any(t.to_dense().isnan().any() for t in tensors(outputs))
 
 
@@ -163,7 +167,10 @@ def _mode(training: bool) -> str:
 
 
 def _same_from(layer: nn.Module, expected: Tensor, actual: Tensor, tolerance: float) -> bool:
-    """A group of equal values is normalised to mere rounding, which is small only beside the layer's weight."""
+    """Return True if a layer's outputs agree, relative to their own size or else to the layer's weight.
+
+    A group of equal values is normalised to mere rounding, which is small only beside the weight.
+    """
     if _same(expected, actual, _LAYER_SLACK * tolerance):
         return True
     weight = own_tensor(layer, "weight")
@@ -172,7 +179,7 @@ def _same_from(layer: nn.Module, expected: Tensor, actual: Tensor, tolerance: fl
 
 
 def _same(expected: Any, actual: Any, limit: float) -> bool:
-    """Each output on its own, so that a large one cannot hide a change in a small one."""
+    """Return True if each tensor agrees on its own, so that a large one cannot hide a change in a small one."""
     old, new = tensors(expected), tensors(actual)
     if [t.shape for t in old] != [t.shape for t in new]:
         return False

@@ -30,7 +30,7 @@ _WELL_KNOWN = ("torch.", "torchvision.", "timm.", "normtools.")
 def replaceable(
     model: nn.Module, layers: Patterns, verb: str, objection: Objection, to_batch: bool = False
 ) -> tuple[list[Norm], list[Skipped]]:
-    """The selected layers to which neither the operation nor the replace primitive objects."""
+    """Return the selected layers that can be replaced, and the others with their reasons."""
     require_eager(model)
     found, skipped = without_fixed_statistics(model, layers) if to_batch else batch_norms(model, layers, verb)
     if any(norm.module is unwrap(model) for norm in found):
@@ -67,7 +67,7 @@ def _not_understood(norm: Norm) -> str | None:
 
 
 def as_catalogued(norm: Norm, x: Tensor) -> Tensor:
-    """What a batch, instance or group norm computes in eval mode, before any fused activation."""
+    """Return what a batch, instance or group norm computes in eval mode, before any fused activation."""
     held = [own_tensor(norm.module, name) for name in (*STATISTICS, "weight", "bias")]
     mean, var, weight, bias = (None if t is None else t.flatten() for t in held)
     if norm.entry.kind in ("instance", "group"):
@@ -76,6 +76,7 @@ def as_catalogued(norm: Norm, x: Tensor) -> Tensor:
 
 
 def _acts_as_catalogued(norm: Norm) -> bool:
+    """Return True if the layer computes what its catalog entry says, on random values."""
     generator = torch.Generator().manual_seed(0)
     with sandbox(norm.module, CPU), CPU:
         # Small variances, so that a wrong eps shows.

@@ -104,13 +104,17 @@ def _fold_all(
 
 
 def _one_larger(tensor: Tensor) -> Tensor:
+    """Return the tensor with one more position along each spatial axis."""
     for axis in range(2, tensor.ndim):
         tensor = torch.cat([tensor, tensor.narrow(axis, 0, min(1, tensor.shape[axis]))], axis)
     return tensor
 
 
 def _off_centre(norm: Norm) -> bool:
-    """Folded forwards, the mean is subtracted after the product and so after rounding. Any example can hide that."""
+    """Return True if a mean is so many deviations from 0 that folding into the next layer would lose precision.
+
+    The mean would be subtracted after the product, and so after rounding. An example may not show that.
+    """
     mean, var = norm.statistics
     limit = _MOST_IN_BFLOAT16 if mean.dtype == torch.bfloat16 else _MOST_DEVIATIONS
     return bool((float64(mean).square() > limit**2 * (float64(var) + (norm.eps or 0))).any())

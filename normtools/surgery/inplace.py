@@ -15,7 +15,10 @@ from normtools.running.trees import map_tensors, tensors
 
 
 def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list[nn.Module] | None:
-    """The modules to switch, if that removes every such write and changes no output. Otherwise None."""
+    """Return the in-place modules that overwrite the output of a layer with parameters.
+
+    Return None if switching them off would leave other such writes, or change the model's outputs.
+    """
     with sandbox(model):
         before: list[object] = []
         flow = trace(model, lambda: before.append(map_tensors(torch.clone, run())), ())
@@ -45,6 +48,6 @@ def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list
 
 
 def switch_off(module: nn.Module) -> None:
-    """Call inside a transaction or a sandbox."""
+    """Make the module work out of place, and record that. Call inside a transaction or a sandbox."""
     vars(module)["inplace"] = False
     history.set_edits(module, (*history.edits_of(module), Edit("out_of_place")))

@@ -16,7 +16,7 @@ from normtools.reports.surgery import SwapTrial
 from normtools.running.devices import float64
 from normtools.running.transaction import rehearsal
 from normtools.scoring.outcome import AGREEMENT, by_agreement, unknown
-from normtools.scoring.predictions import agreement, main_tensor
+from normtools.scoring.predictions import Prediction, agreement, main_tensor
 from normtools.scoring.unlabelled import NOT_LOGITS, Predictor
 from normtools.scoring.validation import MARGIN, Validator
 from normtools.surgery.fitting import Target, fit
@@ -24,89 +24,55 @@ from normtools.surgery.proposal import Proposal
 
 _GROUP_COUNTS = (1, 4, 8, 32)
 _COMPARED_VALUES = 4096
+_OVERLAP = "overlap with the original's probabilities"
+_CLOSENESS = "closeness to the original's outputs"
 
 
 class Judge:
-    """Scores the engine's model as it is at the time. Make it while that is still the original."""
+    """Compares the engine's model, as it is at the time, with the original. Make it before any edit.
 
-    metric: str
+    It uses `validator` if there is one, or else the predictions, or else the distance between the outputs.
+    """
+
+    def __init__(self, engine: Engine, predictor: Predictor, validator: Validator | None) -> None:
+        self._engine, self._predictor, self._validator = engine, predictor, validator
+        self._baseline = validator.baseline()[0] if validator else None
+        self._predictions = predictor.predict().predictions if predictor.gives_logits and not validator else []
+        self._values: Tensor | None = None
+
+    @property
+    def needs_labels(self) -> bool:
+        """True if it goes by predictions alone, so that labelled data would tell more."""
+        return bool(self._predictions)
+
+    def verdict(self) -> Verdict:
+        if self._validator and self._baseline:
+            return self._validator.judge(self._baseline, self._validator.score())
+        after = self._predictor.predict().predictions if self._predictions else []
+        return by_agreement(self._predictions, after) if after else unknown(NOT_LOGITS)
 
     def begin_search(self) -> None:
-        """Called while the model is still the original, before any `score`."""
+        """Call while the model is still the original, before any `score`."""
+        if not (self._validator or self._predictions):
+            self._values = self._output_values()
 
-    def verdict(self) -> Verdict:
-        raise NotImplementedError
-
-    def score(self) -> float:
-        raise NotImplementedError
-
-    def margin(self, best: float) -> float:
-        return MARGIN
-
-
-def judge_for(engine: Engine, predictor: Predictor, validator: Validator | None) -> Judge:
-    if validator:
-        return _ByValidation(validator)
-    return _ByPredictions(predictor) if predictor.gives_logits else _ByDistance(engine, predictor.batches)
-
-
-class _ByValidation(Judge):
-    def __init__(self, validator: Validator) -> None:
-        self._validator, self._before = validator, validator.baseline()[0]
-        self.metric = validator.metric
-
-    def verdict(self) -> Verdict:
-        return self._validator.judge(self._before, self._validator.score())
-
-    def score(self) -> float:
-        return self._validator.quick_score().value
-
-    def margin(self, best: float) -> float:
-        return self._validator.margin(best)
-
-
-class _ByPredictions(Judge):
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self._before = predictor, predictor.predict().predictions
-        self._single = all(each.single for each in self._before)
-        self.metric = "overlap with the original's probabilities" if self._single else AGREEMENT
-
-    def verdict(self) -> Verdict:
+    def score(self) -> tuple[str, float]:
+        """Return the name of the metric and its value, which is higher for a model that keeps more."""
+        if self._validator:
+            return self._validator.metric, self._validator.quick_score().value
+        if self._values is not None:
+            return _CLOSENESS, _closeness(self._values, self._output_values())
         after = self._predictor.predict().predictions
-        return by_agreement(self._before, after) if self._before and after else unknown(NOT_LOGITS)
+        if not all(each.single for each in self._predictions):
+            return AGREEMENT, (agreement(self._predictions, after) or (0.0,))[0] if after else math.nan
+        return _OVERLAP, _overlap(self._predictions, after) if after else math.nan
 
-    def score(self) -> float:
-        if not self._before or not (after := self._predictor.predict().predictions):
-            return -math.inf
-        if not self._single:
-            return (agreement(self._before, after) or (0.0,))[0]
-        # On a few hundred samples, a count of equal predictions is too noisy to choose by.
-        pairs = zip(self._before, after, strict=True)
-        return sum(float(a.probabilities.minimum(b.probabilities).sum()) for a, b in pairs) / len(after)
+    def margin(self, best: float) -> float:
+        """Return how far below the best score a setting still counts as equally good."""
+        return self._validator.margin(best) if self._validator else MARGIN
 
-
-class _ByDistance(Judge):
-    """Scores embeddings, feature maps and images by their distance from the original's."""
-
-    metric = "closeness to the original's outputs"
-
-    def __init__(self, engine: Engine, batches: list[Batch]) -> None:
-        self._engine, self._batches = engine, batches
-        self._before: Tensor | None = None
-
-    def verdict(self) -> Verdict:
-        return unknown(NOT_LOGITS)
-
-    def begin_search(self) -> None:
-        self._before = self._outputs()
-
-    def score(self) -> float:
-        before, now = self._before, self._outputs()
-        if before is None or now.shape != before.shape:
-            return -math.inf
-        return 1 - float((now - before).norm() / before.norm())
-
-    def _outputs(self) -> Tensor:
+    def _output_values(self) -> Tensor:
+        """Return evenly spaced values of each sample's main output."""
         parts = []
 
         def note(batch: Batch, output: object) -> None:
@@ -115,8 +81,18 @@ class _ByDistance(Judge):
             values = values.reshape(batch.samples if len(values) == batch.samples else 1, -1)
             parts.append(float64(values[:, :: values.shape[1] // _COMPARED_VALUES | 1]).cpu().flatten())
 
-        self._engine.run(self._batches, note)
+        self._engine.run(self._predictor.batches, note)
         return torch.cat(parts)
+
+
+def _closeness(before: Tensor, after: Tensor) -> float:
+    return 1 - float((after - before).norm() / before.norm()) if after.shape == before.shape else math.nan
+
+
+def _overlap(before: list[Prediction], after: list[Prediction]) -> float:
+    """Return the mean shared probability. A count of equal predictions is too noisy on a few hundred samples."""
+    pairs = zip(before, after, strict=True)
+    return sum(float(a.probabilities.minimum(b.probabilities).sum()) for a, b in pairs) / len(after)
 
 
 def choose_groups(
@@ -126,19 +102,21 @@ def choose_groups(
     propose: Callable[[int], Proposal],
     targets: Mapping[Norm, Target],
 ) -> tuple[SwapTrial, ...]:
-    """Fit ever more groups on the batches, and choose the most that score nearly as well as the best."""
+    """Return trials of ever more groups. The most that score nearly as well as the best are marked as chosen."""
     judge.begin_search()
     trials: list[SwapTrial] = []
-    chosen, edits = 0, None
+    chosen, previous = 0, None
     for groups in _GROUP_COUNTS:
         proposal = propose(groups)
-        if edits == (edits := [step.edit for step in proposal.steps]):  # The layers are too narrow for more.
+        edits = [step.edit for step in proposal.steps]
+        if edits == previous:  # The layers are too narrow for more.
             continue
+        previous = edits
         proposal.fitted = fit(engine, batches, proposal.steps, proposal.rebalance, targets)
         with rehearsal(engine.runner.model) as changes:
             proposal.carry_out(changes)
-            score = judge.score()
-        trials.append(SwapTrial(groups, proposal.rebalance, judge.metric, -math.inf if math.isnan(score) else score))
+            metric, score = judge.score()
+        trials.append(SwapTrial(groups, proposal.rebalance, metric, -math.inf if math.isnan(score) else score))
         best = max(trial.score for trial in trials)
         if trials[-1].score < best - judge.margin(best):  # Still more groups would keep still less.
             break

@@ -12,11 +12,12 @@ from normtools.reports.base import Skipped
 from normtools.surgery.wiring import Wiring
 
 # Normalising one value gives 0 and two give ±1. Four leave the output something to say.
-ENOUGH_VALUES = 4
-NOT_REACHED = "not reached by the data in eval mode, so it has no statistics to get"
+_LEAST_VALUES = 4
 
 
 class Step(NamedTuple):
+    """The swap of one norm. `producer` is the one layer that feeds it, if that can be rebalanced."""
+
     norm: Norm
     edit: Edit
     producer: nn.Module | None = None
@@ -24,7 +25,7 @@ class Step(NamedTuple):
 
 
 def plan(norm: Norm, to: Target, groups: int, wire: Wiring | None) -> Step | Skipped:
-    """Without a `wire`, no input has been seen."""
+    """Return what the norm becomes, or why it stays. `wire` is None if no input has been seen."""
     wire = wire or Wiring([])
     if wire.read_elsewhere:
         return Skipped(norm.name, wire.reason)
@@ -36,7 +37,7 @@ def plan(norm: Norm, to: Target, groups: int, wire: Wiring | None) -> Step | Ski
     if norm.size * (1 if over_channels else positions) < 2:
         return Skipped(norm.name, f"a {to} norm would have one value to normalise, and so ignore its input")
     step = Step(norm, edit, wire.producers[0] if len(wire.producers) == 1 else None)
-    if over_channels or (to == "instance" and positions >= (ENOUGH_VALUES if wire.shapes else 2)):
+    if over_channels or (to == "instance" and positions >= (_LEAST_VALUES if wire.shapes else 2)):
         return step
     return _in_groups(step, norm.size if to == "instance" else groups, positions, seen=bool(wire.shapes))
 
@@ -50,17 +51,17 @@ def _fewest_positions(shapes: list[tuple[int, ...]], rank: int | None) -> int:
 
 def _to_batch(norm: Norm, edit: Edit, shapes: list[tuple[int, ...]]) -> Step | Skipped:
     if not shapes:
-        return Skipped(norm.name, NOT_REACHED)
+        return Skipped(norm.name, "not reached by the data in eval mode, so it has no statistics to get")
     if any(shape[1:2] != (norm.size,) for shape in shapes) or norm.entry.rank not in (None, edit.rank):
         return Skipped(norm.name, "its input has no batch axis")
     return Step(norm, edit)
 
 
 def _in_groups(step: Step, most: int, positions: int, seen: bool) -> Step:
-    """The most groups that divide the channels and leave enough values in each."""
+    """Return the step with the most groups that divide the channels and leave enough values in each."""
     size = step.norm.size
     divisors = [g for g in range(min(most, size), 0, -1) if size % g == 0]
-    chosen = next((g for g in divisors if size // g * positions >= ENOUGH_VALUES), 1)
+    chosen = next((g for g in divisors if size // g * positions >= _LEAST_VALUES), 1)
     note = None
     if chosen != divisors[0]:
         result = "a group norm instead" if step.edit.to == "instance" else "fewer groups"

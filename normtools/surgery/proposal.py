@@ -21,6 +21,8 @@ from normtools.surgery.wiring import Wiring
 
 @dataclass
 class Proposal:
+    """The steps of a swap, with the new values of the layers that get any."""
+
     steps: list[Step]
     skipped: list[Skipped]
     rebalance: bool
@@ -32,12 +34,12 @@ class Proposal:
             StandIn(step, self.fitted.get(step.norm))
 
     def units(self) -> list[list[nn.Module]]:
-        """For each fitted norm, the layers whose tensors get new values."""
+        """Return, for each fitted norm, the layers whose tensors get new values."""
         fitted = [(step, self.fitted[step.norm]) for step in self.steps if step.norm in self.fitted]
         return [[s.norm.module, *([s.producer] if s.producer and values.balance else [])] for s, values in fitted]
 
     def carry_out(self, changes: Transaction, shared: Unshared | None = None) -> list[nn.Module]:
-        """Returns the new layers."""
+        """Replace the norms, write their new values, and return the new layers."""
         shared, made = shared or Unshared({}, []), []
         for step in self.steps:
             made.append(apply_edit(changes, replace(step.norm, module=shared.own(step.norm.module)), step.edit))

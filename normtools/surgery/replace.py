@@ -1,14 +1,15 @@
 """The one replace primitive. Every edit, and every replay of an edit, goes through `apply_edit`."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from normtools.errors import ModelError
-from normtools.formats.classes import FUSED
+from normtools.formats.classes import BATCH_KINDS, FUSED, PER_SAMPLE_KINDS, Kind
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.manifest import Edit
 from normtools.layers import history, modules
@@ -26,7 +27,7 @@ _UNDOES = {"unfreeze": "freeze", "unsync": "sync"}
 
 
 def apply_edit(changes: Transaction, norm: Norm, edit: Edit) -> nn.Module:
-    """Put the edited layer wherever the model holds the old one."""
+    """Put the edited layer wherever the model holds the old one, and return it."""
     old, steps = norm.module, history.edits_of(norm.module)
     undoing = bool(steps) and steps[-1].op == _UNDOES.get(edit.op) and _THAWED in vars(old)
     new: nn.Module
@@ -61,7 +62,7 @@ def _add_statistics(new: Any, like: Tensor | None) -> None:
 
 
 def output_channels(layer: Any) -> int:
-    """By the weight, which a pruning tool may have cut without correcting `out_channels`."""
+    """Return the channels by the weight's shape, since pruning tools may leave `out_channels` as it was."""
     return int(layer.weight.shape[1] * layer.groups) if getattr(layer, "transposed", False) else len(layer.weight)
 
 
@@ -71,48 +72,72 @@ def add_bias(layer: Any) -> None:
     history.set_edits(layer, (*history.edits_of(layer), Edit("add_bias")))
 
 
+class _Wanted(NamedTuple):
+    """What a builder needs to know. `rank` is None where only our own classes, which take any rank, will do."""
+
+    size: int
+    eps: float
+    rank: int | None
+    groups: int | None
+    fused: dict[str, nn.Module]
+
+
+def _batch_norm(w: _Wanted) -> nn.Module:
+    return _BATCH_NORMS.get(w.rank or 0, modules.AnyRankBatchNorm)(w.size, w.eps)
+
+
+def _group_norm(w: _Wanted) -> nn.Module | None:
+    if not (w.groups and w.groups > 0 and w.size % w.groups == 0):
+        return None
+    return (modules.GroupNormAct if w.fused else nn.GroupNorm)(w.groups, w.size, w.eps)
+
+
+def _instance_norm(w: _Wanted) -> nn.Module:
+    if w.rank in _INSTANCE_NORMS:
+        return _INSTANCE_NORMS[w.rank](w.size, w.eps, affine=True)
+    return modules.InstanceNormAct(w.size, w.size, w.eps)
+
+
+_FROM_BATCH_NORM: dict[str, Callable[[_Wanted], nn.Module | None]] = {
+    "fold": lambda w: nn.Sequential(OrderedDict(w.fused)) if w.fused else nn.Identity(),
+    "freeze": lambda w: modules.FrozenBatchNorm(w.size, w.eps),
+    "unfreeze": _batch_norm,
+    "sync": lambda w: (modules.SyncBatchNormAct if w.fused else nn.SyncBatchNorm)(w.size, w.eps),
+    "unsync": _batch_norm,
+    "group": _group_norm,
+    "instance": _instance_norm,
+    "layer": lambda w: (nn.LayerNorm if w.rank == 2 else modules.ChannelLayerNorm)(w.size, w.eps),
+    "rms": lambda w: modules.ChannelRMSNorm(w.size, w.eps),
+}
+# Every edit that exists, by the kind of the old layer and by a swap's target or another edit's name.
+_BUILDERS = {
+    **{(kind, target): build for kind in BATCH_KINDS for target, build in _FROM_BATCH_NORM.items()},
+    **{(kind, "batch"): _batch_norm for kind in PER_SAMPLE_KINDS},
+}
+
+
+def can_edit(kind: Kind, edit: Edit) -> bool:
+    """Return True if the edit replaces norms of this kind."""
+    return (kind, _target(edit)) in _BUILDERS
+
+
+def _target(edit: Edit) -> str:
+    return (edit.to or "") if edit.op == "swap" else edit.op
+
+
 def build_replacement(norm: Norm, edit: Edit) -> nn.Module:
-    """The new layer before it inherits anything: one of torch's own classes wherever one fits."""
-    size, eps, fused = norm.size, norm.eps, norm.fused_children
-    if eps is None:
+    """Return the new layer before it inherits anything: one of torch's own classes wherever one fits."""
+    if norm.eps is None:
         raise ModelError(f"the eps of {norm.name} is unknown; name it with nt.register(cls, eps=...)")
-    eps = eps or _INSTEAD_OF_ZERO.get(edit.op, eps)
-    match edit.op:
-        case "fold":
-            return nn.Sequential(OrderedDict(fused)) if fused else nn.Identity()
-        case "freeze":
-            return modules.FrozenBatchNorm(size, eps)
-        case "sync":
-            return (modules.SyncBatchNormAct if fused else nn.SyncBatchNorm)(size, eps)
-        case "unfreeze" | "unsync":
-            return _batch_norm(size, eps, None if fused else norm.entry.rank)
-        case "swap" if (new := _swapped(edit, size, eps, bool(fused))) is not None:
-            return new
-    raise ModelError(
-        f"{norm.name} has {size} channels and cannot take the edit {edit}; check that this is the right model"
-    )
-
-
-def _swapped(edit: Edit, size: int, eps: float, fused: bool) -> nn.Module | None:
-    rank = None if fused else edit.rank  # torch's classes each take certain ranks, and apply no activation.
-    match edit.to:
-        case "group" if edit.groups and edit.groups > 0 and size % edit.groups == 0:
-            return (modules.GroupNormAct if fused else nn.GroupNorm)(edit.groups, size, eps)
-        case "batch":
-            return _batch_norm(size, eps, rank)
-        case "instance" if rank in _INSTANCE_NORMS:
-            return _INSTANCE_NORMS[rank](size, eps, affine=True)
-        case "instance":
-            return modules.InstanceNormAct(size, size, eps)
-        case "layer":
-            return (nn.LayerNorm if rank == 2 else modules.ChannelLayerNorm)(size, eps)
-        case "rms":
-            return modules.ChannelRMSNorm(size, eps)
-    return None
-
-
-def _batch_norm(size: int, eps: float, rank: int | None) -> nn.Module:
-    return _BATCH_NORMS.get(rank or 0, modules.AnyRankBatchNorm)(size, eps)
+    eps, fused = norm.eps or _INSTEAD_OF_ZERO.get(edit.op, norm.eps), norm.fused_children
+    rank = edit.rank if edit.op == "swap" else norm.entry.rank
+    build = _BUILDERS.get((norm.entry.kind, _target(edit)))
+    new = build(_Wanted(norm.size, eps, None if fused else rank, edit.groups, fused)) if build else None
+    if new is None:
+        raise ModelError(
+            f"{norm.name} has {norm.size} channels and cannot take the edit {edit}; check that this is the right model"
+        )
+    return new
 
 
 def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
@@ -138,7 +163,7 @@ def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
 
 
 def _inherit_affine(old: nn.Module, new: Any, trainable: bool) -> None:
-    """Parameters stay the same objects. `trainable` is for frozen layers, which keep these as buffers."""
+    """Give the new layer the old weight and bias. Buffers become parameters, which learn if `trainable`."""
     for name in ("weight", "bias"):
         tensor = own_tensor(old, name)
         if tensor is not None and not isinstance(tensor, nn.Parameter):

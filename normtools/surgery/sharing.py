@@ -14,6 +14,8 @@ from normtools.running.transaction import Transaction
 
 
 class Unshared(NamedTuple):
+    """The copies that the model now holds, by their originals."""
+
     copies: dict[nn.Module, nn.Module]
     notes: list[str]
 
@@ -25,7 +27,8 @@ def unshare(changes: Transaction, model: nn.Module, units: Sequence[Collection[n
     """Give the model its own copies of the layers that another model would see half edited.
 
     A unit is a norm with the layers whose tensors change along with it. A block that holds a whole unit stays
-    shared, and is edited for both models.
+    shared, and is edited for both models. Copying always would need no search for other models, but an optimiser
+    that exists already would then stop training these layers, without a sign.
     """
     unit_of = {member: set(unit) for unit in units for member in unit}
     held = _held_outside(model, unit_of) if units else {}
@@ -55,6 +58,7 @@ def unshare(changes: Transaction, model: nn.Module, units: Sequence[Collection[n
 
 
 def _held_outside(model: nn.Module, members: Collection[nn.Module]) -> dict[nn.Module, str]:
+    """Return the model's modules that an outside module holds or shares parameters with, and that holder's class."""
     own = set(model.modules())
     owners = {id(p): member for member in members for p in member.parameters(recurse=False)}
     others = [each for each in live_modules(nn.Module) if each not in own]
@@ -71,7 +75,7 @@ def _held_outside(model: nn.Module, members: Collection[nn.Module]) -> dict[nn.M
 
 
 def _copy(module: Any, members: Collection[nn.Module], copies: dict[nn.Module, nn.Module]) -> Any:
-    """Of the members, and of the containers that lead to them."""
+    """Return the module with copies of the members, and of the containers that lead to them."""
     if module is None or module in copies or not any(inner in members for inner in module.modules()):
         return copies.get(module, module)
     twin: Any = object.__new__(type(module))

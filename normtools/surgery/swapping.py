@@ -24,7 +24,7 @@ from normtools.running.devices import Device, resolve_device
 from normtools.running.transaction import rehearsal, transaction
 from normtools.running.undo import interruptible
 from normtools.scoring.outcome import AGREEMENT, unknown
-from normtools.scoring.unlabelled import NOT_LOGITS, SEARCH_SAMPLES, Predictor
+from normtools.scoring.unlabelled import SEARCH_SAMPLES, Predictor
 from normtools.scoring.validation import Validate, Validator, validator_for
 from normtools.surgery.checking import EditCheck, require_running
 from normtools.surgery.deriving import derive, has_seen_data
@@ -33,11 +33,12 @@ from normtools.surgery.fitting import fit, measure_original
 from normtools.surgery.freezing import edited
 from normtools.surgery.holdout import Holdout, LayerError, compare_layers
 from normtools.surgery.inplace import overwriting_activations, switch_off
-from normtools.surgery.judging import Judge, choose_groups, judge_for
+from normtools.surgery.judging import Judge, choose_groups
 from normtools.surgery.planning import Step
 from normtools.surgery.proposal import Proposal, propose
 from normtools.surgery.replace import build_replacement
 from normtools.surgery.sharing import unshare
+from normtools.surgery.stand_in import Fitted
 from normtools.surgery.wiring import Wiring, wiring
 
 _USUAL_GROUPS, _TRIED_SIDE = 32, 224
@@ -114,14 +115,14 @@ def swap(
             job.notes += [*engine.source.notes, *engine.notes, *(validator.notes() if validator else ())]
     # Before the edit, so that the model stays as it was if warnings are errors.
     if job.verdict and job.verdict.outcome == "worse":
-        warn(f"the swap made the model worse. {job.verdict.evidence.reason} {_advice(job, validate)[1]}")
+        warn(f"the swap made the model worse. {job.verdict.evidence.reason} {_advice(job)[1]}")
     untracked = [step.norm.name for step in job.proposal.steps if running_statistics(step.norm.module) is None]
     if untracked and data is None and not dry_run:
         warn(_UNTRACKED.format(some(untracked)))
     report = job.commit(keep_inplace, None if data is None or device is None else resolve_device(device))
     if job.verdict:
         outcome, evidence = job.verdict
-        report = replace(report, outcome=outcome, evidence=evidence, suggestion=_advice(job, validate)[0])
+        report = replace(report, outcome=outcome, evidence=evidence, suggestion=_advice(job)[0])
     return replace(report, skipped=(*skipped, *job.proposal.skipped))
 
 
@@ -140,7 +141,7 @@ def _check(to: str, groups: Any, rebalance: bool | None, data: object) -> None:
 
 @dataclass
 class _Swap:
-    """One call, in its stages: look at the model, work out the new values, and commit them."""
+    """The state of one call of `swap`, which looks at the model, works out the new values, and commits them."""
 
     model: nn.Module
     norms: Sequence[Norm]
@@ -151,13 +152,16 @@ class _Swap:
     proposal: Proposal = field(default_factory=lambda: Proposal([], [], False))
     report: SurgeryReport = field(default_factory=lambda: SurgeryReport("swap", (), ()))
     verdict: Verdict | None = None
+    needs_labels: bool = False
     notes: list[str] = field(default_factory=list)
     _run: Callable[[], object] | None = None
     _wires: dict[Norm, Wiring] = field(default_factory=dict)
     _overwriting: list[nn.Module] | None = field(default_factory=list)
+    _unreached: set[Norm] = field(default_factory=set)
     _errors: dict[Norm, LayerError] = field(default_factory=dict)
 
     def plan_without_data(self, example: Any, forward: Forward | None) -> None:
+        """Plan the swap, and derive the new values from the stored statistics."""
         device = resolve_device(None, self.model)
         if example is not None:
             self._look(example_call(self.model, example, device, forward))
@@ -165,9 +169,8 @@ class _Swap:
             with suppress(Exception):  # This input is ours, and the swap works without it.
                 self._look_unaided(device)
         self._plan()
-        trained = [step for step in self.proposal.steps if has_seen_data(step.norm)]
-        self.proposal.fitted = {step.norm: derive(step, self.rebalance) for step in trained}
-        if trained:
+        self.proposal.fitted = self._derived(self.proposal.steps)
+        if self.proposal.fitted:
             self.notes += [_DERIVED, _UNWIRED] if self.rebalance and not self._wires else [_DERIVED]
         if not any(wire.shapes for wire in self._wires.values()) and self.to in _UNSEEN and self.groups != 1:
             self.notes.append(f"Input sizes were not seen, so {_UNSEEN[self.to]}; data or an example shows them.")
@@ -175,9 +178,10 @@ class _Swap:
             self.verdict = unknown("Without data, nothing shows what the model has kept.")
 
     def work_out(self, engine: Engine, validator: Validator | None, with_data: bool) -> None:
+        """Judge the result, after planning and fitting it if there is data. The real model stays as it is."""
         predictor = Predictor(engine, SEARCH_SAMPLES)
         if not with_data:
-            self._judge(judge_for(engine, predictor, validator))
+            self._judge(Judge(engine, predictor, validator))
             return
         engine.require_data()
         if example := engine.example:
@@ -187,7 +191,7 @@ class _Swap:
             return
         holdout = Holdout(engine)
         targets = measure_original(engine, holdout, self.proposal.steps)
-        judge = judge_for(engine, predictor, validator)
+        judge = Judge(engine, predictor, validator)
         if self.groups == "auto":
             self._try_out()
             trials = choose_groups(engine, judge, predictor.batches, self._propose, targets)
@@ -196,7 +200,9 @@ class _Swap:
         if self.dry_run:
             return
         steps = self.proposal.steps
-        self.proposal.fitted = fit(engine, holdout, steps, self.rebalance, targets)
+        self._unreached = {step.norm for step in steps if step.norm not in targets}
+        self.proposal.fitted = self._derived([step for step in steps if step.norm in self._unreached])
+        self.proposal.fitted |= fit(engine, holdout, steps, self.rebalance, targets)
         if not holdout.held:
             self.notes.append("There was too little data to hold any out, so the errors flatter the fit.")
         batches = holdout.held or predictor.batches[:1]
@@ -221,13 +227,14 @@ class _Swap:
             self.notes.append(f"{_OPACUS}{'' if self.to == 'group' else _BEYOND_OPACUS.format(self.to)}.")
         return replace(
             self.report,
-            layers=tuple(map(self._line, steps, made)),
+            layers=tuple(map(self._report_row, steps, made)),
             dry_run=self.dry_run,
             notes=tuple(self.notes),
             _shifts=tuple(error.shift for error in self._errors.values()),
         )
 
     def _look(self, run: Callable[[], object]) -> None:
+        """Trace the model, to learn each norm's wiring and which activations write in place."""
         self._wires, self._overwriting = wiring(self.model, self.norms, run), overwriting_activations(self.model, run)
         self._run = run
 
@@ -239,6 +246,9 @@ class _Swap:
             picture = declared_example(self.model, (channels, _TRIED_SIDE, _TRIED_SIDE))
             self._look(example_call(self.model, picture, device, None))
             self._wires = {norm: wire._replace(shapes=[]) for norm, wire in self._wires.items()}
+
+    def _derived(self, steps: list[Step]) -> dict[Norm, Fitted]:
+        return {step.norm: derive(step, self.rebalance) for step in steps if has_seen_data(step.norm)}
 
     def _propose(self, groups: int) -> Proposal:
         return propose(self.norms, self._wires, self.to, groups, self.rebalance)
@@ -258,6 +268,7 @@ class _Swap:
         with rehearsal(self.model) as changes:
             self.proposal.carry_out(changes)
             self.verdict = outcome, evidence = judge.verdict()
+        self.needs_labels = judge.needs_labels
         untracked = self.to == "batch" and any(norm.entry.kind == "batch" for norm in self.norms)
         if untracked and outcome == "worse" and evidence.metric == AGREEMENT:
             reason = f"{evidence.reason} But the original's depend on the batch, so they may be the wrong ones."
@@ -277,10 +288,11 @@ class _Swap:
         self.notes += [*shared.notes, *(check.notes if check else ())]
         return made
 
-    def _line(self, step: Step, new: nn.Module) -> LayerEdit:
+    def _report_row(self, step: Step, new: nn.Module) -> LayerEdit:
         notes, values = [step.note] if step.note else [], self.proposal.fitted.get(step.norm)
-        if self.report.fitted and values is None:
-            notes.append("not reached by the data, so its weight and bias were only copied")
+        if step.norm in self._unreached:
+            how = "only copied" if values is None else "derived from its statistics"
+            notes.append(f"not reached by the data, so its weight and bias were {how}")
         elif values is not None and self.rebalance and step.producer is None and self._wires:
             notes.append(f"not rebalanced, because {self._wires[step.norm].reason or 'several layers feed it'}")
         if values is not None and (values.weight is None or values.bias is None) and self.to != "batch":
@@ -289,7 +301,7 @@ class _Swap:
         return replace(edited(step.norm, new), error=error and error.distance, note="; ".join(notes) or None)
 
 
-def _advice(job: _Swap, validate: object) -> tuple[dict[str, str | int], str]:
+def _advice(job: _Swap) -> tuple[dict[str, str | int], str]:
     """Return the options to try next, and the same in words."""
     if job.verdict is None or job.verdict.outcome in ("better", "same"):
         return {}, ""
@@ -302,5 +314,4 @@ def _advice(job: _Swap, validate: object) -> tuple[dict[str, str | int], str]:
             return auto, 'On the original, try --groups auto (groups="auto").'
         if best and not best.chosen:
             return {"groups": best.groups}, "Fine-tune it, or take fewer groups."
-    labels_help = validate is None and job.verdict.evidence.reason != NOT_LOGITS
-    return {"validate": "LABELLED_DATA"} if labels_help else {}, "Fine-tune it, or keep the original."
+    return {"validate": "LABELLED_DATA"} if job.needs_labels else {}, "Fine-tune it, or keep the original."

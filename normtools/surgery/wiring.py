@@ -19,7 +19,6 @@ from normtools.surgery.replace import add_bias
 
 LINEAR_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 _PLAIN_FORWARDS = {cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
-_READ_ELSEWHERE = "other code reads its tensors"
 _BRANCH = "it is one branch of a sum, as in RepVGG, which timm's reparameterize_model merges if it runs first"
 
 
@@ -27,24 +26,23 @@ class Wiring(NamedTuple):
     """How one norm is used.
 
     Attributes:
+        shapes: The shape of its input in each call.
         producers: The layers whose outputs, side by side, are its input. If there are none, `reason` says why.
         consumers: The layers that take its output.
+        read_elsewhere: Other code reads the norm's tensors, so it cannot be replaced.
     """
 
     shapes: list[tuple[int, ...]]
     producers: tuple[nn.Module, ...] = ()
     consumers: tuple[nn.Module, ...] = ()
     reason: str = ""
-
-    @property
-    def read_elsewhere(self) -> bool:
-        return self.reason == _READ_ELSEWHERE
+    read_elsewhere: bool = False
 
 
 def wiring(
     model: nn.Module, norms: Sequence[Norm], run: Callable[[], object], resized: Callable[[], object] | None = None
 ) -> dict[Norm, Wiring]:
-    """Decided from the operations of a real pass in each mode, never from the order of attributes.
+    """Return how each norm is used, from the operations of a real pass in eval and in train mode.
 
     `resized` runs an input of another size, for which the model may pad or resample behind a norm.
     """
@@ -65,7 +63,7 @@ def wiring(
 
 
 def _linear_layers(model: nn.Module) -> tuple[set[Any], set[Any]]:
-    """Inside a sandbox: all of them, and those that share a parameter with another module."""
+    """Return the convolutions and linear layers, and those of them with tied parameters. Call inside a sandbox."""
     layers = {m for m in paths(model) if isinstance(m, LINEAR_LAYERS) and m._parameters.get("weight") is not None}
     layers = {layer for layer in layers if not packed_parts(layer.weight)}
     for layer in layers:
@@ -76,6 +74,8 @@ def _linear_layers(model: nn.Module) -> tuple[set[Any], set[Any]]:
 
 
 class _Pass:
+    """Reads the wiring from the trace of one forward pass."""
+
     def __init__(self, flow: Flow, layers: set[Any], tied: set[Any]) -> None:
         self._flow, self._layers, self._tied = flow, layers, tied
 
@@ -84,7 +84,7 @@ class _Pass:
         found = Wiring([call.layout.shape for call in calls])
         held = (t for name in (*STATISTICS, "weight", "bias") if (t := own_tensor(norm.module, name)) is not None)
         if any(user.module not in inside for t in held for user in self._users(t)):
-            return found._replace(reason=_READ_ELSEWHERE)
+            return found._replace(reason="other code reads its tensors", read_elsewhere=True)
         if not calls:
             return found._replace(reason="not reached by the example in eval mode")
         found = found._replace(consumers=self._consumers(norm, calls))
@@ -94,7 +94,7 @@ class _Pass:
         return found._replace(producers=tuple(part.module for part in sources[0] if part.module))
 
     def confirm(self, norm: Norm, wire: Wiring) -> Wiring:
-        """Keep only the layers that this pass uses in the same way, or not at all."""
+        """Return the wiring of another pass, without the layers that this pass uses in a different way."""
         own = self.wire(norm)
 
         def agrees(layers: tuple[Any, ...], here: tuple[Any, ...]) -> bool:
@@ -139,7 +139,7 @@ class _Pass:
         return tuple(results) if able else ()
 
     def _can_absorb(self, layer: Any, results: list[Value], outputs: dict[Value, Call]) -> bool:
-        """Whether it is a plain layer that takes nothing but the channels of the norm's `outputs`."""
+        """Return True if the layer is plain, and takes nothing but the channels of the norm's `outputs`."""
         plain = layer in self._layers and type(layer).forward in _PLAIN_FORWARDS and not has_own_forward(layer)
         if not plain or layer._forward_pre_hooks or _pads(layer):
             return False
@@ -171,7 +171,7 @@ def _goes_only_to(value: Value, allowed: Callable[[Value], bool]) -> bool:
 
 
 def _is_identity_branch(call: Call) -> bool:
-    """Its input also goes to a convolution, and its output into a sum."""
+    """Return True if the norm's input also goes to a convolution, and its output into a sum."""
     summed = call.output is not None and any(user.op in ("add", "add_") for user in call.output.users)
     return summed and any("conv" in (user.op or "") for user in call.input.users)
 
@@ -181,13 +181,13 @@ def _feature_axis(layer: object) -> int:
 
 
 def _same_axis(a: Layout, a_axis: int, b: Layout, b_axis: int) -> bool:
-    """Of two views of one tensor."""
+    """Return True if these axes of two views of one tensor run over the same values."""
     size = a.shape[a_axis]
     return size == b.shape[b_axis] and (size == 1 or a.strides[a_axis] == b.strides[b_axis])
 
 
 def _fills_the_channels(call: Call, parts: list[Value]) -> bool:
-    """The norm may see a view. Then its axis 1 must still be the layers' feature axis."""
+    """Return True if axis 1 of the norm's input, which may be a view, is its producers' feature axis."""
     axes = {_feature_axis(part.module) for part in parts}
     axis, made = axes.pop(), call.input.layout
     if axes or len(made.shape) < -axis or sum(part.layout.shape[axis] for part in parts) != made.shape[axis]:
@@ -196,7 +196,7 @@ def _fills_the_channels(call: Call, parts: list[Value]) -> bool:
 
 
 def _takes_channels(layer: nn.Module, call: Call, norm_call: Call) -> bool:
-    """The layer's features are the norm's channels, or each sample's channels and positions laid out flat."""
+    """Return True if the layer's features are the norm's channels, or its channels and positions laid out flat."""
     made, seen = call.input.layout, call.layout
     if made.shape != norm_call.output_shape or math.prod(made.shape) != math.prod(seen.shape):
         return False
@@ -206,6 +206,6 @@ def _takes_channels(layer: nn.Module, call: Call, norm_call: Call) -> bool:
 
 
 def _pads(layer: Any) -> bool:
-    """Padding stands for zeros after the norm, which no bias can give at the border alone."""
+    """Return True if the layer pads its input. No bias could then add the norm's shift to the inside alone."""
     padding = getattr(layer, "padding", "valid")
     return max(layer.kernel_size) > 1 if padding == "same" else padding != "valid" and any(padding)

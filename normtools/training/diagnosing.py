@@ -105,7 +105,7 @@ def _is_noisy(state: Point | MonitoredLayer) -> bool:
 
 
 def _since(trace: Trace, history: Sequence[Point], holds: Callable[[Point], bool]) -> int:
-    """The first step of the final stretch in which it holds. A few points without it do not end a stretch."""
+    """Return the first step of the last stretch in which the condition holds. Short gaps do not end a stretch."""
     start = misses = 0
     for number, point in reversed(list(enumerate(history))):
         misses = 0 if holds(point) else misses + 1

@@ -90,7 +90,7 @@ class Monitor:
         self._step, self._counting = step, False
 
     def report(self) -> MonitorReport:
-        """What has been seen so far. On a GPU, this waits for the device."""
+        """Return what has been seen so far. On a GPU, this waits for the device."""
         steps = max([-1 if self._step is None else self._step, *(each.trace.step for each in self._order)]) + 1
         present = set(self._model.modules())
         gone = [layer for layer in self._layers if layer.norm.module not in present]
@@ -267,7 +267,7 @@ class _Layer:
         return 1
 
     def _rate(self, count: Tensor | None, dtype: torch.dtype) -> float | Tensor:
-        """The share of the running statistics that the call replaced. 0 where that cannot be known."""
+        """Return the share of the running statistics that the call replaced, or 0 if that cannot be known."""
         if not self.recoverable:
             return 0.0
         momentum, counter = self._module.momentum, getattr(self._module, COUNTER, None) if count is not None else None

@@ -98,7 +98,7 @@ class Trace:
         self._broken_steps, self._summed = steps.sort().values[:_KEPT_STEPS], self.calls
 
     def measure(self, latest: int) -> tuple[Tensor, Tensor]:
-        """For the latest calls: their squared distance, variation and lag, or NaN; and whether each broke the layer."""
+        """Return the latest calls' squared distance, variation and lag (or NaN), and whether each broke the layer."""
         before, after, batches = self._recovered(latest + WINDOW)
         # Each batch's noise is in the distance between two twice.
         variation = self.distance(batches[:-1], batches[1:]) / 2
@@ -107,7 +107,7 @@ class Trace:
         return squares[-latest:], (_finite(before) & ~_finite(after))[-latest:]
 
     def noise(self) -> float:
-        """The variation among like batches. A layer may get several kinds in turn, such as real and generated.
+        """Return the variation among like batches. A layer may get several kinds in turn, as real and generated.
 
         The medians pass over an epoch's short last batch, and over sparse channels, which some batches leave at 0.
         """
@@ -117,7 +117,7 @@ class Trace:
         return min((float(each.nan_to_num(0, 0).median() / 2) ** 0.5 for each in gaps), default=0.0)
 
     def _recovered(self, latest: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The running statistics before and after each call, and those of its batch."""
+        """Return the running statistics before and after each call, and those of its batch."""
         calls = list(self.recent)[-latest:]
         before = torch.cat([call.before for call in calls]).float().view(len(calls), 2, -1)
         after = torch.cat([call.after for call in calls]).float().view_as(before)
@@ -140,11 +140,11 @@ class Trace:
         return self.distance(*means).where(sizes.flatten() >= _LEAST_FOR_LAG, torch.nan)
 
     def distance(self, a: Tensor, b: Tensor) -> Tensor:
-        """The square of the distance that `Shift` measures, for statistics shaped (calls, 2, channels)."""
+        """Return the squared distance that `Shift` measures, for statistics shaped (calls, 2, channels)."""
         return self._squares(a, b).mean(1)
 
     def lag_of(self, statistics: Tensor) -> float:
-        """The lag that these running statistics have behind the latest batches."""
+        """Return the lag that these running statistics have behind the latest batches."""
         batches = self._recovered(WINDOW)[2]
         average = batches[_finite(batches)].mean(0, keepdim=True)
         return float(self.distance(statistics.to(average).view_as(average), average).sqrt())
@@ -168,7 +168,7 @@ class Trace:
 
 
 def _window_sums(rows: Tensor) -> Tensor:
-    """Each row plus the WINDOW - 1 before it, by doubling. A running sum would carry one huge batch's rounding on."""
+    """Return each row plus the WINDOW - 1 before it. A running sum would carry one huge batch's rounding on."""
     sums, width = torch.cat((rows.new_zeros(WINDOW - 1, *rows.shape[1:]), rows)), 1
     while width < WINDOW:
         sums, width = sums[width:] + sums[:-width], 2 * width
