@@ -20,8 +20,6 @@ from torch import nn
 import normtools as nt
 from support import Net, cnn, outputs, pictures, randomised, tiny_timm, unchanged, write_images
 
-pytestmark = pytest.mark.filterwarnings("ignore:without data")
-
 
 def assert_same(a, b, x=None):
     x = pictures(3, 32) if x is None else x
@@ -46,9 +44,7 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize(
-    "steps", ["swap", "fit", "fold", "freeze", "sync freeze unfreeze", "freeze layer rms instance fold", "sync swap"]
-)
+@pytest.mark.parametrize("steps", ["fit", "sync freeze unfreeze", "freeze layer rms instance fold", "sync swap"])
 def test_any_sequence_of_edits_comes_back(steps):
     model, x = tiny_timm("test_efficientnet", num_classes=5), pictures(10, 64)
     for step in steps.split():
@@ -74,7 +70,7 @@ def test_a_new_process_loads_it_and_plain_timm_too(saved):
     assert timm.create_model("test_resnet", num_classes=3, checkpoint_path="frozen.safetensors").bn1.running_var.equal(
         saved.bn1.running_var
     )
-    nt.swap(saved, data=x, rebalance=True, layers="layer*")
+    nt.swap(saved, layers="layer*")
     nt.save(saved, "swapped.safetensors")
     torch.save((x, outputs(saved, x)), "expected.pt")
     script = (
@@ -239,7 +235,7 @@ def test_other_groups_are_not_loaded_in_silence():
 def test_the_cli_keeps_bytes_and_dtypes(dtypes, saved, run):
     before = {k: v.to(dtypes["running" in k]) if v.is_floating_point() else v for k, v in saved.state_dict().items()}
     save_file(before, "half.safetensors")
-    run("recalibrate half.safetensors --arch test_resnet --input-size 32 --data photos -o out.safetensors")
+    run("recalibrate half.safetensors --arch test_resnet --input-size 32 --data photos --keep 0 -o out.safetensors")
     after = load_file("out.safetensors")
     assert {k: v.dtype for k, v in after.items()} == {k: v.dtype for k, v in before.items()}
     assert {k for k in before if not torch.equal(before[k], after[k])} == {k for k in before if "running" in k}

@@ -18,7 +18,7 @@ from support import assert_exact, cnn, pictures, tiny_timm, write_images
 
 
 def test_recalibrate_end_to_end(saved, run):
-    result = run("recalibrate model.safetensors --data photos --memory 1G -o tuned.safetensors --json")
+    result = run("recalibrate model.safetensors --data photos --keep 0 --memory 1G -o tuned.safetensors --json")
     assert result.stderr == "Wrote tuned.safetensors\n"
     report = json.loads(result.stdout)
     assert (report["samples"], report["method"], report["exact"]) == (24, "exact", True)
@@ -46,7 +46,7 @@ def test_each_output_is_the_next_input(saved, run, tmp_path):
 def test_a_factory_and_an_array(run):
     torch.save(cnn().state_dict(), "weights.pt")
     np.save("x.npy", x := pictures())
-    run("recalibrate weights.pt --factory support:cnn --data x.npy -o out.safetensors")
+    run("recalibrate weights.pt --factory support:cnn --data x.npy --keep 0 -o out.safetensors")
     assert_exact(nt.load("out.safetensors", model=cnn()), [x])
     assert "--input-shape" in run("fold out.safetensors --factory support:cnn -o folded.safetensors", status=1).stderr
     assert (
@@ -61,7 +61,8 @@ def test_a_dry_run_writes_nothing(saved, run):
 
 @pytest.mark.filterwarnings("default::normtools.NormToolsWarning")
 def test_warnings_are_lines_on_stderr(saved, run):
-    assert run("swap model.safetensors -o out.safetensors").stderr.startswith("Warning: without data")
+    line = "recalibrate model.safetensors --data photos --validate photos --keep 0 -o out.safetensors"
+    assert run(line).stderr.startswith("Warning: calibration and validation data overlap")
 
 
 def test_drift_suggests_a_command_that_runs(saved, run):
@@ -79,14 +80,14 @@ def test_drift_suggests_a_command_that_runs(saved, run):
         "drift model.safetensors --data photos",
         "diff model.safetensors other.safetensors",
         "recalibrate model.safetensors --data photos -o out.safetensors",
-        "swap model.safetensors --data photos -o out.safetensors",
+        "swap model.safetensors --data photos --groups 2 -o out.safetensors",
     ],
 )
 def test_pages_stand_alone_with_the_verdict_first(line, saved, run):
     nt.save(tiny_timm(), "other.safetensors")
     run(f"{line} --html page.html")
     page = Path("page.html").read_text()
-    assert page.index('class="verdict"') < page.index("<rect") < page.index("<table")
+    assert page.index('class="verdict"') < page.index("<rect") < page.rindex("<table")
     assert ("<circle" in page) != line.startswith("inspect")
     assert not re.search(r"<script|<link|src=|href=|url\(|http", page.replace("http-equiv", ""))
 
@@ -117,7 +118,7 @@ def test_a_notebook_gets_a_fragment():
 def test_bad_input_gets_one_line_and_no_file(line, cause, saved, run):
     torch.save(saved.state_dict(), "bare.pt")
     if "swapped" in line:
-        nt.swap(saved, data=pictures(5, 32))
+        nt.swap(saved)
         nt.save(saved, "swapped.safetensors")
     os.mkdir("empty")
     before = sorted(os.listdir())
@@ -134,7 +135,7 @@ def test_bad_input_gets_one_line_and_no_file(line, cause, saved, run):
         "recalibrate m --data d -o o --keep 2",
         "recalibrate m --data d -o o --memory lots",
         "swap m",
-        "swap m --rebalance -o o",
+        "swap m --groups 0 -o o",
         "inspect m --html m",
     ],
 )

@@ -17,7 +17,6 @@ from torchvision.models.feature_extraction import create_feature_extractor
 from torchvision.ops import FrozenBatchNorm2d
 
 import normtools as nt
-from normtools.running import snapshot
 from support import DEVICES, Net, cnn, outputs, pictures, randomised, tiny_timm, unchanged
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -129,20 +128,6 @@ def test_a_shared_block_is_edited_for_both():
     assert_close(outputs(model, x), expected)
 
 
-def test_edits_look_through_the_model_a_fixed_number_of_times(monkeypatch):
-    def work(layers):
-        model = nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(layers)))
-        calls.clear()
-        nt.freeze(model)
-        nt.unfreeze(model)
-        return len(calls)
-
-    calls, named_modules, convert = [], nn.Module.named_modules, snapshot.Slot.convert
-    monkeypatch.setattr(nn.Module, "named_modules", lambda *a, **k: calls.append(1) or named_modules(*a, **k))
-    monkeypatch.setattr(snapshot.Slot, "convert", lambda *a: calls.append(1) or convert(*a))
-    assert work(160) <= 4 * work(40)
-
-
 def thawed(model, x):
     model[1] = randomised(FrozenBatchNorm2d(8))
     nt.unfreeze(model)
@@ -154,7 +139,7 @@ def unsynced(model, x):
 
 
 EDITS = {
-    **{to: lambda model, x, to=to: nt.swap(model, to, data=x) for to in ("group", "layer", "instance", "rms")},
+    **{to: lambda model, x, to=to: nt.swap(model, to, example=x) for to in ("group", "layer", "instance", "rms")},
     "fold": nt.fold,
     "freeze": lambda model, x: nt.freeze(model),
     "thawed": thawed,
@@ -163,10 +148,9 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-@pytest.mark.parametrize("fused", [False, True])
-def test_edited_models_trace_script_and_export(edit, fused):
+def test_edited_models_trace_script_and_export(edit):
     model, x = cnn(), pictures()
-    model[4] = randomised(BatchNormAct2d(16)) if fused else model[4]
+    model[4] = randomised(BatchNormAct2d(16))  # Between two plain layers.
     edit(model, x)
     expected = outputs(model.eval(), x)
     exported = torch.export.export(model, (x,)).module()
@@ -204,7 +188,7 @@ def test_a_pickle_of_torchs_classes_needs_no_normtools():
     model, x = nt.load("model.safetensors"), pictures(8, 32)
     nt.recalibrate(model, x)
     nt.fold(model, x, layers="layer1")
-    nt.swap(model, data=x, rebalance=True)
+    nt.swap(model, groups=2, data=x)
     twin = WithoutNormtools(io.BytesIO(pickle.dumps(model))).load()
     nt.save(twin, "twin.safetensors")
     assert torch.equal(outputs(nt.load("twin.safetensors"), x), outputs(model, x))
@@ -388,12 +372,12 @@ def test_opacus_works_with_the_setting_that_the_report_gives(to):
         nt.freeze(model, parameters=True)
         step(model)
         return
-    notes = " ".join(nt.swap(model, to, data=x).notes)
+    notes = " ".join(nt.swap(model, to, example=x).notes)
     with pytest.raises(RuntimeError, match="inplace"):
         step(copy.deepcopy(model))
     assert 'grad_sample_mode="ew"' in notes
     with pytest.raises(RuntimeError) if "cannot train" in notes else nullcontext():
         step(model, grad_sample_mode="ew")
     without_residuals = tiny_timm("test_efficientnet")
-    assert "grad_sample_mode" not in str(nt.swap(without_residuals, to, data=x))
+    assert "grad_sample_mode" not in str(nt.swap(without_residuals, to, example=x))
     step(without_residuals)

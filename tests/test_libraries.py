@@ -19,8 +19,6 @@ from torch import nn
 import normtools as nt
 from support import assert_exact, cnn, outputs, pictures, randomised, tiny_timm, write_images
 
-pytestmark = pytest.mark.filterwarnings("ignore:without data")
-
 
 @pytest.fixture(autouse=True)
 def no_downloads(monkeypatch):
@@ -238,7 +236,7 @@ def test_accelerate(how):
         accelerate.hooks.attach_align_device_hook(model, torch.device("cpu"))
     if how == "removed":
         accelerate.hooks.remove_hook_from_submodules(model)
-    report = nt.recalibrate(model, x)
+    report = nt.recalibrate(model, x, keep=0)
     assert not report.notes
     if how != "mixed precision":
         assert_exact(model, [x])

@@ -291,7 +291,7 @@ def test_the_monitor_writes_to_tensorboard_and_warns():
 def test_a_later_recalibration_is_what_a_checkpoint_gets(others):
     model, other = Classifier(), pictures() + 2
     trainer = fit(model, [exactly(), *others()], loader(pictures()))
-    nt.recalibrate(model, other)
+    nt.recalibrate(model, other, keep=0)
     trainer.save_checkpoint("final.ckpt")
     assert_right(nt.load("final.ckpt", factory=cnn, weights="state_dict"), other)
 
@@ -603,16 +603,19 @@ def test_manual_optimisation_and_the_random_state_of_all_devices_are_not_disturb
     assert_right(model.net, x)
 
 
-@pytest.mark.parametrize(("data", "keep"), [(None, 0), (pictures(), None)])
-def test_only_the_training_data_replaces_the_statistics_whole_by_default(data, keep, monkeypatch):
-    def spy(*args, **options):
-        keeps.add(options.get("keep"))
-        return nt.recalibrate(*args, **options)
+@pytest.mark.parametrize("gain", [1, 2], ids=["read again", "replayed"])
+@pytest.mark.parametrize("when", ["end", "validation"])
+def test_by_default_the_training_data_replaces_the_statistics_whole(gain, when):
+    model, x, callback = Conditioned(lambda m, x, i: m(x * gain)), pictures(), RecalibrateCallback(when=when)
+    fit(model, [callback], loader(x), loader(x[:8]))
+    assert {layer.keep for layer in callback.report.layers} == {0}
+    assert_right(model.net, x * gain)
 
-    keeps = set()
-    monkeypatch.setattr(recalibrator, "recalibrate", spy)
-    fit(Classifier(), [RecalibrateCallback(data)], loader(pictures()))
-    assert keeps == {keep}
+
+def test_by_default_other_data_is_guarded():
+    model, x, callback = Classifier(), pictures(), RecalibrateCallback(pictures())
+    fit(model, [callback], loader(x))
+    assert callback.report.layers[0].keep > 0.5
 
 
 def test_under_the_pytorch_lightning_package():

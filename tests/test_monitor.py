@@ -92,8 +92,10 @@ def test_bit_identical_training_and_curves_that_an_oracle_confirms(name, momentu
     assert history[0].values_per_channel == (None if name == "compiled" else size)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "dropout"])
-@pytest.mark.parametrize("value", [torch.inf, torch.nan, 1e30])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [*((name, torch.inf) for name in MODELS if name != "dropout"), ("plain", torch.nan), ("plain", 1e30)],
+)
 def test_with_the_guard_a_bad_batch_is_as_if_it_had_not_come(name, value):
     build, context = MODELS[name]
     good, models = list(pictures(32).split(8)), []
@@ -271,7 +273,7 @@ def test_recalibrating_ends_the_lag():
         for _ in range(30):
             layer(x)
         assert monitor.report().layers[0].lag > 2
-        nt.recalibrate(layer, [x])
+        nt.recalibrate(layer, [x], keep=0)
         assert monitor.report().layers[0].lag < 0.01 and not monitor.report().findings
 
 

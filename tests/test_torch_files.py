@@ -170,7 +170,6 @@ def test_a_pickled_module_shows_what_the_live_one_shows(zipped):
     torch.testing.assert_close(read("file.pt"), model.state_dict())
 
 
-@pytest.mark.filterwarnings("ignore:without data")
 @pytest.mark.parametrize("wrap", [lambda m: m, nn.DataParallel, torch.compile, lambda m: nn.ModuleDict({"net": m})])
 def test_a_pickled_modules_weights_eps_and_edits_load_into_a_model(wrap):
     model, x = cnn(), pictures()
@@ -210,7 +209,7 @@ def test_trust_is_never_implied(run):
         nt.load("file.pt", trust_pickle="no")
     nt.load("file.pt", model=cnn(), trust_pickle=True)  # There is no need to.
     assert not Path("ran").exists()
-    run("recalibrate file.pt --data x.npy -o out.pt --keep-format --trust-pickle")
+    run("recalibrate file.pt --data x.npy --keep 0 -o out.pt --keep-format --trust-pickle")
     assert Path("ran").exists() and len(nt.diff("file.pt", "out.pt").layers) == 3
 
 

@@ -9,18 +9,17 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from timm.layers import BatchNormAct2d
 from torch import nn
 
 import normtools as nt
 from normtools.data.model_info import class_names
 from support import cnn, outputs, pictures, randomised, tiny_timm, unchanged
 
-pytestmark = pytest.mark.filterwarnings("ignore:without data")
-
 STEPS = {
     "group": lambda model, x: nt.swap(model, groups=2, data=x, rebalance=True),
     "layer": lambda model, x: nt.swap(model, "layer", data=x),
-    "rms": lambda model, x: nt.swap(model, "rms"),
+    "rms": lambda model, x: nt.swap(model, "rms", example=x),
     "instance": lambda model, x: nt.swap(model, "instance", example=x, layers=["*1"]),
     "batch": lambda model, x: nt.swap(model, "batch", data=x),
     "freeze": lambda model, x: nt.freeze(model, parameters=True),
@@ -36,6 +35,10 @@ def odd():
     )
 
 
+def fused():
+    return randomised(nn.Sequential(nn.Conv2d(3, 8, 3, 2), BatchNormAct2d(8), nn.Conv2d(8, 4, 1), BatchNormAct2d(4)))
+
+
 def edit_from(run, source):
     code, names = run(["recipe", source]).stdout, {}
     assert {n.module for n in ast.walk(ast.parse(code)) if isinstance(n, (ast.Import, ast.ImportFrom))} == {"torch"}
@@ -43,10 +46,10 @@ def edit_from(run, source):
     return names["edit"]
 
 
-@pytest.mark.parametrize("build", [cnn, odd, lambda: tiny_timm("test_efficientnet")], ids=["cnn", "odd", "fused"])
+@pytest.mark.parametrize("build", [cnn, odd, fused])
 @pytest.mark.parametrize("steps", ["group", "layer", "rms", "instance", "group batch", "freeze", "sync", "fold"])
 def test_the_recipe_makes_the_same_model(build, steps, run):
-    model, x = build(), pictures(10, 64)
+    model, x = build(), pictures(10)
     for step in steps.split():
         STEPS[step](model, x)
     nt.save(model, "edited.safetensors")

@@ -78,12 +78,19 @@ def test_every_adapter_is_saved_with_the_statistics_even_those_of_the_base():
     x, base, model = pictures(16, 32), resnet(), peft.get_peft_model(resnet(), lora())
     model.add_adapter("other", lora())
     model.set_adapter("other")
-    nt.recalibrate(base, x)
+    nt.recalibrate(base, x, keep=0)
     with pytest.warns(nt.NormToolsWarning, match="other weights"):
         nt.apply(model, nt.statistics(base))
     model.save_pretrained("adapters")
     for folder in ("adapters", "adapters/other"):
         assert_right(peft.PeftModel.from_pretrained(resnet(), folder), x)
+
+
+def test_by_default_the_training_data_replaces_the_statistics_whole():
+    x, model = pictures(24, 32), resnet()
+    train(model, rows(x), [callback := RecalibrateCallback()], max_steps=2)
+    assert {layer.keep for layer in callback.report.layers} == {0}
+    assert_right(model, x)
 
 
 def test_what_cannot_work_fails_before_the_first_update():
@@ -114,7 +121,7 @@ def test_an_adapter_keeps_them_after_a_plain_call(how):
     model = transformers.ResNetForImageClassification.from_pretrained("base")
     model = (model.add_adapter(lora()) or model) if how == "built in" else peft.get_peft_model(model, lora(), name)
     keys = list(model.state_dict())
-    nt.recalibrate(model, x)
+    nt.recalibrate(model, x, keep=0)
     assert list(model.state_dict()) == keys and b"normtools.layers" not in pickle.dumps(vars(model)["save_pretrained"])
     copy.deepcopy(model).save_pretrained("adapter", **({"safe_serialization": False} if how == "bin" else {}))
     folder = "adapter/night" if how == "named" else "adapter"
@@ -156,10 +163,10 @@ def test_wherever_a_trainer_prepares_its_inputs(method):
 def test_each_adapter_is_saved_with_its_own_statistics():
     config, x = peft.LoraConfig(r=2, target_modules=["convolution"]), pictures(16, 32)
     model = peft.get_peft_model(resnet(), config, adapter_name="day")
-    nt.recalibrate(model, [{"pixel_values": x}])
+    nt.recalibrate(model, [{"pixel_values": x}], keep=0)
     model.add_adapter("night", config)
     model.set_adapter("night")
-    nt.recalibrate(model, [{"pixel_values": x / 5}])
+    nt.recalibrate(model, [{"pixel_values": x / 5}], keep=0)
     model.save_pretrained("adapters")
     for name, data in (("day", x), ("night", x / 5)):
         assert_right(peft.PeftModel.from_pretrained(resnet(), f"adapters/{name}").get_base_model(), data)

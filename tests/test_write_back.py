@@ -17,7 +17,6 @@ import normtools as nt
 from normtools_cli.commands.recalibrate import command
 from support import cnn, pictures, tiny_timm, write_images
 
-pytestmark = pytest.mark.filterwarnings("ignore:without data")
 STATISTICS = [f"{layer}.running_{moment}" for layer in (1, 4, 9) for moment in ("mean", "var")]
 
 
@@ -42,7 +41,7 @@ def test_everything_else_keeps_its_bytes(zipped, dtype):
     torch.save(content, "old.ckpt", _use_new_zipfile_serialization=zipped)
     with pytest.warns(nt.NormToolsWarning, match="loss.weight"):
         nt.load("old.ckpt", model=model)
-    nt.recalibrate(model, pictures())
+    nt.recalibrate(model, pictures(), keep=0)
     report = nt.save(model, "new.ckpt", like="old.ckpt")
     assert report.changed == tuple(f"model.module.{key}" for key in STATISTICS)
     new = load("new.ckpt")
@@ -67,7 +66,7 @@ def test_views_of_one_storage_and_channels_last():
     interleaved = torch.stack([state["1.running_mean"], state["1.bias"]], 1)
     state["1.running_mean"], state["1.bias"] = interleaved.unbind(1)
     torch.save(state, "old.pt")
-    nt.recalibrate(model, pictures())
+    nt.recalibrate(model, pictures(), keep=0)
     model[0].weight.data.mul_(2)
     nt.save(model, "old.pt", like="old.pt")
     torch.testing.assert_close(load("old.pt"), dict(model.state_dict()), rtol=0, atol=0)
@@ -78,7 +77,7 @@ def test_tensors_that_the_file_ties_cannot_come_apart(tie):
     state = copied(cnn())
     torch.save(state | {"1.running_mean": tie(state)}, "old.pt")
     model = nt.load("old.pt", model=cnn())
-    nt.recalibrate(model, pictures())
+    nt.recalibrate(model, pictures(), keep=0)
     with pytest.raises(nt.CheckpointError, match="stores"):
         nt.save(model, "new.pt", like="old.pt")
     assert os.listdir() == ["old.pt"]
@@ -88,12 +87,12 @@ def test_the_report_says_which_set_changed():
     live, averaged = cnn(), cnn()
     state = copied(live)
     torch.save({"model": state, "best": dict(state), "model_ema": copied(averaged)}, "old.pt")
-    nt.recalibrate(averaged, pictures())
+    nt.recalibrate(averaged, pictures(), keep=0)
     report = nt.save(averaged, "new.pt", like="old.pt")
     assert (report.weights, report.also_changed, report.unchanged) == ("model_ema", (), ("model", "best"))
     assert "model_ema" in str(report)
     torch.testing.assert_close(load("new.pt")["model"], state)
-    nt.recalibrate(live, pictures())
+    nt.recalibrate(live, pictures(), keep=0)
     with pytest.raises(nt.CheckpointError, match="weights="):
         nt.save(live, "new.pt", like="old.pt")
     report = nt.save(live, "new.pt", like="old.pt", weights="model")
@@ -146,7 +145,7 @@ def test_safetensors_keeps_its_metadata_and_a_manifest_stays_true():
     save_file(copied(model, "net."), "theirs.safetensors", {"author": "a lab"})
     nt.save(model, "ours.safetensors")
     assert "few-batches" in str(nt.inspect("ours.safetensors"))
-    nt.recalibrate(model, pictures())
+    nt.recalibrate(model, pictures(), keep=0)
     for name in ("theirs.safetensors", "ours.safetensors"):
         nt.save(model, name, like=name)
     torch.testing.assert_close(load_file("theirs.safetensors"), copied(model, "net."))
@@ -163,7 +162,7 @@ def test_a_folder_of_shards():
         torch.save({key: t for key, t in model.state_dict().items() if shards[key] == name}, folder / name)
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
     (folder / "trainer_state.json").write_text("{}")
-    nt.recalibrate(model, pictures())
+    nt.recalibrate(model, pictures(), keep=0)
     nt.save(model, "new", like="old")
     assert sorted(os.listdir("new")) == sorted(os.listdir("old"))
     torch.testing.assert_close(load("new/part0.bin") | load("new/part1.bin"), dict(model.state_dict()))
@@ -248,7 +247,7 @@ def test_statistics_replace_statistics_but_no_model():
 def test_tensors_that_the_model_does_not_use_stay():
     model = cnn()
     torch.save(copied(model) | {"aux.weight": torch.ones(2, 2)}, "old.pt")
-    nt.recalibrate(model, pictures())
+    nt.recalibrate(model, pictures(), keep=0)
     assert nt.save(model, "new.pt", like="old.pt").changed == tuple(STATISTICS)
     assert "aux.weight" in load("new.pt")
 
@@ -260,7 +259,7 @@ def test_a_network_and_its_average_in_one_state_dict():
         nt.load("old.pt", factory=cnn)
     for name, expected in {"ema": averaged, "model.": live}.items():
         torch.testing.assert_close(nt.load("old.pt", factory=cnn, weights=name).state_dict(), expected.state_dict())
-    nt.recalibrate(live, pictures())
+    nt.recalibrate(live, pictures(), keep=0)
     nt.save(live, "new.pt", like="old.pt", weights="model.")
     torch.testing.assert_close(load("new.pt")["state_dict"], copied(live, "model.") | copied(averaged, "ema."))
 
