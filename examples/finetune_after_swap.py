@@ -1,4 +1,4 @@
-"""Fine-tune pretrained resnet18 at batch size 4: with BatchNorm kept, frozen, or swapped in three ways.
+"""Fine-tune pretrained resnet18 at batch size 4: with BatchNorm kept, frozen, or swapped for GroupNorm.
 
     python examples/finetune_after_swap.py
 
@@ -35,9 +35,8 @@ sample = train[0][:160]
 EDITS = {
     "BatchNorm kept": lambda model: None,
     "Frozen": nt.freeze,
-    "Copied": lambda model: nt.swap(model, groups=args.groups, example=sample[:2]),
-    "Fitted": lambda model: nt.swap(model, groups=args.groups, data=sample),
-    "Fitted and rebalanced": lambda model: nt.swap(model, groups=args.groups, data=sample, rebalance=True),
+    "Swapped without data": lambda model: nt.swap(model, groups=args.groups),
+    "Swapped with data": lambda model: nt.swap(model, groups=args.groups, data=sample),
 }
 
 rows = {name: [] for name in EDITS}

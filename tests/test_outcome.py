@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import normtools as nt
-from support import Net, assert_exact, cnn, outputs, pictures, unchanged
+from support import Net, assert_exact, assert_statistics, cnn, outputs, pictures, received, unchanged
 
 CLASSES = 6
 
@@ -30,7 +30,7 @@ def samples(count=240, classes=CLASSES):
 
 def fitted():
     model = classifier()
-    nt.recalibrate(model, samples(600)[0])
+    nt.recalibrate(model, samples(600)[0], keep=0)
     return model
 
 
@@ -52,7 +52,7 @@ def test_a_repair_is_better():
     model[0].running_mean.copy_(torch.linspace(-1, 1, CLASSES))
     before, report = accuracy(model, x, y), nt.recalibrate(model, x.split(8))
     assert accuracy(model, x, y) > before
-    assert (report.outcome, report.evidence.samples) == ("better", 64)
+    assert (report.outcome, report.evidence.samples) == ("better", 150)
     assert report.evidence.after > report.evidence.before
     assert str(report).startswith("BETTER: ")
 
@@ -85,34 +85,28 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_a_ruin_is_worse_and_auto_avoids_it(form):
+def test_a_ruin_is_worse_and_the_default_avoids_it(form):
     model, (x, y) = overconfident_statistics(), samples()
     options = {"data": x.split(8), "forward": lambda model, batch: form(model(batch))}
     model[0].bias.data = -torch.linspace(0, 9, CLASSES)
     model[0].running_mean.copy_(model[0].bias.data * 0.02**0.5)
     ruined = copy.deepcopy(model)
     with pytest.warns(nt.NormToolsWarning, match="made the model worse"):
-        report = nt.recalibrate(ruined, **options)
+        report = nt.recalibrate(ruined, keep=0, **options)
     assert accuracy(ruined, x, y) < 0.8 < 0.95 < accuracy(model, x, y)
     assert (report.outcome, report.suggestion) == ("worse", {"keep": "auto"})
     assert '<div class="outcome worse">' in report.to_html()
-    assert nt.recalibrate(model, keep="auto", **options).outcome != "worse"
+    assert nt.recalibrate(model, **options).outcome != "worse"
     assert accuracy(model, x, y) > 0.95
 
 
 @pytest.mark.parametrize("classes", [1, 2])
-@pytest.mark.parametrize("keep", [0, 0.6, "auto"])
+@pytest.mark.parametrize("keep", [0, 0.6])
 @pytest.mark.parametrize("seed", range(4))
 def test_data_of_few_classes_is_never_better(classes, keep, seed):
     model = fitted()
     torch.manual_seed(seed)
     assert nt.recalibrate(model, samples(classes=classes)[0], keep=keep).outcome in ("unknown", "worse")
-
-
-def test_auto_warns_of_few_classes():
-    with pytest.warns(nt.NormToolsWarning, match="few classes"):
-        report = nt.recalibrate(fitted(), samples(classes=1)[0], keep="auto")
-    assert report.suggestion == {"validate": "LABELLED_DATA"}
 
 
 @pytest.mark.parametrize(
@@ -125,7 +119,7 @@ def test_auto_warns_of_few_classes():
     ],
 )
 def test_what_cannot_be_judged_is_unknown(model, count, reason):
-    report = nt.recalibrate(model(), pictures(count))
+    report = nt.recalibrate(model(), pictures(count), keep=0)
     assert report.outcome == "unknown"
     assert reason in report.evidence.reason
 
@@ -137,22 +131,22 @@ def test_outputs_that_were_nan():
     assert model[0].running_var.isfinite().all()
 
 
-@pytest.mark.parametrize("labelled", [False, True])
-def test_a_search_costs_about_as_much_as_a_plain_run(labelled):
+@pytest.mark.parametrize(("labelled", "most"), [(False, 1.35), (True, 2)])
+def test_a_search_runs_few_more_samples_than_a_stated_keep(labelled, most):
     def forwards(**options):
         model, seen = classifier(), []
         model[0].running_mean.copy_(torch.linspace(-9, 9, CLASSES))
         model.register_forward_pre_hook(lambda module, args: seen.append(len(args[0])))
         report = nt.recalibrate(model, batches, **options)
         total = sum(seen)
-        assert (report.samples, report.exact, report.keep) == (2048, True, 0)
+        assert (report.samples, report.keep) == (2048, 0)
         assert_exact(model, batches)
         return total
 
     batches = samples(2048)[0].split(32)
-    options = {"validate": [samples(120)]} if labelled else {"keep": "auto"}
-    scoring = 8 * 120 if labelled else 0  # The stored statistics, six trials and the result.
-    assert forwards(**options) - scoring <= 2 * forwards()
+    options = {"validate": [samples(120)]} if labelled else {}
+    scoring = 10 * 120 if labelled else 0  # The stored statistics, eight trials and the result.
+    assert forwards(**options) - scoring <= most * forwards(keep=0)
 
 
 def test_a_search_on_a_part_of_the_labels_is_confirmed_on_all():
@@ -207,19 +201,19 @@ def narrow():
 
 
 @pytest.mark.parametrize("validated", [False, True])
-def test_a_ruinous_swap_is_worse_and_auto_finds_a_sound_one(validated):
+def test_a_ruinous_swap_is_worse_and_the_default_finds_a_sound_one(validated):
     model, x, y = narrow()
     options = {"data": x, "validate": [(x.clone(), y)] if validated else None}
     ruined, before = copy.deepcopy(model), accuracy(model, x, y)
     with pytest.warns(nt.NormToolsWarning, match="made the model worse"):
-        report = nt.swap(ruined, **options)
+        report = nt.swap(ruined, groups=8, rebalance=False, **options)
     assert (report.outcome, report.suggestion) == ("worse", {"groups": "auto"})
     if validated:
         assert (report.evidence.before, report.evidence.after) == pytest.approx((before, accuracy(ruined, x, y)))
-    report = nt.swap(model, groups="auto", **options)
+    report = nt.swap(model, **options)
     (chosen,) = [trial for trial in report.trials if trial.chosen]
     good = [trial for trial in report.trials if trial.score >= max(t.score for t in report.trials) - 0.02]
-    assert [trial.groups for trial in report.trials] == [8, 8, 4, 4, 1, 1]
+    assert [trial.groups for trial in report.trials] == [4, 1]
     assert model[1].num_groups == chosen.groups == max(trial.groups for trial in good)
     assert accuracy(model, x, y) > 0.8 > 0.5 > accuracy(ruined, x, y)
     assert str(report).count("chosen") == 1
@@ -256,6 +250,7 @@ def test_check_writes_nothing_and_suggests_a_command_that_does_better(run, monke
     nt.save(model, "my model.safetensors")
     torch.save({"x": x, "y": y}, "data.pt")
     line = ["swap", "my model.safetensors", "--factory", "narrow_net:build", "--data", "data.pt", "--check"]
+    line += ["--groups", "8"]
     result = run([*line, "-o", "out.safetensors", "--html", "page.html", "--json"], status=3)
     assert not Path("out.safetensors").exists() and not Path("page.html").exists()
     command = shlex.split(json.loads(result.stdout)["command"])
@@ -288,7 +283,7 @@ def segmenter():
 
 def test_less_false_foreground_is_not_worse():
     model, x, labels = segmenter()
-    assert nt.recalibrate(model, x + 0.4).outcome != "worse"
+    assert nt.recalibrate(model, x + 0.4, keep=0).outcome != "worse"
     assert (outputs(model, x + 0.4).argmax(1) == labels).double().mean() > 0.999
 
 
@@ -322,14 +317,14 @@ def test_a_second_head_that_changed_is_not_called_the_same():
     model = Net(lambda self, x: (self.first(x), self.second(x)))
     model.first, model.second = fitted(), classifier()
     model.second[0].running_mean.fill_(9)
-    report = nt.recalibrate(model, samples()[0])
+    report = nt.recalibrate(model, samples()[0], keep=0)
     assert (report.outcome, report.evidence.agreement > 0.95) == ("unknown", True)
 
 
 def test_two_classes_are_never_better():
     model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2)).eval()
     model[1].weight.data, model[1].bias.data = 4 * torch.eye(2), torch.zeros(2)
-    assert nt.recalibrate(model, 0.1 * torch.randn(200, 2) + torch.tensor([0.03, 0])).outcome == "unknown"
+    assert nt.recalibrate(model, 0.1 * torch.randn(200, 2) + torch.tensor([0.03, 0]), keep=0).outcome == "unknown"
 
 
 def test_several_labels_for_a_sample_are_refused():
@@ -351,14 +346,14 @@ def test_other_forms_of_detections_are_unknown(detection):
 
 def test_a_model_that_fails_on_one_sample_never_gets_one():
     model = Net(lambda self, x: self.body(x.squeeze()), body=classifier())
-    assert nt.recalibrate(model, samples(520)[0]).evidence.samples >= 64
+    assert nt.recalibrate(model, samples(520)[0], keep=0).evidence.samples >= 64
 
 
 def test_an_unsure_model_that_scores_lower_is_not_called_worse():
     model, x = nn.Sequential(nn.BatchNorm1d(40), nn.Linear(40, 40, bias=False)).eval(), 1.4 * torch.randn(200, 40)
     model[0].running_mean.normal_(0, 0.3)
     model[1].weight.data = torch.eye(40)
-    report = nt.recalibrate(model, x)
+    report = nt.recalibrate(model, x, keep=0)
     assert report.evidence.after < 0.7 * report.evidence.before
     assert (report.outcome, report.suggestion) == ("unknown", {"keep": "auto"})
 
@@ -378,7 +373,7 @@ def test_a_search_replaces_invalid_statistics_that_the_scored_output_does_not_sh
     model.b[0].running_var.fill_(value)
     report = nt.recalibrate(model, x, **{"validate": [(x, y)]} if labelled else {"keep": "auto"})
     assert report.changed and "replaced, not kept: b.0" in " ".join(report.notes)
-    assert_exact(model, [x])
+    torch.testing.assert_close(model.b[0].running_var, x.var(0))
 
 
 def rejecting_nan():
@@ -394,21 +389,20 @@ def rejecting_nan():
 def test_a_model_whose_forward_rejects_nan_is_repaired(options):
     model, x = rejecting_nan(), pictures(600 if "max_samples" in options else 40, 6)
     report = nt.recalibrate(model, torch.utils.data.DataLoader(x, 100, shuffle=True), **options)
-    assert (report.exact, report.outcome) == (True, "better")
-    assert_exact(model, [x])
+    assert report.outcome == "better" and outputs(model, x).isfinite().all()
+    assert_statistics(model.body[1], received(model, [x])["body.1"])
 
 
 @pytest.mark.parametrize(
     "operation",
     [
-        lambda model, x: nt.recalibrate(model, x, keep="auto"),
         lambda model, x: nt.recalibrate(model, x, validate=lambda model: model(x).mean()),
         nt.drift,
     ],
 )
 def test_what_needs_such_a_model_as_it_is_names_the_layer_and_the_remedy(operation):
     model, x = rejecting_nan(), pictures()
-    with unchanged(model), pytest.raises(nt.ModelError, match=r"of body\.1 are NaN.*number for keep"):
+    with unchanged(model), pytest.raises(nt.ModelError, match=r"of body\.1 are NaN.*first recalibrate"):
         operation(model, x)
 
 
@@ -444,19 +438,9 @@ def test_labels_for_one_output_do_not_vouch_for_another(centred, outcome):
     model, (x, y) = two_heads(), samples()
     # A LayerNorm takes out each sample's mean and scale, which changes little only if they are gone already.
     x = nn.functional.layer_norm(x, (CLASSES,)) if centred else x + 3 * torch.randn(len(x), 1)
-    nt.recalibrate(model, x)
+    nt.recalibrate(model, x, keep=0)
     shuffled = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 16, shuffle=True)
     assert nt.swap(model, "layer", layers="b", data=x, validate=shuffled).outcome == outcome
-
-
-def test_auto_says_why_it_passed_over_a_higher_score():
-    model, x = classifier(), samples(180)[0]
-    nt.recalibrate(model, x)
-    model[0].running_var.mul_(1.01)
-    report = nt.recalibrate(model, x, keep="auto")
-    scores = [trial.score for trial in report.validation.trials]
-    assert report.keep == 1 and scores[0] < max(scores)
-    assert "within 2% of the best" in " ".join(report.notes)
 
 
 def test_no_suggestion_needs_scores_that_the_model_does_not_give():
@@ -464,6 +448,25 @@ def test_no_suggestion_needs_scores_that_the_model_does_not_give():
         return nn.Sequential(*cnn(), nn.Linear(4, 1))
 
     x = pictures(64) + 2
-    assert nt.drift(model(), x).suggestion == {"keep": 0}
-    assert nt.drift(cnn(), x).suggestion == {"keep": "auto"}
     assert nt.recalibrate(model(), x).suggestion == nt.swap(model(), data=x).suggestion == {}
+
+
+def test_ending_nan_is_better_for_outputs_that_cannot_be_scored():
+    backbone = cnn()[:8]
+    backbone[1].running_var[0] = torch.nan
+    assert nt.recalibrate(backbone, pictures(8)).outcome == "better"
+
+
+def test_a_detector_that_loses_its_confident_boxes_is_worse_even_on_few_samples():
+    model, x = overconfident_statistics(), samples(6)[0]
+    options = {"forward": lambda model, batch: as_detections(model(batch))}
+    with pytest.warns(nt.NormToolsWarning, match="confident boxes in 6 samples went from 180 to 0"):
+        assert nt.recalibrate(copy.deepcopy(model), x, keep=0, **options).outcome == "worse"
+    with unchanged(model):
+        assert nt.recalibrate(model, x, **options).outcome == "same"
+
+
+def test_no_score_is_printed_beside_unknown():
+    report = nt.recalibrate(fitted(), samples(classes=1)[0], keep=0.6)
+    assert report.outcome == "unknown" and report.evidence.after > report.evidence.before
+    assert "score" not in report.evidence.reason

@@ -82,8 +82,8 @@ def test_exact_at_any_batch_size_and_order(size, order, device):
     model, x = tiny_timm(), pictures(min(8 * size, 40), 32)
     batches = (x[x.mean((1, 2, 3)).argsort()] if order == "sorted" else x).split(size)
     with precision():
-        report = nt.recalibrate(model, batches, device=device)
-    assert (report.exact, report.method, report.passes) == (True, "exact", 1)
+        report = nt.recalibrate(model, batches, device=device, keep=0)
+    assert (report.exact, report.method, report.passes) == (True, "exact", 2)
     assert_exact(model, [x])
 
 
@@ -140,7 +140,7 @@ def test_only_statistics_change_and_every_flag_survives():
     model[4].momentum = None
     model[0].requires_grad_(False)
     before, x = snapshot(model), pictures()
-    nt.recalibrate(model, x)
+    nt.recalibrate(model, x, keep=0)
     differing = {key for key, value in snapshot(model).items() if key in before and value != before[key] and "." in key}
     assert differing == {f"{i}.running_{name}" for i in (1, 4, 9) for name in ("mean", "var")}
     assert all(snapshot(model)[name][:4] == before[name][:4] for name, _ in model.named_modules())
@@ -150,7 +150,7 @@ def test_only_statistics_change_and_every_flag_survives():
 @pytest.mark.parametrize(("cap", "used"), [(200, 40), (13, 13)])
 def test_max_samples_is_only_a_cap(cap, used):
     model, x = cnn(), pictures()
-    assert nt.recalibrate(model, x.split(10), max_samples=cap).samples == used
+    assert nt.recalibrate(model, x.split(10), max_samples=cap, keep=0).samples == used
     assert_exact(model, [x[:used]])
 
 
@@ -175,7 +175,7 @@ def refilled(x):
 )
 def test_forms_of_data(form):
     model, x = cnn(), pictures()
-    assert nt.recalibrate(model, form(x)).samples == 40
+    assert nt.recalibrate(model, form(x), keep=0).samples == 40
     assert_exact(model, [x])
 
 
@@ -197,14 +197,14 @@ def test_batch_feature_and_two_arguments():
         ([{"p": a}, b], lambda m, t: m(t[0]["p"], t[1])),
     ]:
         model = Pair()
-        nt.recalibrate(model, [batch], forward=forward)
+        nt.recalibrate(model, [batch], forward=forward, keep=0)
         assert_statistics(model.norm, a * b)
 
 
 def test_a_model_that_changes_its_input_does_not_change_the_data():
     model, x = Net(lambda self, x: self.body(x.mul_(2)), body=cnn()), pictures()
     original = x.clone()
-    nt.recalibrate(model, x.split(8))
+    nt.recalibrate(model, x.split(8), keep=0)
     assert torch.equal(x, original)
     assert_exact(model, [x])
 
@@ -217,7 +217,7 @@ def test_skipped_layers_keep_their_values_and_say_why():
     )  # fmt: skip
     model.idle.running_var.fill_(7)
     frozen, data = model.frozen.running_mean.clone(), pictures().split(8)
-    reasons = {s.name: s.reason for s in nt.recalibrate(model, data).skipped}
+    reasons = {s.name: s.reason for s in nt.recalibrate(model, data, keep=0).skipped}
     assert model.idle.running_var.tolist() == [7] * 3
     assert torch.equal(model.frozen.running_mean, frozen)
     for name, word in {
@@ -227,14 +227,14 @@ def test_skipped_layers_keep_their_values_and_say_why():
         "instance": "no BatchNorm",
     }.items():
         assert word in reasons[name]
-    nt.recalibrate(model, data, frozen=True)
+    nt.recalibrate(model, data, frozen=True, keep=0)
     assert_statistics(model.frozen, received(model, data)["frozen"])
 
 
 def test_hand_written_and_synchronised_layers():
     model = randomised(nn.Sequential(nn.SyncBatchNorm(5), nn.Linear(5, 5), Whitener(5), nn.ReLU(), Whitener(5)))
     x = torch.randn(30, 5, 5) * 3 + torch.arange(5.0)
-    assert nt.recalibrate(model, x.split(7)).exact
+    assert nt.recalibrate(model, x.split(7), keep=0).exact
     assert_exact(model, [x])
 
 
@@ -266,7 +266,7 @@ def test_statistics_of_an_inner_activation():
 def test_training_works_after_inference_mode():
     model, x = cnn(), pictures()
     with torch.inference_mode():
-        nt.recalibrate(model, [x.clone()])
+        nt.recalibrate(model, [x.clone()], keep=0)
     assert_exact(model, [x])
     model.train()(x).sum().backward()
     assert model[0].weight.grad.abs().sum() > 0
@@ -286,7 +286,7 @@ def test_wrappers_that_have_already_run(wrap):
     model, x = cnn().eval(), pictures()
     wrapped = wrap(model)
     wrapped(x)
-    assert [layer.name for layer in nt.recalibrate(wrapped, [x]).layers] == ["1", "4", "9"]
+    assert [layer.name for layer in nt.recalibrate(wrapped, [x], keep=0).layers] == ["1", "4", "9"]
     assert_exact(model.cpu(), [x])
 
 
@@ -325,26 +325,27 @@ def test_broken_statistics_are_repaired(method):
 
 def test_layers_selects_by_glob():
     model, x = tiny_timm(), pictures(8, 32)
-    assert {layer.name.split(".")[0] for layer in nt.recalibrate(model, x, layers=["layer2.*", "layer3"]).layers} == {
+    assert {
+        layer.name.split(".")[0] for layer in nt.recalibrate(model, x, layers=["layer2.*", "layer3"], keep=0).layers
+    } == {
         "layer2",
         "layer3",
     }
     with pytest.raises(nt.ArgumentError, match="layer9"):
-        nt.recalibrate(model, x, layers=["bn1", "layer9.*"])
+        nt.recalibrate(model, x, layers=["bn1", "layer9.*"], keep=0)
 
 
 def test_report_gives_moves_and_changed_predictions():
     model, x = cnn(), pictures(32)
     before = outputs(model, x).argmax(1)
-    report = nt.recalibrate(model, x.split(8))
+    report = nt.recalibrate(model, x.split(8), keep=0)
     assert (report.predictions_changed, report.predictions_compared) == (
         int((outputs(model, x).argmax(1) != before).sum()),
         32,
     )
     assert report.predictions_changed > 0
-    assert "--validate" in str(report)
     layer = nn.BatchNorm1d(1)
-    assert nt.recalibrate(layer, [column(2, 3, 4)]).layers[0].distance == pytest.approx(3, rel=1e-4)
+    assert nt.recalibrate(layer, [column(2, 3, 4)], keep=0).layers[0].distance == pytest.approx(3, rel=1e-4)
 
 
 @pytest.mark.parametrize(

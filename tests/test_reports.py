@@ -52,7 +52,7 @@ def test_drift_counts_the_drifted_layers_that_it_leaves_out():
     assert listed(str(report)) == [layer.name for layer in report.layers[:8]]
     drifted = [layer.name for layer in report.layers[8:] if layer.drifted]
     assert f"And 22 more layers, of which {len(drifted)} drifted: {drifted[0]}" in str(report)
-    assert report.suggestion == {"keep": 0} and str(report).index("Try next") < str(report).index("Drift on")
+    assert report.suggestion == {"keep": "auto"} and str(report).index("Try next") < str(report).index("Drift on")
 
 
 def test_a_short_table_is_whole():
@@ -61,7 +61,7 @@ def test_a_short_table_is_whole():
 
 
 def test_trials_are_a_table_with_the_chosen_one_marked():
-    scores = iter([0.1, 0.2, 0.3, 0.9, 0.4, 0.5, 0.6, 0.9])
+    scores = iter([0.1, 0.2, 0.3, 0.9, 0.4, 0.5, 0.6, 0.1, 0.1, 0.9])
     report = nt.recalibrate(cnn(), pictures(), validate=lambda model: next(scores))
     assert re.search(r"^1 \(stored\) +0.1\n0.95 +0.2\n0.9 +0.3\n0.8 +0.9 +chosen\n0.6 +0.4$", str(report), re.MULTILINE)
     assert "<td>0.8</td><td>0.9</td><td>chosen</td>" in report.to_html()
@@ -88,7 +88,7 @@ def test_drift_suggests_a_command_for_frozen_layers_and_odd_paths(run, saved, tm
     report = json.loads(run(["drift", "MODEL DATA.safetensors", "--data", "my photos", "--json"]).stdout)
     assert report["suggestion"] == {"keep": "auto", "frozen": True}
     assert report["command"] == (
-        "normtools recalibrate 'MODEL DATA.safetensors' --keep auto --frozen --data 'my photos' "
+        "normtools recalibrate 'MODEL DATA.safetensors' --frozen --data 'my photos' "
         "-o recalibrated.safetensors"
     )
 
@@ -118,7 +118,7 @@ def test_the_commands_that_drift_suggests_run_also_the_second_time(run):
     model, x = cnn(), pictures(200)
     np.save("x.npy", x.numpy())
     nt.save(model, "drifted.safetensors")
-    nt.recalibrate(model, x)
+    nt.recalibrate(model, x, keep=0)
     nt.save(model, "sound.safetensors")
     for name, expected in (("sound", "--input-shape 3,12,12"), ("drifted", "recalibrated.s"), ("drifted", "ed-2.s")):
         report = json.loads(run(f"drift {name}.safetensors --factory support:cnn --data x.npy --json").stdout)

@@ -33,7 +33,7 @@ def distance(layer, truth):
 @pytest.mark.parametrize("batch_size", [1, 7, 20])
 def test_on_few_samples_it_is_the_definition(batch_size):
     model, x = cnn(), pictures(20) + 300
-    report = nt.recalibrate(model, x.split(batch_size))
+    report = nt.recalibrate(model, x.split(batch_size), keep=0)
     expected = {name: value / math.sqrt(20) for name, value in noise(model, x).items()}
     assert {layer.name: layer.sampling_error for layer in report.layers} == pytest.approx(expected, rel=2e-3)
     assert report.sampling_error == pytest.approx(max(expected.values()), rel=2e-3)
@@ -47,8 +47,7 @@ def test_on_many_with_outliers_it_is_the_definition_in_any_order(order, memory):
     x[:1024] += 2
     x[-3:] *= 10
     x = x[torch.randperm(2048)] if order == "shuffled" else x
-    report = nt.recalibrate(model, x.split(32), memory=memory)
-    assert (report.waves > 1) == bool(memory)
+    report = nt.recalibrate(model, x.split(32), memory=memory, keep=0)
     assert report.layers[0].sampling_error == pytest.approx(noise(model, x)["1"] / math.sqrt(2048), rel=2e-3)
 
 
@@ -71,7 +70,7 @@ def test_steps_may_be_flattened_before_or_after_the_samples():
 
 def test_a_search_that_changes_nothing_gives_the_error_of_all_the_data():
     model, x = cnn(), pictures(3000, 8)
-    expected = nt.recalibrate(model, x).sampling_error
+    expected = nt.recalibrate(model, x, keep=0).sampling_error
     report = nt.recalibrate(model, x, validate=lambda model: 1.0)
     assert not report.changed and report.sampling_error == pytest.approx(expected, rel=0.3)
 
@@ -111,21 +110,21 @@ def test_auto_stops_when_every_layer_is_near_the_truth(options):
     model = nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 64), nn.BatchNorm1d(64))
     x = torch.randn(40000, 64) + torch.linspace(0, 2, 40000)[:, None]
     truth, data = copy.deepcopy(model), Counted(x)
-    nt.recalibrate(truth, [x])
-    report = nt.recalibrate(model, DataLoader(data, 128, shuffle=True), max_samples="auto", **options)
+    nt.recalibrate(truth, [x], keep=0)
+    report = nt.recalibrate(model, DataLoader(data, 128, shuffle=True), max_samples="auto", keep=0, **options)
     assert report.samples == pytest.approx((max(noise(truth, x).values()) / 0.02) ** 2, rel=0.2)
     assert data.reads < 20000 and report.sampling_error == pytest.approx(0.02, rel=0.2)
     assert distance(model[0], truth[0]) < 0.03 and distance(model[2], truth[2]) < 0.03
-    assert report.exact == ("pooled" not in options.values()) and "Reading stopped" in report.notes[0]
+    assert report.exact == ("exact" in options.values()) and "Reading stopped" in report.notes[0]
 
 
 def test_auto_needs_fewer_samples_where_they_are_alike_and_reads_all_of_a_small_set():
     model, x = nn.BatchNorm2d(3), torch.randn(2000, 3, 16, 16)
-    assert nt.recalibrate(model, DataLoader(x, 32, shuffle=True), max_samples="auto").samples == 256
+    assert nt.recalibrate(model, DataLoader(x, 32, shuffle=True), max_samples="auto", keep=0).samples == 256
     assert nt.drift(model, DataLoader(x, 32, shuffle=True), max_samples="auto").samples == 256
     for size in (100, 700):
         model, x = cnn(), pictures(size, 8)
-        report = nt.recalibrate(model, DataLoader(x, 32, shuffle=True), max_samples="auto")
+        report = nt.recalibrate(model, DataLoader(x, 32, shuffle=True), max_samples="auto", keep=0)
         assert report.samples == size and not report.notes
         assert_exact(model, [x])
 
@@ -151,12 +150,12 @@ class Stream:
 
 def test_auto_on_a_short_stream_a_used_up_one_and_with_ema():
     layer = nn.BatchNorm1d(8)
-    report = nt.recalibrate(layer, Stream(), max_samples="auto")
+    report = nt.recalibrate(layer, Stream(), max_samples="auto", keep=0)
     assert report.samples == 100 and not report.notes
-    with pytest.raises(nt.DataError, match="only once"):
-        nt.recalibrate(layer, iter(Stream()), max_samples="auto")
+    with pytest.raises(nt.DataError, match="random order"):
+        nt.recalibrate(layer, iter(Stream()), max_samples="auto", keep=0)
     with unchanged(layer), pytest.raises(nt.ArgumentError, match="ema"):
-        nt.recalibrate(layer, Stream(), max_samples="auto", method="ema")
+        nt.recalibrate(layer, Stream(), max_samples="auto", method="ema", keep=0)
 
 
 def test_stopping_early_leaves_accelerate_as_it_was():

@@ -18,7 +18,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 def test_a_server_switches_domains(device):
     model, x, domains = cnn().to(device), pictures().to(device), []
     for shift in (0, 3):
-        nt.recalibrate(model, x + shift)
+        nt.recalibrate(model, x + shift, keep=0)
         domains.append((nt.statistics(model), outputs(model, x)))
     buffer = model[1].running_mean
     for stored, expected in domains * 2:
@@ -32,7 +32,7 @@ def test_a_server_switches_domains(device):
 def clients(model, parts):
     twins = [copy.deepcopy(model) for _ in parts]
     for twin, part in zip(twins, parts, strict=True):
-        nt.recalibrate(twin, part)
+        nt.recalibrate(twin, part, keep=0)
     return twins
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import normtools as nt
 from normtools.scoring.outcome import by_score
-from support import cnn, outputs, pictures, unchanged
+from support import Net, cnn, outputs, pictures, unchanged
 
 
 def sign_task(offset):
@@ -64,21 +64,21 @@ def test_overlapping_files_get_a_warning(saved):
         nt.recalibrate(saved, nt.images("photos", saved, max_samples=10), validate=nt.images("photos", saved), keep=0.5)
 
 
-def test_auto_needs_no_labels_and_is_not_fooled_by_a_confident_collapse():
-    model, [(x, y)] = sign_task(10)
-    assert outputs(model, x).softmax(1).amax(1).mean() > 0.999
-    x, y = x[:200], y[:200]
-    with pytest.warns(nt.NormToolsWarning, match="few classes"):
-        report = nt.recalibrate(model, iter(x.split(50)), keep="auto")
-    p = outputs(model, x).double().softmax(1)
-    information = (p * (p / p.mean(0)).log()).sum(1).mean().item()
-    assert (report.keep, report.validation.samples) == (0, 200)
-    assert report.validation.trials[-1].score == pytest.approx(information)
-    assert (p.argmax(1) == y).double().mean() > 0.9
+def test_the_guards_join_the_search_and_can_win():
+    """Only the first feature is shifted, and the calibration data holds one class of the second."""
+    model = Net(lambda self, x: torch.cat([self.shifted(x[:, :1]), self.sound(x[:, 1:])], 1))
+    model.shifted, model.sound = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
+    nt.recalibrate(model, torch.randn(4000, 2), keep=0)
+    x, shift = torch.randn(2000, 2), torch.tensor([20.0, 0])
+    data = torch.stack([torch.randn(2000), 1.2 + torch.randn(2000)], 1) + shift
+    report = nt.recalibrate(model, data, validate=[(x + shift, x.argmax(1))])
+    (chosen,) = [trial for trial in report.validation.trials if trial.chosen]
+    assert (chosen.guard, [layer.keep for layer in report.layers]) == ("cautious", [0, 1])
+    assert report.evidence.after > 0.95 > 0.8 > max(t.score for t in report.validation.trials if not t.guard)
 
 
 def test_a_winner_on_the_sample_must_also_win_on_all_the_data():
-    model, x, scores = cnn(), pictures(600, 8), iter([0.5, 0.1, 0.1, 0.9, 0.1, 0.1, 0.1, 0.4])
+    model, x, scores = cnn(), pictures(600, 8), iter([0.5, 0.1, 0.1, 0.9, 0.1, 0.1, 0.1, 0.1, 0.1, 0.4])
     with unchanged(model):
         report = nt.recalibrate(model, x, validate=lambda model: next(scores))
     assert (report.changed, report.keep) == (False, 1) and next(scores, None) is None

@@ -1,4 +1,4 @@
-"""A detector that was fine-tuned behind frozen statistics: its confident boxes after keep 0 and after auto.
+"""A detector that was fine-tuned behind frozen statistics: its confident boxes after keep 0 and by default.
 
 python examples/benchmarks/detection.py PHOTOS
 """
@@ -15,8 +15,8 @@ from common import print_header, print_row
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("photos")
-parser.add_argument("--images", type=int, default=32, help="to calibrate on; as many others are scored")
-parser.add_argument("--size", type=int, default=320)
+parser.add_argument("--images", type=int, default=20, help="to calibrate on; as many others are scored")
+parser.add_argument("--size", type=int, default=224)
 args = parser.parse_args()
 warnings.simplefilter("ignore", nt.NormToolsWarning)
 

@@ -28,5 +28,5 @@ orders = {
 print_header("Batch size", "Order", "Worst mean, in deviations", "Worst variance, relative")
 for size, order in itertools.product((1, 7, 32), orders):
     model = copy.deepcopy(original)
-    nt.recalibrate(model, images[orders[order]].split(size))
+    nt.recalibrate(model, images[orders[order]].split(size), method="exact")
     print_row(size, order, *(f"{error:.0e}" for error in errors(model.double(), images.double().split(4))))

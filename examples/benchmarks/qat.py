@@ -41,14 +41,14 @@ with torch.no_grad():
         model(batch)
 
 print_header("Statistics", "Top-1", "Other tensors changed", "Exact", "Remaining error")
-for name in ("stored", "update_bn", "normtools"):
+for name in ("stored", "update_bn", "default", "exact"):
     twin, report = copy.deepcopy(model), None
     if name == "update_bn":
         update_bn(data, twin.apply(tq.disable_observer))
         twin.apply(tq.enable_observer)
-    if name == "normtools":
-        report = nt.recalibrate(twin, data)
+    if name in ("default", "exact"):
+        report = nt.recalibrate(twin, data, method="exact" if name == "exact" else "auto")
     state = model.state_dict()
     others = [k for k, v in twin.state_dict().items() if ".bn." not in k and not torch.equal(v, state[k])]
-    claims = (report.exact, f"{report.remaining_error or 0:.2g}") if report else ("", "")
+    claims = (report.exact, report.remaining_error or "") if report else ("", "")
     print_row(name, top1(twin.apply(tq.disable_observer), images, labels), len(others), *claims)

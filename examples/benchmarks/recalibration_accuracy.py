@@ -1,97 +1,99 @@
-"""When recalibration helps and when it hurts: top-1 for each keep, what auto makes of it, and the outcomes.
+"""When recalibration helps and when it hurts: top-1 for each keep and for the default, and the outcomes.
 
     python examples/benchmarks/recalibration_accuracy.py photos CALIBRATION_PHOTOS LABELLED_PHOTOS
     python examples/benchmarks/recalibration_accuracy.py fashion FASHION_MNIST
 
-Auto and the outcomes see only the calibration images, without labels. Accuracy is scored on the others.
+The first table has data of all classes. The second has narrow data, and is scored on the same few classes.
+Recalibration sees only the calibration images, without labels. Accuracy is scored on the others.
 """
 
 import argparse
 import copy
+import itertools
+import random
 import statistics
-import sys
 import warnings
-from pathlib import Path
 
 import torch
-from torch import nn
-from torch.nn.utils import prune
-from torchvision.transforms import v2
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch.nn import functional as F
 
 import normtools as nt
-from common import load_images, print_header, print_row, top1
-
-sys.path.append(str(Path(__file__).parents[1]))
-import fashion
+from cases import add_arguments, damaged, degraded, load_task, of_classes
+from common import logits, print_header, print_row, top1
 
 KEEPS = (1, 0.95, 0.9, 0.8, 0.6, 0.3, 0)
-CASES = ("clean", "contrast", "noise", "blur", "pruned", "quantised", "reset", "skewed")
+CASES = ("clean", "contrast", "noise", "blur", "pruned", "quantised", "reset")
+DOGS = range(151, 269)
+SAMPLES = 256
+
+
+def recalibrated(model, data, keep):
+    """Return a recalibrated copy, and the report."""
+    model = copy.deepcopy(model)
+    return model, None if keep == 1 else nt.recalibrate(model, data, keep=keep)
+
+
+def scored(task, case, data, test, keeps):
+    """Return the top-1 accuracy and the report for each keep."""
+    torch.manual_seed(0)
+    data, images = (degraded(x, case, *task.scale) for x in (data, test[0]))
+    results = {keep: recalibrated(damaged(task.model, case), data, keep) for keep in keeps}
+    scores = {keep: top1(model, images, test[1]) for keep, (model, _) in results.items()}
+    return scores, {keep: report for keep, (_, report) in results.items()}
+
+
+def representative(task, cases):
+    print_header("Case", *(f"keep {keep:g}" for keep in KEEPS), "default", "its keep", "its outcome", "that of keep 0")
+    losses = []
+    for case in cases:
+        scores, reports = scored(task, case, task.calibration[0][:SAMPLES], task.test, (*KEEPS, None))
+        print_row(case, *scores.values(), f"{reports[None].keep:.2f}", reports[None].outcome, reports[0].outcome)
+        losses.append([max(scores[keep] for keep in KEEPS) - scores[keep] for keep in (None, 0)])
+    for name, lost in zip(("the default", "keep 0"), zip(*losses, strict=True), strict=True):
+        print(f"Against the best keep, {name} loses {statistics.mean(lost):.2f} points, and {max(lost):.1f} at worst.")
+
+
+def narrow(task, class_sets):
+    print_header("Case", "Classes", "Stored", "keep 0", "Default", "Its keep", "Its outcome")
+    for case, (name, classes) in itertools.product(("clean", "pruned", "noise"), class_sets.items()):
+        data, test = of_classes(task.calibration, classes, SAMPLES)[0], of_classes(task.test, classes)
+        scores, reports = scored(task, case, data, test, (1, 0, None))
+        print_row(case, name, *scores.values(), f"{reports[None].keep:.2f}", reports[None].outcome)
+
+
+def linear_probe(task, class_sets, name):
+    """Recalibrate a pretrained backbone on the task's images at 96 px, and fit a linear probe on its features."""
+    backbone = nt.load(name)
+    backbone.reset_classifier(0)
+    print_header("Linear probe on classes", "Stored", "keep 0", "Default", "Its keep")
+    for label, classes in class_sets.items():
+        (x, y), (test_x, test_y) = of_classes(task.calibration, classes, SAMPLES), of_classes(task.test, classes, 600)
+        x, test_x = (F.interpolate(each, 96, mode="bilinear").expand(-1, 3, -1, -1) for each in (x, test_x))
+        scores = []
+        for keep in (1, 0, None):
+            model, report = recalibrated(backbone, x, keep)
+            probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)).fit(logits(model, x), y)
+            scores.append(100 * probe.score(logits(model, test_x), test_y))
+        print_row(label, *scores, f"{report.keep:.2f}")
+
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("task", choices=["photos", "fashion"])
-parser.add_argument("folders", nargs="+")
-parser.add_argument("--model", default="timm/resnet18.a1_in1k", help="for photos")
-parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+add_arguments(parser)
+parser.add_argument("--cases", nargs="*", choices=CASES, default=CASES, help="for the first table")
 args = parser.parse_args()
 warnings.simplefilter("ignore", nt.NormToolsWarning)
 
-
-def photos():
-    """The model, its pixels' mean and deviation, calibration images of all classes and of one, and the test set."""
-    model = nt.load(args.model)
-    scale = [torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std")]
-    data = load_images(args.folders[0], model)[0]
-    crop = v2.RandomResizedCrop(data.shape[-2:], scale=(0.3, 1))
-    return model, scale, data, torch.stack([crop(data[0]) for _ in data]), load_images(args.folders[1], model)
-
-
-def clothes():
-    model, (images, labels) = fashion.network(), fashion.read(args.folders[0], "train")
-    fashion.train(model, images[:-4000], labels[:-4000], steps=1200, batch_size=64, rate=1e-2, seed=0)
-    unseen, classes = images[-4000:], labels[-4000:]
-    return model, (0.286, 0.353), unseen[:256], unseen[classes == 0][:256], fashion.read(args.folders[0], "t10k")
-
-
-def degraded(images, case, mean, std):
-    pixels = images * std + mean
-    if case == "contrast":
-        pixels = pixels.lerp(pixels.mean((1, 2, 3), keepdim=True), 0.9)
-    if case == "noise":
-        pixels = (pixels + 0.18 * torch.randn_like(pixels)).clamp(0, 1)
-    if case == "blur":
-        pixels = v2.functional.gaussian_blur(pixels, 13, 3.0 if pixels.shape[-1] > 100 else 1.2)
-    return (pixels - mean) / std
-
-
-@torch.no_grad()
-def damaged(model, case):
-    model = copy.deepcopy(model)
-    for conv in [m for m in model.modules() if isinstance(m, nn.Conv2d)][1:]:
-        if case == "pruned":
-            prune.remove(prune.l1_unstructured(conv, "weight", 0.6), "weight")
-        if case == "quantised":  # To 4 bits, for each output channel.
-            step = conv.weight.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-12) / 7
-            conv.weight.copy_((conv.weight / step).round() * step)
-    for module in model.modules():
-        if case == "reset" and isinstance(module, nn.BatchNorm2d):
-            module.reset_running_stats()
-    return model
-
-
-torch.manual_seed(0)
-original, scale, varied, one_class, (test_images, test_labels) = photos() if args.task == "photos" else clothes()
-print_header("Case", *(f"keep {keep:g}" for keep in KEEPS), "auto", "its keep", "its outcome", "outcome of keep 0")
-losses = []
-for case in args.cases:
-    torch.manual_seed(0)
-    data, images = (degraded(x, case, *scale) for x in (one_class if case == "skewed" else varied, test_images))
-    scores, reports = {}, {}
-    for keep in (*KEEPS, "auto"):
-        model = damaged(original, case)
-        reports[keep] = nt.recalibrate(model, data, keep=keep) if keep != 1 else None
-        scores[keep] = top1(model, images, test_labels)
-    print_row(case, *scores.values(), f"{reports['auto'].keep:g}", reports["auto"].outcome, reports[0].outcome)
-    if case != "skewed":
-        losses.append([max(scores[keep] for keep in KEEPS) - scores[keep] for keep in ("auto", 0)])
-for name, lost in zip(("auto", "keep 0"), zip(*losses, strict=True), strict=False):
-    print(f"Against the best keep, {name} loses {statistics.mean(lost):.2f} points, and {max(lost):.1f} at worst.")
+task = load_task(args)
+if args.cases:
+    representative(task, args.cases)
+if args.task == "photos":
+    narrow(task, {"dogs": DOGS})
+else:
+    draw = random.Random(0)
+    drawn = (sorted(draw.sample(range(10), count)) for count in (1, 1, 2, 2, 5, 5))
+    class_sets = {", ".join(map(str, classes)): classes for classes in drawn}
+    narrow(task, class_sets)
+    linear_probe(task, {name: classes for name, classes in class_sets.items() if len(classes) > 1}, args.model)

@@ -1,4 +1,4 @@
-"""Time and peak memory of recalibration at ten times the data, under a fixed memory budget.
+"""Time and peak memory of recalibration at ten times the data.
 
     python examples/benchmarks/scaling.py
 
@@ -7,7 +7,6 @@ Each run is a fresh process that streams random batches of 32. Peak memory is re
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 import time
@@ -16,14 +15,13 @@ import timm
 import torch
 import torchvision
 
-from common import print_header, print_row
+from common import peak_megabytes, print_header, print_row
 from normtools import recalibrate
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="mobilenetv3_large_100")
 parser.add_argument("--segmentation", action="store_true", help="take torchvision's LR-ASPP, with its dense outputs")
 parser.add_argument("--images", type=int, default=512)
-parser.add_argument("--megabytes", type=int, default=1024)
 parser.add_argument("--worker", choices=["forward", "recalibrate"], help=argparse.SUPPRESS)
 args = parser.parse_args()
 
@@ -35,22 +33,20 @@ if args.worker:
     source = torch.randn(32, 3, 224, 224)
     batches = (source + i / args.images for i in range(args.images // 32))
     start = time.perf_counter()
-    waves = None
     if args.worker == "forward":
         with torch.no_grad():
             for batch in batches:
                 model(batch)
     else:
-        waves = recalibrate(model, batches, memory=args.megabytes * 2**20).waves
-    print(json.dumps([waves, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+        recalibrate(model, batches, keep=0)
+    print(json.dumps([time.perf_counter() - start, peak_megabytes()]))
 else:
 
     def measure(worker, images):
         command = [sys.executable, __file__, *sys.argv[1:], "--worker", worker, "--images", str(images)]
         return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
-    plain = measure("forward", 96)[2]
-    print_header("Images", "Waves", "Seconds", f"Peak above a plain pass, over {args.megabytes} MB")
+    print_header("Images", "Seconds", "Peak MB", "Peak MB of plain forward passes")
     for count in (args.images, 10 * args.images):
-        waves, seconds, peak = measure("recalibrate", count)
-        print_row(count, waves, seconds, f"{(peak - plain) / args.megabytes:.2f}×")
+        seconds, peak = measure("recalibrate", count)
+        print_row(count, seconds, round(peak), round(measure("forward", args.images)[1]))

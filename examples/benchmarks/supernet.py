@@ -26,11 +26,11 @@ model = OFAMobileNetV3(10, width_mult=0.25, ks_list=[3, 5], expand_ratio_list=[2
 with model.register_forward_pre_hook(lambda module, args: module.sample_active_subnet() and None):
     digits.train(model, images, labels, epochs=12)
 
-print_header("Subnet (kernel, expansion, depth)", "Stored", "OFA's function", "normtools", "Exact", "Layers used")
+print_header("Subnet (kernel, expansion, depth)", "Stored", "OFA's function", "Default", "Method exact", "Was it exact")
 for subnet in ((3, 2, 1), (3, 4, 2), (5, 6, 2)):
     model.set_active_subnet(*subnet)
-    theirs, ours = copy.deepcopy(model), copy.deepcopy(model)
+    theirs, ours, exact = (copy.deepcopy(model) for _ in range(3))
     set_running_statistics(theirs, list(zip(images[:400].split(40), labels[:400].split(40), strict=True)))
-    report = nt.recalibrate(ours, images[:400].split(40))
-    scores = (100 * digits.accuracy(each, *test) for each in (model, theirs, ours))
-    print_row(subnet, *scores, report.exact, f"{len(report.layers)} of {len(report.layers) + len(report.skipped)}")
+    nt.recalibrate(ours, images[:400].split(40))
+    report = nt.recalibrate(exact, images[:400].split(40), method="exact")
+    print_row(subnet, *(100 * digits.accuracy(each, *test) for each in (model, theirs, ours, exact)), report.exact)

@@ -17,18 +17,16 @@ parser.add_argument("--models", nargs="+", default=["timm/resnet18.a1_in1k", "ti
 args = parser.parse_args()
 warnings.simplefilter("ignore", nt.NormToolsWarning)
 
-print_header("Model", "Swap", "copied", "fitted", "fitted and rebalanced")
+print_header("Model", "Swap", "Without data", "With data")
 for name in args.models:
     original = nt.load(name)
     data, labelled = nt.images(args.calibration, original), load_images(args.evaluation, original)
     title = f"{name} ({top1(original, *labelled):.1f})"
-    for label, to, groups in [("32 groups", "group", 32), ("1 group", "group", 1), ("layer", "layer", 1)]:
-        scores = []
-        for options in [{}, {"data": data}, {"data": data, "rebalance": True}]:
-            if not options and groups == 1:  # Copying fails alike for every target.
-                scores.append("")
-                continue
+    for label, options in {"default": {}, "32 groups": {"groups": 32}, "layer": {"to": "layer"}}.items():
+        cells = []
+        for given in (None, data):
             model = copy.deepcopy(original)
-            nt.swap(model, to, groups=groups, **options)
-            scores.append(top1(model, *labelled))
-        print_row(title, label, *scores)
+            nt.swap(model, data=given, **options)
+            groups = max(getattr(module, "num_groups", 0) for module in model.modules())
+            cells.append(f"{top1(model, *labelled):.1f}" + (f" (groups: {groups})" if label == "default" else ""))
+        print_row(title, label, *cells)

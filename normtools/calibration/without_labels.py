@@ -65,15 +65,24 @@ class ByPredictions:
         predictions = self._try(CAUTIOUS)
         if len(predictions) < outcome.LEAST_SAMPLES:
             self._why_cautious = f"it takes {outcome.LEAST_SAMPLES} predictions to tell"
-        elif outcome.may_be_skewed(predictions):
+        elif outcome.may_be_skewed(predictions) and not self._bold_uncovers_classes(predictions):
             self._why_cautious = "the predictions cover few classes"
-        else:
-            if not any(layer.initial or layer.invalid for layer in self._calibrator.stored):  # Those go whole.
-                self._try(_MILD)
+        if self._why_cautious:
+            return CAUTIOUS
+        self._try(_MILD)
+        if BOLD not in self._trials:
             self._try(BOLD)
-            if self._best() == BOLD:
-                self._try(0.0)
+        if self._best() == BOLD:
+            self._try(0.0)
         return self._best()
+
+    def _bold_uncovers_classes(self, cautious: list[Prediction]) -> bool:
+        """Return whether a bolder correction brings out classes that the cautious one left hidden.
+
+        It spreads the predictions on narrow data too, but only a repair makes them surer as well.
+        """
+        bold = self._try(BOLD) if cautious[0].single else []
+        return bool(bold) and not outcome.may_be_skewed(bold) and outcome.is_surer(cautious, bold)
 
     def decide(self, candidate: Candidate) -> Decision:
         before, after = self._before, self._predictor.predict()
