@@ -81,8 +81,7 @@ def test_a_shift_that_hides_classes_from_the_cautious_model_is_still_repaired():
     y = torch.arange(400) % CLASSES
     x = nn.functional.one_hot(y) + 0.1 * torch.randn(400, CLASSES)
     nt.recalibrate(model, x, keep=0)
-    x[:, :4] *= 0.1
-    x[:, :4] += 0.1
+    x[:, 0] += 1.1
     before, report = accuracy(model, x, y), nt.recalibrate(model, x)
     assert before < 0.8 < 0.98 < accuracy(model, x, y) and report.keep < 0.5
 

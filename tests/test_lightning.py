@@ -613,7 +613,7 @@ def test_by_default_the_training_data_replaces_the_statistics_whole(gain, when):
 
 
 def test_by_default_other_data_is_guarded():
-    model, x, callback = Classifier(), pictures(), RecalibrateCallback(pictures())
+    model, x, callback = Classifier(), pictures(), RecalibrateCallback(pictures(16))
     fit(model, [callback], loader(x))
     assert callback.report.layers[0].keep > 0.5
 

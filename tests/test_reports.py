@@ -88,8 +88,7 @@ def test_drift_suggests_a_command_for_frozen_layers_and_odd_paths(run, saved, tm
     report = json.loads(run(["drift", "MODEL DATA.safetensors", "--data", "my photos", "--json"]).stdout)
     assert report["suggestion"] == {"keep": "auto", "frozen": True}
     assert report["command"] == (
-        "normtools recalibrate 'MODEL DATA.safetensors' --frozen --data 'my photos' "
-        "-o recalibrated.safetensors"
+        "normtools recalibrate 'MODEL DATA.safetensors' --frozen --data 'my photos' -o recalibrated.safetensors"
     )
 
 

@@ -240,4 +240,4 @@ def test_auto_reads_on_for_a_layer_that_one_of_the_first_samples_reaches():
     x = torch.randn(2000, 2, 64)
     x[::300, 0, 0] = 51
     model = Net(forward, common=nn.BatchNorm1d(2), rare=nn.BatchNorm1d(2))
-    assert nt.recalibrate(model, Shuffled(x.split(100)), max_samples="auto").samples == 2000
+    assert nt.recalibrate(model, Shuffled(x.split(64)), max_samples="auto").samples == 2000

@@ -93,7 +93,8 @@ if args.task == "photos":
     narrow(task, {"dogs": DOGS})
 else:
     draw = random.Random(0)
-    drawn = (sorted(draw.sample(range(10), count)) for count in (1, 1, 2, 2, 5, 5))
+    choices = (list(itertools.combinations(range(10), count)) for count in (1, 2, 5))
+    drawn = [classes for each in choices for classes in draw.sample(each, 2)]
     class_sets = {", ".join(map(str, classes)): classes for classes in drawn}
     narrow(task, class_sets)
     linear_probe(task, {name: classes for name, classes in class_sets.items() if len(classes) > 1}, args.model)

@@ -82,7 +82,7 @@ def recalibrate(
 
     Example:
         >>> report = nt.recalibrate(model, loader)
-        >>> print(report.outcome, [layer.keep for layer in report.layers])
+        >>> kept = {layer.name: layer.keep for layer in report.layers}
     """
     communicator = Communicator(distributed)
     with communicator.together():

@@ -69,7 +69,8 @@ class ByPredictions:
             self._why_cautious = "the predictions cover few classes"
         if self._why_cautious:
             return CAUTIOUS
-        self._try(_MILD)
+        if not any(layer.initial or layer.invalid for layer in self._calibrator.stored):  # Those go whole.
+            self._try(_MILD)
         if BOLD not in self._trials:
             self._try(BOLD)
         if self._best() == BOLD:

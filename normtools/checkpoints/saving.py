@@ -43,7 +43,7 @@ def save(
     Example:
         >>> nt.save(model, "model.safetensors")
         >>> torch.save({"state_dict": model.state_dict(), "epoch": 3}, "last.ckpt")
-        >>> _ = nt.recalibrate(model, loader)
+        >>> _ = nt.recalibrate(model, loader, keep=0)
         >>> nt.save(model, "tuned.ckpt", like="last.ckpt").changed[:2]
         ('1.running_mean', '1.running_var')
     """

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from normtools.errors import ModelError
-from normtools.formats.classes import BATCH_KINDS, FUSED, PER_SAMPLE_KINDS, Kind
+from normtools.formats.classes import BATCH_KINDS, FUSED, PER_SAMPLE_KINDS
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.manifest import Edit
 from normtools.layers import history, modules
 from normtools.layers.catalog import accelerate_hook, own_tensor
 from normtools.layers.walk import Norm
+from normtools.reports.inspection import Kind
 from normtools.running.transaction import Transaction
 
 _THAWED = "_normtools_thawed"
