@@ -193,17 +193,24 @@ def test_a_code_page_is_not_guessed_where_it_matters(model, photos):
     [
         (("n01443537", "n15075141"), 1000, None, [1, 999]),
         (("Great_White_Shark", "goldfish"), 1000, None, [2, 1]),
-        (("10", "2"), 11, None, [10, 2]),
+        (("10", "2"), 1000, None, [10, 2]),
+        (("bird", "cat", "plane"), 3, ["airplane", "bird", "cat"], [-1, -1, -1]),
+        (("aeroplane", "bird", "cat"), 3, ["airplane", "bird", "cat"], [0, 1, 2]),
+        (("Hund", "Katze"), 2, ["cat", "dog"], [-1, -1]),
+        (("cat", "dog"), 2, ["LABEL_0", "LABEL_1"], [0, 1]),
+        (("train/dog", "val/cat"), 2, None, [1, 0]),
+        (("seg_test", "seg_train"), 2, None, [-1, -1]),
+        (("boat", "train"), 2, None, [0, 1]),
+        (("masks", "no_masks"), 2, None, [0, 1]),
         (("cat", "dog"), 2, ["dog", "cat"], [1, 0]),
         (("cat", "dog"), 2, None, [0, 1]),
         (("cat", "dog"), 3, None, [-1, -1]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:the order of the numbered class folders")
 def test_class_folders(folders, head, names, expected, tmp_path):
     model = tiny_timm(num_classes=head)
     model.pretrained_cfg["label_names"] = names
-    assert labels(nt.images(write_images(tmp_path / "set", 2, folders), model)) == expected
+    assert labels(nt.images(write_images(tmp_path / "set", len(folders), folders), model)) == expected
 
 
 @pytest.mark.parametrize(

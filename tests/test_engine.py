@@ -254,7 +254,7 @@ class Packing(nn.Module):
 def test_a_model_that_needs_its_batches_sorted(first):
     lengths = torch.tensor([first] + [[9, 8, 5, 3]] * 19)
     model, batches = Packing(), [(torch.randn(4, 9, 3), own) for own in lengths]
-    assert nt.drift(model, batches).samples == nt.recalibrate(model, batches).samples == 80
+    assert nt.drift(model, batches, mask=False).samples == nt.recalibrate(model, batches, mask=False).samples == 80
     assert_exact(model, batches, call=lambda model, batch: model(*batch))
 
 

@@ -96,6 +96,7 @@ def test_lazy_float_images_still_share_one_scale():
             folder / f"{i}.tif"
         )
     expected = torch.stack([image for image, _ in nt.images(folder, model, **SETTINGS)])
+    nt.recalibrate(model, expected, keep=0)  # So that its first norm confirms that scale.
     for seed in range(4):
         nt.recalibrate(model, nt.images(folder, model, lazy=True, seed=seed, **SETTINGS), keep=0)
         assert_exact(model, [expected])

@@ -378,29 +378,82 @@ class TakesMask(nn.Module):
         (lambda x, mask: [x, mask, LENGTHS], lambda model, b: model(*b[:2])),
         (lambda x, mask: (x, {"attention_mask": mask}), lambda model, b: model.norm(b[0])),
         (lambda x, mask: SimpleNamespace(x=x, attention_mask=mask), lambda model, b: model.norm(b.x)),
-        (lambda x, mask: {"x": x, "doc_attention_mask": mask}, lambda model, b: model.norm(b["x"])),
     ],
-    ids=["positional", "through forward", "nested", "field", "prefixed"],
+    ids=["positional", "through forward", "nested", "field"],
 )
-def test_a_mask_that_is_not_applied_is_named(pack, forward):
+def test_an_attention_mask_is_applied_wherever_it_is(pack, forward):
     model, (x, mask) = TakesMask(), padded(0)
-    for operation in (nt.drift, nt.recalibrate):
-        assert any(
-            "attention_mask, that was not applied" in n
-            for n in operation(model, [pack(x, mask)], forward=forward).notes
-        )
-    assert_statistics(model.norm, x.mT.flatten(0, 1))
-    for batch, option in [(pack(x, mask), False), (pack(x, mask), lambda _: mask), (pack(x, mask | True), None)]:
-        assert "not applied" not in " ".join(nt.drift(model, [batch], forward=forward, mask=option).notes)
-    assert "not applied" not in " ".join(nt.drift(model, [{"x": x, "attention_mask": mask}]).notes)
+    nt.recalibrate(model, [pack(x, mask)], forward=forward, keep=0)
+    assert_statistics(model.norm, x.mT[mask])
 
 
-def test_an_optional_mask_in_a_tuple_is_named_and_labels_in_its_place_are_not():
-    class Optional(TakesMask):
-        def forward(self, x, attention_mask=None):
-            return self.norm(x)
+def taking(parameter):
+    """A model whose forward has this second parameter."""
+    names = {}
+    exec(f"def forward(self, x, {parameter}): return self[0](x)", names)
+    return type("Taking", (nn.Sequential,), names)(nn.BatchNorm1d(3))
 
+
+@pytest.mark.parametrize(
+    ("parameter", "mark"),
+    [
+        ("attention_mask=None", lambda mask: mask.long()),
+        ("src_key_padding_mask", lambda mask: ~mask),
+        ("lengths", lambda mask: mask.sum(1)),
+        ("input_lens=None", lambda mask: mask.sum(1)),
+        ("lengths=None", lambda mask: mask.float().mean(1)),
+    ],
+)
+@pytest.mark.parametrize("longest", [24, 21])
+@pytest.mark.parametrize("as_mapping", [False, True])
+def test_masks_and_lengths_of_a_certain_convention_are_applied(parameter, mark, longest, as_mapping):
+    model, (x, mask) = taking(parameter), padded(0, LENGTHS.clamp_max(longest))
+    batch = {"x": x, parameter.partition("=")[0]: mark(mask)} if as_mapping else (x, mark(mask))
+    assert nt.recalibrate(model, [batch], keep=0).exact
+    assert_statistics(model[0], x.mT[mask])
+
+
+@pytest.mark.parametrize(
+    ("parameter", "mark"),
+    [
+        ("padding_mask", lambda mask: ~mask),
+        ("mask=None", lambda mask: mask),
+        ("x_mask", lambda mask: mask[:, None].float()),
+        ("lengths", lambda mask: mask.sum(1) // 2),
+    ],
+)
+@pytest.mark.parametrize("forward", [None, lambda model, batch: model(*batch)])
+def test_others_need_the_users_word(parameter, mark, forward):
+    model, (x, mask) = taking(parameter), padded(0)
+    data, options = [(x, mark(mask))], {"forward": forward, "keep": 0}
+    with unchanged(model), pytest.raises(nt.DataError, match=r"may mark padding.*mask=False"):
+        nt.recalibrate(model, data, **options)
+    nt.recalibrate(model, data, mask=lambda _: mask, **options)
+    assert_statistics(model[0], x.mT[mask])
+    nt.recalibrate(model, data, mask=False, **options)
+    assert_statistics(model[0], x.mT.flatten(0, 1))
+
+
+def test_a_second_mask_is_not_dropped():
     x, mask = padded(0)
-    assert "not applied" in " ".join(nt.drift(Optional(), [(x, mask.long(), LENGTHS)]).notes)
-    for labels in (LENGTHS % 2, mask * 7, nn.functional.one_hot(LENGTHS)):
-        assert not nt.drift(Optional(), [(x, labels)]).notes
+    batch = {"x": x, "attention_mask": mask, "doc_attention_mask": mask.roll(1, 0)}
+    with pytest.raises(nt.DataError, match="doc_attention_mask"):
+        nt.drift(TakesMask(), [batch])
+
+
+@pytest.mark.parametrize("parameter", ["attention_mask=None", "lengths=None"])
+def test_labels_in_the_place_of_an_optional_mask_or_lengths_are_left_alone(parameter):
+    x, mask = padded(0)
+    for labels in (LENGTHS % 2, LENGTHS % 5 + 4, mask * 7, nn.functional.one_hot(LENGTHS), torch.rand(6)):
+        assert nt.recalibrate(taking(parameter), [(x, labels)]).mask is None
+
+
+def test_relative_lengths_cover_all_of_a_cut_sample():
+    class Speaker(nn.BatchNorm1d):
+        def forward(self, x, lengths):
+            real = torch.arange(x.shape[2]) < (lengths * x.shape[2]).round()[:, None, None]
+            return super().forward((x * real).sum(2) / real.sum(2))
+
+    model, (x, _) = Speaker(3), padded(0)
+    nt.recalibrate(model, [(x, LENGTHS / 24)], keep=0)
+    assert_statistics(model, torch.cat([sample.mean(2) for sample in alone(x)]))

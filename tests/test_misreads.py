@@ -34,24 +34,15 @@ def test_one_scale_serves_the_folder(white):
     np.testing.assert_allclose(pixels(*(shares * white).astype(np.float32)), shares.clip(0, 1), atol=0.003)
 
 
-@pytest.mark.parametrize(
-    ("image", "warning"),
-    [((RAMP * 4095).astype(np.uint16), "12-bit"), ((RAMP * 20).astype(np.float32), "dark"),
-     ((RAMP * 1.5).astype(np.float32), "becomes white"), ((RAMP * 1e6).astype(np.int32), "becomes white")],
-)  # fmt: skip
-def test_a_doubtful_scale_names_the_remedy_and_that_works(image, warning):
-    with pytest.warns(nt.NormToolsWarning, match=f"{warning}.*--pixel-max"):
-        pixels(image)
-    np.testing.assert_allclose(pixels(pixel_max=image.max().item())[0], RAMP, atol=0.003)
+def test_a_stated_white_is_used_and_clipping_is_named():
+    np.testing.assert_allclose(pixels((RAMP * 4095).astype(np.uint16), pixel_max=4095)[0], RAMP, atol=0.003)
+    with pytest.warns(nt.NormToolsWarning, match="becomes white"):
+        pixels(pixel_max=1023)
 
 
-def test_negative_values_pages_and_deep_colour():
-    with pytest.warns(nt.NormToolsWarning, match=r"negative.*\.npy"):
+def test_negative_values_and_deep_colour():
+    with pytest.raises(nt.DataError, match=r"negative.*\.npy"):
         pixels((RAMP * 2 - 1).astype(np.float32))
-    page = Image.fromarray((RAMP * 255).astype(np.uint8))
-    page.save("0.tif", save_all=True, append_images=[page])
-    with pytest.warns(nt.NormToolsWarning, match=r"first page of 0\.tif.*split"):
-        pixels()
 
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
@@ -59,8 +50,8 @@ def test_negative_values_pages_and_deep_colour():
     rows = b"".join(b"\0" + row.repeat(3).astype(">u2").tobytes() for row in RAMP * 4095)
     head = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0))
     Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b""))
-    with pytest.warns(nt.NormToolsWarning, match="16-bit colour"):
-        pixels(source="a.png")
+    with pytest.raises(nt.DataError, match="16-bit colour"):
+        nt.recalibrate(network(), nt.images("a.png", network(), input_size=8, mean=0, std=1))
 
 
 def test_pixel_max_on_the_command_line(run):
@@ -124,9 +115,18 @@ def test_deep_arrays_take_pixel_max():
     np.testing.assert_allclose(x[0], (RAMP - 0.5) / 2, atol=1e-3)
 
 
-def labels_of(source, classes):
-    data = nt.images(source, network(classes), input_size=8, mean=0, std=1)
+def labels_of(source, classes, **options):
+    """The labels, once an operation has accepted them."""
+    data = nt.images(source, network(classes), input_size=8, mean=0, std=1, **options)
+    nt.recalibrate(network(classes), torch.rand(4, 1, 8, 8), validate=data, keep=0)
     return [data[i][1] for i in range(len(data))]
+
+
+def class_folders(names):
+    for name in names:
+        Path("set", str(name)).mkdir(parents=True)
+        Image.new("L", (8, 8)).save(f"set/{name}/a.png")
+    return sorted(map(str, names))
 
 
 @pytest.mark.parametrize("header", ["label", "y_train", "Train Labels"])
@@ -147,15 +147,31 @@ def test_numeric_labels_keep_numeric_order(written, expected, header):
     assert labels_of("list.csv", 11) == list(expected)
 
 
-@pytest.mark.parametrize(("first", "taken"), [(0, "by their numbers"), (1, "as text")])
-def test_numbered_folders_are_called_ambiguous_where_they_are(first, taken):
-    for number in range(first, first + 11):
-        for folder in (Path("bare", str(number)), Path("padded", f"{number:02}")):
-            folder.mkdir(parents=True)
-            Image.new("L", (8, 8)).save(folder / "a.png")
-    assert labels_of("padded", 11) == list(range(11))
-    with pytest.warns(nt.NormToolsWarning, match=f"ambiguous: they were taken {taken}"):
-        assert labels_of("bare", 11)[:3] == ([0, 1, 2] if first else [0, 1, 10])
+@pytest.mark.parametrize(
+    ("names", "classes", "trained_with"),
+    [
+        (range(11), 11, {"numeric": range(11), "text": sorted(map(str, range(11)))}),
+        (range(1, 12), 11, {"from-1": range(1, 12), "text": sorted(map(str, range(1, 12)))}),
+        ([2, 10], 12, {"numeric": range(12), "from-1": range(1, 13), "text": sorted(map(str, range(12)))}),
+        ([1, 2, 3], 5, {"numeric": range(5), "from-1": range(1, 6)}),
+        ([5, 20, 100], 3, {"numeric": [5, 20, 100], "text": [100, 20, 5]}),
+    ],
+)
+def test_numbered_folders_with_several_readings_need_the_users_choice(names, classes, trained_with):
+    listed = class_folders(names)
+    with pytest.raises(nt.DataError, match="--label-order"):
+        labels_of("set", classes)
+    for order, outputs in trained_with.items():
+        assert labels_of("set", classes, label_order=order) == [list(map(str, outputs)).index(x) for x in listed]
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "expected"),
+    [([f"{n:02}" for n in range(1, 12)], 11, range(11)), ([0, 3], 10, [0, 3]), ([1, 2, 3], 3, range(3))],
+)
+def test_numbered_folders_with_one_reading_need_none(names, classes, expected):
+    class_folders(names)
+    assert labels_of("set", classes) == list(expected)
 
 
 def test_y_train_is_labels():
@@ -167,24 +183,14 @@ def test_y_train_is_labels():
         nt.arrays("both.npz", network())
 
 
-def test_some_numbered_folders_are_ambiguous_too_and_masks_are_no_samples():
-    for folder in ("some/2", "some/10", "set/images", "set/masks"):
-        Path(folder).mkdir(parents=True)
-        Image.new("L", (8, 8)).save(f"{folder}/a.png")
-    with pytest.warns(nt.NormToolsWarning, match="ambiguous"):
-        assert labels_of("some", 12) == [10, 2]
-    with pytest.warns(nt.NormToolsWarning, match="masks are read as samples"):
-        labels_of("set", 12)
-
-
-def test_one_bright_image_does_not_hide_a_dark_folder():
-    dark = (RAMP * 4095).astype(np.uint16)
-    with pytest.warns(nt.NormToolsWarning, match="12-bit"):
-        pixels(dark, dark, dark * 16)
+def test_masks_beside_images_are_no_samples():
+    class_folders(["images", "masks"])
+    with pytest.raises(nt.DataError, match=r"masks would be read as samples.*images"):
+        labels_of("set", 2)
 
 
 def test_one_bad_cell_among_numeric_labels():
     Image.new("L", (8, 8)).save("a.png")
     Path("list.csv").write_text("".join(f"a.png,{label}\n" for label in ("n/a", *range(2, 12))))
-    with pytest.warns(nt.NormToolsWarning, match="but not n/a"):
+    with pytest.raises(nt.DataError, match="but not n/a"):
         labels_of("list.csv", 11)

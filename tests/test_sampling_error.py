@@ -136,7 +136,9 @@ def test_auto_takes_only_data_in_random_order():
         assert nt.recalibrate(model, loader, max_samples="auto").samples == 256
     in_order = DataLoader(x, 32, sampler=DistributedSampler(x, 1, 0, shuffle=False))
     shuffled_batches = DataLoader(x.split(32), batch_size=None, shuffle=True)
-    for data in (x, x.split(32), TensorDataset(x), DataLoader(x, 32), in_order, shuffled_batches):
+    for data in (x, x.numpy(), TensorDataset(x), DataLoader(x, 32), in_order):
+        assert nt.recalibrate(model, data, max_samples="auto").samples == 256
+    for data in (x.split(32), shuffled_batches):
         with unchanged(model), pytest.raises(nt.DataError, match=r"random order.*shuffle=True"):
             nt.recalibrate(model, data, max_samples="auto")
 
@@ -176,12 +178,34 @@ def test_auto_from_the_command_line(run, saved):
     assert "auto" in run("swap model.safetensors --data x.npy --max-samples auto -o s.safetensors", 2).output
 
 
-@pytest.mark.parametrize(("shuffle", "cap", "noted"), [(False, 40, True), (False, 80, False), (True, 40, False)])
-def test_the_first_part_of_unshuffled_data_gets_a_note(shuffle, cap, noted):
-    loader = DataLoader(torch.randn(80, 3), 8, shuffle=shuffle)
+@pytest.mark.parametrize(("cap", "noted"), [(40, True), (81, False)])
+def test_the_first_part_of_a_stream_gets_a_note(cap, noted):
     for operation in (nt.recalibrate, nt.drift):
-        notes = operation(nn.BatchNorm1d(3), loader, max_samples=cap).notes
+        notes = operation(nn.BatchNorm1d(3), iter(torch.randn(80, 3).split(8)), max_samples=cap).notes
         assert any("not known to be shuffled" in note for note in notes) == noted
+
+
+INDEXED = {
+    "tensor": lambda x: x,
+    "array": lambda x: x.numpy(),
+    "dataset": TensorDataset,
+    "list of batches": lambda x: x.split(20),
+    "loader": lambda x: DataLoader(x, 20),
+    "own collate": lambda x: DataLoader(x, 20, collate_fn=torch.stack),
+    "own sampler": lambda x: DataLoader(x, 20, sampler=range(len(x))),
+    "own batches": lambda x: DataLoader(x, batch_sampler=torch.arange(len(x)).view(-1, 20).tolist()),
+    "ready batches": lambda x: DataLoader(x.split(2), None),
+}
+
+
+@pytest.mark.parametrize("form", INDEXED)
+@pytest.mark.parametrize("method", ["auto", "exact", "pooled"])
+def test_max_samples_draws_from_across_sorted_data(form, method):
+    layer, x = nn.BatchNorm1d(1), torch.linspace(0, 1, 2000)[:, None]
+    report = nt.recalibrate(layer, INDEXED[form](x), max_samples=400, method=method, keep=0)
+    tolerance = 0.15 if method == "pooled" else 0.06  # That method may have to draw whole batches.
+    assert report.samples == 400 and float(layer.running_mean) == pytest.approx(0.5, abs=tolerance)
+    assert "not known to be shuffled" not in " ".join(report.notes)
 
 
 def test_drawing_with_replacement_adds_no_samples():

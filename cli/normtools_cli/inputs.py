@@ -18,7 +18,8 @@ from normtools.data.array_files import holds_arrays
 from normtools_cli.factory import factory_from
 from normtools_cli.options import DataOptions, ModelOptions
 
-_COMMON_OPTIONS = ("seed", "batch_size", "mean", "std", "pixel_max")
+_PIXEL_OPTIONS = ("mean", "std", "pixel_max")
+_COMMON_OPTIONS = ("seed", "batch_size", "label_order", *_PIXEL_OPTIONS)
 _IMAGE_OPTIONS = ("input_size", "interpolation", "crop_pct", "crop_mode")
 
 
@@ -52,17 +53,16 @@ def dataset(loaded: LoadedModel, options: DataOptions, paths: tuple[str, ...], m
                 "an array file stands alone and is not resized; leave out other data and the image size options"
             )
         return nt.arrays(paths[0], loaded.model, **common)
-    images = nt.images(paths, loaded.model, progress=_progress(options), lazy=True, **common, **geometry)
-    if geometry or options.mean or options.std:
-        loaded.adopt_preprocessing(images)
-    return images
+    return nt.images(paths, loaded.model, progress=_progress(options), lazy=True, **common, **geometry)
 
 
 def data_arguments(loaded: LoadedModel, options: DataOptions) -> dict[str, Any]:
     """Return the data and the keyword arguments that `recalibrate`, `drift` and `swap` share."""
     number = None if options.max_samples == "auto" else options.max_samples
+    data = dataset(loaded, options, options.data, number) if options.data else None
+    loaded.adopt_preprocessing({name: getattr(options, name) for name in (*_PIXEL_OPTIONS, *_IMAGE_OPTIONS)})
     return {
-        "data": dataset(loaded, options, options.data, number) if options.data else None,
+        "data": data,
         "max_samples": "auto" if options.max_samples == "auto" else None,
         "mask": False if options.no_mask else None,
         "device": options.device,

@@ -98,6 +98,7 @@ class DataOptions:
     crop_pct: float | None
     crop_mode: str | None
     pixel_max: float | None
+    label_order: str | None
     no_mask: bool
     device: str
     memory: int | None
@@ -182,8 +183,13 @@ def data_options(required: bool = True, auto: bool = True) -> Decorator:
         click.option("--interpolation", metavar="NAME", help="Such as bicubic or bilinear, instead of the model's."),
         click.option("--crop-pct", type=float, help="Share of the resized image to keep, instead of the model's."),
         click.option("--crop-mode", type=click.Choice(["center", "squash", "border"]), help="Instead of the model's."),
-        click.option("--pixel-max", type=float, metavar="N", help="White in float and 16-bit images, as in 4095."),
-        click.option("--no-mask", is_flag=True, help="Count padding, despite an attention_mask or pixel_mask."),
+        click.option("--pixel-max", type=float, metavar="N", help="White in float and 16-bit pixels, as in 4095."),
+        click.option(
+            "--label-order",
+            type=click.Choice(["numeric", "from-1", "text"]),
+            help="How numbered class folders map to outputs: 0 first, 1 first, or 10 before 2 as in ImageFolder.",
+        ),
+        click.option("--no-mask", is_flag=True, help="Let padding count, despite a mask or lengths."),
         device_option,
         click.option("--memory", type=Bytes(), help="For activations, as in 4G. Default: half of what is free."),
         click.option("--progress/--no-progress", default=None, help="Default: shown on a terminal."),

@@ -16,6 +16,7 @@ from normtools.calibration.without_labels import ByPredictions
 from normtools.data.runner import Forward, Mask
 from normtools.data.source import MaxSamples
 from normtools.engine.communicator import Communicator
+from normtools.engine.confirming import confirm_guesses
 from normtools.engine.engine import Engine, engine_for
 from normtools.errors import ArgumentError, some, warn
 from normtools.layers.graphs import exported_graph, graph_norms
@@ -98,6 +99,7 @@ def recalibrate(
 
         with engine_for(model, data, communicator=communicator, **options) as engine:
             engine.require_data()
+            confirm_guesses(engine)
             switch = watch_mode_switch(model, norms)
             calibrator = Calibrator(engine, switch.usable, method)
             if max_samples == "auto":

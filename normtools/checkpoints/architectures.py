@@ -1,6 +1,6 @@
 """Build a network from a name in its library's own registry. Nothing from a file is imported."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,9 +48,7 @@ def _build_timm(description: Description, architecture: Architecture) -> nn.Modu
     name = architecture.name
     if not timm.is_model(name) or ":" in name or "/" in name:
         raise CheckpointError(f"timm has no architecture called {name}; {_suggestion(name)}")
-    overlay: dict[str, Any] = {}
-    if settings := description.preprocessing:
-        overlay = {key: value for key, value in asdict(settings).items() if value is not None and key != "processor"}
+    overlay = description.preprocessing.for_timm() if description.preprocessing else {}
     model: nn.Module = timm.create_model(name, pretrained_cfg_overlay=overlay, **_safe(architecture.args))
     return model
 

@@ -40,7 +40,7 @@ def _preprocessing(model: nn.Module) -> Preprocessing | None:
             config = nearest(image_processor(model), settings, lambda image: ours.finish([ours.resize(image)])[0])
             settings = replace(settings, processor=config)
     elif processor := image_processor(model):
-        settings = Preprocessing(processor=config_of(processor))
+        settings = Preprocessing(processor=config_of(processor), pixel_max=settings.pixel_max if settings else None)
     return settings
 
 

@@ -1,6 +1,5 @@
 """Make the config files with which timm and transformers open a saved folder."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +41,7 @@ def _for_transformers(architecture: Architecture, manifest: Manifest, folder: Pa
 
 def _for_timm(model: nn.Module, architecture: Architecture, manifest: Manifest) -> dict[str, Any]:
     settings, args = manifest.preprocessing, architecture.args
-    pretrained = {key: value for key, value in asdict(settings).items() if value is not None} if settings else {}
+    pretrained = settings.for_timm() if settings else {}
     # With these, timm can change the head, and adapt the first convolution if that takes three channels.
     parts = ("classifier", "first_conv") if args.get("in_chans", 3) == 3 else ("classifier",)
     pretrained |= {part: names for part in parts if (names := timm_config(model).get(part))}

@@ -1,17 +1,16 @@
 """Load a model, and save it again in the same dtypes, for front ends such as the CLI."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from normtools.checkpoints.loading import open_model
 from normtools.checkpoints.saving import save, widen, write
-from normtools.data.image_set import ImageSet
 from normtools.data.model_info import declared_example
+from normtools.data.transforms import record_preprocessing
 from normtools.errors import warn
 from normtools.formats.locate import Source
-from normtools.layers.history import description_of, set_description
+from normtools.layers.history import description_of
 from normtools.layers.walk import Patterns, nothing_to_do, with_statistics
 from normtools.reports.saving import SaveReport
 from normtools.running.devices import Device, resolve_device
@@ -44,12 +43,9 @@ class LoadedModel:
         """Return random samples of this shape or the model's declared one. None if there is neither."""
         return declared_example(self.model, shape, samples)
 
-    def adopt_preprocessing(self, dataset: ImageSet) -> None:
-        """Record the dataset's preprocessing on the model, since the new statistics are measured with it."""
-        old, settings = description_of(self.model), dataset.preprocessing
-        if old.preprocessing and not settings.processor:  # Saving adapts it.
-            settings = replace(settings, processor=old.preprocessing.processor)
-        set_description(self.model, old._replace(preprocessing=settings))
+    def adopt_preprocessing(self, options: dict[str, Any]) -> None:
+        """Record the preprocessing options that the user gave, so that they are saved with the model."""
+        record_preprocessing(self.model, options)
 
     def save(self, path: Source, stats_only: bool) -> None:
         write(self.model, path, stats_only, self._dtypes)

@@ -12,11 +12,12 @@ from normtools.checkpoints.architectures import build, load_with_transformers, n
 from normtools.checkpoints.restoring import SavedModel, require_complete, restore
 from normtools.checkpoints.unpickled import TRUST, unpickled_module
 from normtools.checkpoints.weights import read_state
+from normtools.data.model_info import timm_config, timm_preprocessing
 from normtools.errors import ArgumentError, CheckpointError, warn
 from normtools.formats.checkpoint import Checkpoint, open_checkpoint, open_edits
 from normtools.formats.config import Description
 from normtools.formats.locate import Source, locate
-from normtools.formats.manifest import Architecture, Manifest
+from normtools.formats.manifest import ASSUMABLE, Architecture, Manifest
 from normtools.formats.weight_sets import Weights
 from normtools.layers.history import set_description
 from normtools.layers.walk import network_inside, require_eager, require_network
@@ -85,9 +86,11 @@ def open_model(
     path, repeated = locate(source), None if edits is None else open_edits(edits)[0]
     if path is None:
         pretrained = timm_pretrained(os.fspath(source)).eval()
+        description = Description(preprocessing=timm_preprocessing(timm_config(pretrained)))
         if not given and edits is None:
+            set_description(pretrained, description)
             return Opened(pretrained, [])
-        contents = SavedModel(pretrained.state_dict(), None, Description())
+        contents = SavedModel(pretrained.state_dict(), None, description)
     else:
         unpickle = trust_pickle and not given
         checkpoint, chosen = _choose_weights(path, source, weights, prefer_modules=unpickle)
@@ -163,7 +166,8 @@ def _choose_architecture(contents: SavedModel, arch: str | None, source: Source)
     known = description.architecture
     if arch is not None and (known is None or arch != _short_name(known)):
         usual, saved = named(arch), description if contents.manifest else Description()
-        description = Description(usual.architecture, saved.preprocessing or usual.preprocessing, saved.labels)
+        default = usual.preprocessing and replace(usual.preprocessing, assumed=ASSUMABLE)
+        description = Description(usual.architecture, saved.preprocessing or default, saved.labels)
     if description.architecture is None:
         pickled = contents.weights and contents.weights.modules.get("")
         if pickled:

@@ -64,7 +64,24 @@ def _mapped(file: Path) -> np.ndarray[Any, Any]:
     return array
 
 
-Array = Tensor | np.ndarray[Any, Any] | SampleFiles
+class MappedArray:
+    """A .npy file that is read row by row. A pickle holds only its path, so a loader's workers map it themselves."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._array = file.absolute(), _mapped(file)
+        self.shape, self.ndim, self.dtype = self._array.shape, self._array.ndim, self._array.dtype
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, row: int) -> Any:
+        return self._array[row]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedArray, (self._file,)
+
+
+Array = Tensor | np.ndarray[Any, Any] | MappedArray | SampleFiles
 
 
 def holds_arrays(path: Path) -> bool:
@@ -91,7 +108,8 @@ def read_arrays(file: Path) -> dict[str, Array]:
         content = dict(zip("xy", content, strict=True))
     named = {str(key): value for key, value in content.items()} if isinstance(content, Mapping) else {"x": content}
     for key, array in named.items():
-        if not (isinstance(array, Tensor) or (isinstance(array, np.ndarray) and array.dtype.kind in "fiub")):
+        numeric = isinstance(array, (np.ndarray, MappedArray)) and array.dtype.kind in "fiub"
+        if not (numeric or isinstance(array, Tensor)):
             raise DataError(
                 f"{key} in {file} is not a numeric array; save one array, an (x, y) pair or a dict of arrays"
             )
@@ -104,7 +122,7 @@ def _content(file: Path) -> Any:
     if numpy_file:
         content = np.load(file, mmap_mode="r", allow_pickle=False)
         if not isinstance(content, np.lib.npyio.NpzFile):
-            return content
+            return MappedArray(file)
         with content:
             return dict(content)
     if sniff(file) == "safetensors":

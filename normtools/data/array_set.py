@@ -10,17 +10,21 @@ from torch import Tensor, nn
 
 from normtools.data.array_files import Array, SampleFiles, read_arrays
 from normtools.data.bit_depth import require_white
+from normtools.data.labels import LabelOrder
 from normtools.data.model_info import first_layer, image_channels, preprocessing_of
-from normtools.data.samples import BATCH_SIZE, Samples, require_positive, shard_of, shuffled
+from normtools.data.samples import BATCH_SIZE, Guess, Samples, require_positive, shard_of, shuffled
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
-from normtools.data.transforms import normalise, resolve_preprocessing
-from normtools.errors import DataError, some, warn
+from normtools.data.transforms import described, guesses_in, normalise, resolve_preprocessing
+from normtools.errors import DataError, some
 from normtools.formats.listing import LABEL_NAMES
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Preprocessing
-from normtools.layers.walk import unwrap
+from normtools.layers.walk import is_transformers, unwrap
 
 _INPUT_KEYS = ("x", "images", "image", "pixel_values", "inputs", "input", "data", "features", "arr_0")
+_RAW_FLOATS = 100  # Floats that are never negative and reach beyond this may be pixels, whatever the model declares.
+_GIVE_WHITE = "for pixels, give the value of white, as in --pixel-max 1 or 255 (pixel_max= in Python)"
+_AS_THEY_ARE = "With --pixel-max 1 --mean 0 --std 1, floats stay as they are"
 
 
 def arrays(
@@ -34,6 +38,7 @@ def arrays(
     mean: float | tuple[float, ...] | None = None,
     std: float | tuple[float, ...] | None = None,
     pixel_max: float | None = None,
+    label_order: LabelOrder | None = None,
 ) -> "ArraySet":
     """Open a `.npy`, `.npz`, `.safetensors` or `.pt` file as a Dataset, with samples on axis 0.
 
@@ -42,7 +47,8 @@ def arrays(
     Floats go to the model as they are. For an image model, uint8 pixels are normalised with its mean and
     deviation, or with `mean` and `std`, and channels-last images are transposed. In a file of several
     arrays, `y` or `labels` holds the labels, and the others are named as the model's arguments.
-    With `pixel_max`, pixels of any type are divided by it and then normalised.
+    With `pixel_max`, pixels of any type are divided by it and then normalised. Floats that look like raw pixels
+    need it, unless the model's first norm confirms that they are ready as they are.
     The other options are those of `images`.
 
     Example:
@@ -62,7 +68,7 @@ def arrays(
     dataset.identities = {(str(file.resolve()), index) for index in chosen}
     dataset._rows = shard_of(chosen, shard)
     if isinstance(rows := named[main], SampleFiles):
-        dataset._from_folder(rows, model, chosen)
+        dataset._from_folder(rows, model, chosen, label_order)
     elif labels is None:
         dataset.label_problem = f"{file} has no labels; save them in it as y, next to x"
     return dataset
@@ -110,10 +116,9 @@ class ArraySet(Samples):
         inputs = values if len(values) > 1 else values[self._main]
         return (inputs,) if self._labels is None else (inputs, _tensor(self._labels[row]))
 
-    def _from_folder(self, rows: SampleFiles, model: nn.Module, chosen: list[int]) -> None:
-        labels = self.match_labels(
-            [(str(f), classes) for f, classes in zip(rows.files, rows.classes, strict=True)], model, True
-        )
+    def _from_folder(self, rows: SampleFiles, model: nn.Module, chosen: list[int], order: LabelOrder | None) -> None:
+        files = [(str(file), classes) for file, classes in zip(rows.files, rows.classes, strict=True)]
+        labels = self.match_labels(files, model, True, order)
         self._labels = None if labels is None else np.array(labels)
         self.identities = {str(rows.files[index].resolve()) for index in chosen}
         if not rows.alike and self.batch_size > 1:
@@ -128,10 +133,15 @@ class ArraySet(Samples):
         given = any(value is not None for value in (*overrides.values(), pixel_max))
         if channels:
             self._fit_layout(file, channels, rank, declared=settings is not None and rank == 4, pixels=given)
-        pixels = first.dtype == torch.uint8 or pixel_max is not None
-        if pixels and channels and x.ndim + self._add_channel == rank and (settings or given):
+        images = bool(channels) and x.ndim + self._add_channel == rank
+        low, high = float(first.double().min()), float(first.double().max())
+        if pixel_max is None and images and first.dtype != torch.uint8 and low >= 0 and settings and settings.pixel_max:
+            pixel_max = settings.pixel_max
+            self._guesses.append(Guess(f"--pixel-max {pixel_max:g}", _GIVE_WHITE))
+        if images and (first.dtype == torch.uint8 or pixel_max is not None) and (settings or given):
             self._pixels = resolve_preprocessing(model, overrides | {"input_size": (channels, 1, 1)}, image_files=False)
-            self._note_pixels(file, first, self._pixels, pixel_max)
+            self._white = float(pixel_max or 255)
+            self._note_pixels(file, low, high, self._pixels)
         elif given:
             raise DataError(
                 f"mean and std apply to uint8 images, which {file} does not hold; "
@@ -139,19 +149,17 @@ class ArraySet(Samples):
             )
         elif not first.is_floating_point():
             _require_embedding(model, file, first.dtype, images=bool(channels))
-        elif settings and first.min() >= 0 and first.max() > 100:
-            warn(
-                f"{file} looks like pixels from 0 to 255, but floats are used as they are; "
-                "save uint8 to have them normalised"
-            )
+        elif images:
+            self._notes.append(f"{file.name} was not normalised: its floats went to the model as they are.")
+            if low >= 0 and (high > _RAW_FLOATS or _normalises(model, settings)):
+                what = f"that the floats from {low:.3g} to {high:.3g} in {file.name} are normalised already"
+                self._guesses.append(Guess(what, f"{_GIVE_WHITE}. {_AS_THEY_ARE}"))
 
-    def _note_pixels(self, file: Path, first: Tensor, settings: Preprocessing, pixel_max: float | None) -> None:
-        self._white = float(pixel_max or 255)
-        low, high = float(first.double().min()), float(first.double().max())
-        if low < 0 or high > 1.05 * self._white:
+    def _note_pixels(self, file: Path, low: float, high: float, settings: Preprocessing) -> None:
+        if (low < 0 or high > 1.05 * self._white) and (self._white != 1 or not _is_identity(settings)):
             self.caution(f"{file} has values from {low:g} to {high:g}, not 0 to {self._white:g}; check pixel_max")
-        depth = "8-bit pixels" if pixel_max is None else f"pixels up to {pixel_max:g}"
-        self._notes.append(f"{file.name} was read as {depth}, with mean {settings.mean} and std {settings.std}.")
+        self._notes.append(f"{file.name} was read as pixels up to {self._white:g}, with {described(settings, False)}.")
+        self._guesses += guesses_in(settings)
 
     def _fit_layout(self, file: Path, channels: int, rank: int, declared: bool, pixels: bool) -> None:
         """Decide where the channels are, for a model that starts with a convolution.
@@ -173,6 +181,15 @@ class ArraySet(Samples):
             raise DataError(f"{file} has shape {shape}; the model takes images shaped (N, {channels}, height, width)")
         if self._channels_last:
             self._notes.append(f"{file.name} was read as channels-last images.")
+
+
+def _normalises(model: nn.Module, settings: Preprocessing | None) -> bool:
+    """Return whether the model declares that its images are more than scaled to 0–1."""
+    return is_transformers(model) or (settings is not None and not _is_identity(settings))
+
+
+def _is_identity(settings: Preprocessing) -> bool:
+    return not any(settings.mean or ()) and set(settings.std or ()) <= {1}
 
 
 def _image_layout(model: nn.Module) -> tuple[int | None, int]:

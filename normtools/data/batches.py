@@ -21,7 +21,6 @@ class Batch:
         masks: Real positions, by where the mask came from.
         sliceable: Every tensor has one entry per sample on axis 0.
         lengths: How many rows each sample has, in a batch of graphs or packed sequences.
-        other_masks: The names of those that seem to mark padding too, and are not applied.
     """
 
     payload: Any
@@ -30,7 +29,6 @@ class Batch:
     labels: Tensor | None
     sliceable: bool
     lengths: Tensor | None = None
-    other_masks: frozenset[str] = frozenset()
 
     @property
     def samples(self) -> int:
@@ -59,6 +57,9 @@ class Batch:
 
     def slice(self, start: int, stop: int) -> "Batch":
         return replace(self.map(lambda t: t[start:stop]), origins=self.origins[start:stop])
+
+    def take(self, rows: list[int]) -> "Batch":
+        return replace(self.map(lambda t: t[rows]), origins=[self.origins[row] for row in rows])
 
     def split(self, size: int | None) -> list["Batch"]:
         if size is None or not self.sliceable or self.samples <= size:

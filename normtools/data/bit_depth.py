@@ -1,7 +1,6 @@
 """Choose one scale that turns all of a dataset's float or 16-bit images into 8-bit ones."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from numbers import Real
 from typing import NamedTuple
@@ -9,11 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from normtools.errors import ArgumentError
+from normtools.errors import ArgumentError, DataError
 
 _OVERSHOOT = 2  # Resampling and gains push some floats past the white that they were meant for.
-_REMEDY = "give the value of white as --pixel-max (pixel_max= in Python)"
-_AS_ARRAYS = "save the samples as .npy files, scaled as in training"
+_RINGING = 0.05  # So far may values lie outside the scale, as a share of it.
+AS_ARRAYS = "save the samples as .npy files, scaled as in training"
+
+
+class White(NamedTuple):
+    """The value of white that the user has `given` for this data, and one that was `saved` with the model."""
+
+    given: float | None
+    saved: float | None
 
 
 class ValueRange(NamedTuple):
@@ -29,6 +35,9 @@ class Scale(NamedTuple):
 
     floats: float = 1.0
     integers: float = 65535.0
+
+    def white(self, values: ValueRange) -> float:
+        return self.floats if values.floats else self.integers
 
     def to_8_bits(self, image: Image.Image) -> Image.Image:
         white = self.floats if image.mode == "F" else self.integers
@@ -54,34 +63,25 @@ def require_white(pixel_max: object) -> None:
         raise ArgumentError(f"pixel_max is {pixel_max!r}; give the value of white, such as 4095 for 12 bits")
 
 
-def choose_scale(ranges: Sequence[ValueRange], pixel_max: float | None) -> tuple[Scale, list[str]]:
-    """Return the scale for images with these ranges, and warnings about values that do not suit it."""
-    floats, integers = ([e.high for e in ranges if e.floats is kind] for kind in (True, False))
-    if pixel_max is None:
-        scale = Scale(next((white for white in (1.0, 255.0) if max(floats, default=0) <= _OVERSHOOT * white), 65535.0))
+def choose_scale(ranges: Sequence[ValueRange], white: White) -> Scale:
+    """Return the scale for images with these ranges. Unless the user gave it, it is a guess."""
+    if known := white.given or white.saved:
+        scale = Scale(float(known), float(known))
     else:
-        scale = Scale(float(pixel_max), float(pixel_max))
-    guessed = pixel_max is None
-    problems = [*_misfit("float", floats, scale.floats, guessed), *_misfit("16-bit", integers, scale.integers, guessed)]
-    if (low := min((e.low for e in ranges), default=0)) < 0:
-        problems.append(f"the images have negative values, down to {low:g}, which become black; {_AS_ARRAYS}")
-    if pixel_max is not None and not ranges:
-        problems.append(f"pixel_max applies to float and 16-bit greyscale images, and there are none; {_AS_ARRAYS}")
-    return scale, problems
+        high = max((each.high for each in ranges if each.floats), default=0)
+        scale = Scale(next((usual for usual in (1.0, 255.0) if high <= _OVERSHOOT * usual), 65535.0))
+    if low := next((each.low for each in ranges if each.low < -_RINGING * scale.white(each)), None):
+        raise DataError(f"the images have negative values such as {low:g}, which would become black; {AS_ARRAYS}")
+    return scale
 
 
-def _misfit(kind: str, highs: list[float], white: float, guessed: bool) -> list[str]:
-    """Return a warning if images with these highest values are clipped, or dark on a scale that was guessed."""
-    if not highs:
-        return []
-    high, typical = max(highs), statistics.median(highs)
-    if high > 1.05 * white:
-        return [f"the {kind} images reach {high:g}, and all above {white:g} becomes white; {_REMEDY}"]
-    if not (guessed and high > 0 and (high < white / 4 or typical < white / 16)):
-        return []
-    high = high if high < white / 4 else typical  # A few bright pixels must not hide it.
-    bits = f", as {int(high).bit_length()}-bit values do" if kind == "16-bit" else ""
-    return [f"most {kind} images reach only {high:g}{bits}, and are dark on a scale to {white:g}; {_REMEDY}"]
+def misfits(ranges: Sequence[ValueRange], scale: Scale) -> list[str]:
+    """Return a warning if the value of white that the user gave does not suit the images."""
+    if not ranges:
+        return [f"pixel_max applies to float and 16-bit greyscale images, and there are none; {AS_ARRAYS}"]
+    high = max(each.high for each in ranges)
+    clipped = high > (1 + _RINGING) * scale.floats
+    return [f"the images reach {high:g}, and all above {scale.floats:g} becomes white"] if clipped else []
 
 
 def loses_low_bits(image: Image.Image) -> bool:

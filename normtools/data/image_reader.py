@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normtools.data.bit_depth import Scale, ValueRange, choose_scale, loses_low_bits, value_range
+from normtools.data.bit_depth import Scale, ValueRange, White, choose_scale, loses_low_bits, misfits, value_range
 from normtools.data.picture_files import Picture, in_mode, open_image
 from normtools.data.prefetch import prefetched
 from normtools.data.progress import progress_bar
+from normtools.data.samples import Guess
 from normtools.data.transforms import Transform
 from normtools.errors import DataError, capitalised, count, some, warn
 
@@ -57,6 +58,7 @@ class ImageReader:
     Attributes:
         rows: The rows of the dataset, in `order`. None until `check_all` has run.
         digests: The content hashes of the readable files met so far.
+        guesses: How `check_all` has decided to read unusual files.
     """
 
     def __init__(
@@ -65,22 +67,23 @@ class ImageReader:
         order: list[int],
         wanted: int,
         transform: Transform,
-        pixel_max: float | None,
+        white: White,
         progress: bool,
     ) -> None:
         self._pictures, self.order, self.wanted = pictures, order, wanted
-        self.transform, self._pixel_max, self._progress = transform, pixel_max, progress
+        self.transform, self._white, self._progress = transform, white, progress
         self.rows: list[int] | None = None
         self.digests: set[Hashable] = set()
         self._readable: dict[int, _Facts] = {}
         self._unreadable: set[int] = set()
         self._scale: Scale | None = None
-        self._problems: list[str] = []
+        self._remarks: list[str] = []
+        self.guesses: list[Guess] = []
 
     @property
     def notes(self) -> list[str]:
         skipped = [self._skipped(self._unreadable)] if self._unreadable else []
-        return [f"{capitalised(text)}." for text in (*skipped, *self._problems)]
+        return [f"{capitalised(text)}." for text in (*skipped, *self._remarks)]
 
     def read(self, rows: Sequence[int], wanted: int, ahead_bytes: int) -> Generator[tuple[int, Any], None, None]:
         """Yield the row and resized image of the first `wanted` readable files among `rows`."""
@@ -111,12 +114,11 @@ class ImageReader:
                 f"{len(self._unreadable)} of {len(self._readable) + len(self._unreadable)} images are unreadable "
                 f"({some(self._names(self._unreadable))}); repair or remove them"
             )
-        self._scale, self._problems = self._scale_and_problems()
+        self._settle_scale()
+        self._guess_about_lost_values()
         self.rows = [row for row in self.order if row in self._readable]
         if new := self._unreadable - known:
             warn(self._skipped(new))
-        for problem in self._problems:
-            warn(problem)
 
     def _decode_until(
         self, decode: Callable[[int], _Decoded], rows: Sequence[int], wanted: int, ahead_bytes: int
@@ -162,20 +164,28 @@ class ImageReader:
         bad = len(self._unreadable)
         return bad > max(_ALWAYS_SKIPPED, _MOST_UNREADABLE * (bad + len(self._readable))) or bad == len(self._pictures)
 
-    def _scale_and_problems(self) -> tuple[Scale, list[str]]:
-        """Return the scale for float and 16-bit images, and the ways in which the images may be misread."""
+    def _settle_scale(self) -> None:
+        """Decide which value is white in float and 16-bit images."""
         ranges = [facts.value_range for facts in self._readable.values() if facts.value_range]
-        scale, problems = choose_scale(ranges, self._pixel_max)
+        scale = self._scale = choose_scale(ranges, self._white)
+        whites = sorted(set(map(scale.white, ranges)))
+        self._remarks = [f"float or 16-bit pixels were read with white at {white:g}" for white in whites]
+        if self._white.given is None:
+            remedy = "give the value of white, such as 4095 for 12 bits (pixel_max= in Python)"
+            self.guesses += [Guess(f"--pixel-max {white:g}", remedy) for white in whites]
+        for problem in misfits(ranges, scale) if self._white.given else ():
+            warn(problem)
+            self._remarks.append(problem)
+
+    def _guess_about_lost_values(self) -> None:
+        """Note the files of which Pillow gives only a part, which may or may not be the picture."""
         if paged := self._names({row for row, facts in self._readable.items() if facts.several_pages}):
-            problems.append(
-                f"only the first page of {some(paged)} is read; split the pages into files, or save volumes as .npy"
-            )
+            self._remarks.append(f"only the first page of {some(paged)} was read")
+            remedy = "split the pages into files, or save volumes as .npy"
+            self.guesses.append(Guess(f"that the first page of {some(paged)} is the picture", remedy))
         if all(facts.dark_colour for facts in self._readable.values()):
-            problems.append(
-                "the 16-bit colour images are dark, as 12-bit values are, and only their upper 8 bits are read; "
-                "save them as .npy files, and give --pixel-max (pixel_max= in Python)"
-            )
-        return scale, problems
+            remedy = "save 12-bit colour as .npy files, and give --pixel-max (pixel_max= in Python)"
+            self.guesses.append(Guess("that the dark 16-bit colour images use all their bits", remedy))
 
     def _names(self, rows: set[int]) -> list[str]:
         return sorted(self._pictures[row].name for row in rows)

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normtools.data.bit_depth import require_white
+from normtools.data.bit_depth import White, require_white
 from normtools.data.image_reader import ImageReader
+from normtools.data.labels import LabelOrder
 from normtools.data.picture_files import find_pictures
-from normtools.data.samples import BATCH_SIZE, Samples, require_positive, shard_of, shuffled
-from normtools.data.transforms import Transform, resolve_preprocessing
+from normtools.data.samples import BATCH_SIZE, Guess, Samples, require_positive, shard_of, shuffled
+from normtools.data.transforms import Transform, described, guesses_in, resolve_preprocessing
 from normtools.errors import DataError
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Preprocessing
@@ -38,13 +39,15 @@ def images(
     crop_pct: float | None = None,
     crop_mode: str | None = None,
     pixel_max: float | None = None,
+    label_order: LabelOrder | None = None,
     progress: bool = False,
     lazy: bool = False,
 ) -> "ImageSet":
     """Open images as a Dataset of `(image, label)` pairs, preprocessed as the model expects.
 
     The label is -1 where neither folders nor a CSV give one. Unreadable images are named in a warning
-    and left out; more than a tenth of them is an error.
+    and left out; more than a tenth of them is an error. Settings that neither you nor the checkpoint has stated are
+    guesses, which an operation uses only if the model's first norm confirms them.
 
     Args:
         path: A folder, tar shard, glob, image, CSV or text file of paths; or a list of those.
@@ -52,6 +55,7 @@ def images(
         shard: `(rank, ranks)`: this process's share, without padding.
         input_size: Like `mean`, `std`, `interpolation`, `crop_pct` and `crop_mode`, overrides the model's.
         pixel_max: The value of white in float and 16-bit images, such as 4095.
+        label_order: How numbered class folders map to outputs: `numeric`, `from-1`, or `text` as in ImageFolder.
         lazy: Check the files while an operation reads them, instead of first. The result cannot be indexed.
 
     Example:
@@ -63,10 +67,12 @@ def images(
     settings = resolve_preprocessing(model, overrides | {"crop_pct": crop_pct, "crop_mode": crop_mode})
     transform, (pictures, problem) = Transform(model, settings), find_pictures(path)
     wanted = min(max_samples or len(pictures), len(pictures))
-    reader = ImageReader(pictures, shuffled(len(pictures), seed), wanted, transform, pixel_max, progress)
+    white = White(pixel_max, settings.pixel_max)
+    reader = ImageReader(pictures, shuffled(len(pictures), seed), wanted, transform, white, progress)
     dataset = ImageSet(reader, settings, seed, batch_size, shard)
     by_folder = all(picture.by_folder for picture in pictures)
-    dataset.labels = dataset.match_labels([(p.name, p.classes) for p in pictures], model, by_folder, problem)
+    files = [(picture.name, picture.classes) for picture in pictures]
+    dataset.labels = dataset.match_labels(files, model, by_folder, label_order, problem)
     # Shards must agree on which files are readable, and pixel_max is warned of if no file needs it.
     if not lazy or tuple(shard) != (0, 1) or pixel_max is not None:
         dataset.check_now()
@@ -90,7 +96,11 @@ class ImageSet(Samples):
 
     @property
     def notes(self) -> list[str]:
-        return [*super().notes, *self._reader.notes]
+        return [f"Images were read with {described(self.preprocessing, resized=True)}.", *self._reader.notes]
+
+    @property
+    def guesses(self) -> list[Guess]:
+        return [*guesses_in(self.preprocessing), *self._reader.guesses]
 
     def check_now(self) -> None:
         self._reader.check_all()

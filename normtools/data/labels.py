@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal
 
 from torch import nn
 
@@ -12,34 +12,53 @@ from normtools.formats.listing import caseless
 
 _IMAGENET = {1000: "imagenet-1k", 11821: "imagenet-12k", 21841: "imagenet-22k"}
 _NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d*)?(e[+-]?\d\d?)?")  # Spreadsheets write 12 as 12.0 or 1.2E+01.
-_INDICES, _SORTED = "class indices", "class names in sorted order"
+_SPLIT = re.compile(r"(\w+ )?(train(ing)?|val(id|idation)?|test(ing)?|dev|eval(uation)?)( ?(\d+|set|data|images))?")
+_PLACEHOLDER = re.compile(r"label \d+")  # What transformers calls classes without names.
+_NUMBERED = {
+    "numeric": "class numbers in numeric order",
+    "from-1": "class numbers from 1",
+    "text": "class numbers sorted as text, with 10 before 2",
+}
+
+LabelOrder = Literal["numeric", "from-1", "text"]
+Index = dict[str, int]  # From a plain name to an output.
 
 
-class Matched(NamedTuple):
-    """The output index of each name, a phrase for how they were read, and a warning if that is ambiguous."""
+def match_labels(
+    names: Sequence[str], model: nn.Module, by_folder: bool, order: LabelOrder | None
+) -> tuple[list[int], str]:
+    """Return each name's output index, and a phrase for how they were read."""
+    head, distinct = head_size(model), sorted(set(names))
+    plain, numbers = list(map(_plain, distinct)), _numbers(distinct)
+    named = list(_named_classes(model, head, numbers))
+    if by_folder and len(distinct) > 1 and are_splits(distinct):
+        raise DataError(f"{some(distinct)} are splits, and not classes; give class folders, or a CSV of labels")
+    for how, index in named:
+        if index.keys() >= set(plain) and not (order and numbers):
+            return [index[_plain(name)] for name in names], how
+    known = max((index for _, index in named), key=lambda index: len(index.keys() & set(plain)), default={})
+    if len(numbers) == len(distinct):
+        how, index = _by_number(distinct, numbers, head, by_folder, order)
+    else:
+        how, index = "class names in sorted order", _in_sorted_order(distinct, numbers, head)
+    matching = known.keys() & index.keys()
+    # A model that names its classes need not have them in sorted order, so some must match, and none may disagree.
+    unrelated = not matching and not numbers and class_names(model) and not all(map(_PLACEHOLDER.fullmatch, known))
+    if not index or unrelated or (not order and any(known[name] != index[name] for name in matching)):
+        unknown = [name for name in distinct if _plain(name) not in known]
+        names_it_has = f" ({some(class_names(model) or ())})" if class_names(model) else ""
+        raise DataError(
+            f"cannot match the classes {some(unknown)} to the model's {head or 'unknown number of'} outputs; use its "
+            f"label names{names_it_has}, WordNet ids or indices from 0. Without label names, one name for every "
+            "output is taken in sorted order"
+        )
+    return [index[_plain(name)] for name in names], how
 
-    indices: list[int]
-    how: str
-    doubt: str | None = None
 
-
-def match_labels(names: Sequence[str], model: nn.Module, by_folder: bool) -> Matched:
-    head = head_size(model)
-    distinct = sorted(set(names))
-    numbers = _numbers(distinct)
-    unknown = distinct
-    for how, index in _schemes(distinct, numbers, model, head, by_folder):
-        missing = [name for name in distinct if _plain(name) not in index]
-        if not missing:
-            doubt = _doubt(distinct, numbers, how, head) if by_folder else _stray(distinct, numbers, how)
-            if how == _INDICES and head and min(numbers.values()) > 0:
-                how += ", counted from 0 though none is 0"
-            return Matched([index[_plain(name)] for name in names], how, doubt)
-        unknown = min(unknown, missing, key=len)
-    raise DataError(
-        f"cannot match the classes {some(unknown)} to the model's {head or 'unknown number of'} outputs; "
-        "use WordNet ids, the model's label names, indices from 0, or one name for every output"
-    )
+def are_splits(folders: Iterable[str]) -> bool:
+    """Return True for folders such as train and val. One of that name among others may be a class."""
+    distinct = {_plain(folder.replace("-", " ")) for folder in folders}
+    return len(list(filter(_SPLIT.fullmatch, distinct))) >= min(2, len(distinct))
 
 
 def _numbers(names: list[str]) -> dict[str, int]:
@@ -47,15 +66,12 @@ def _numbers(names: list[str]) -> dict[str, int]:
     return {name: int(float(text)) for name, text in texts.items() if float(text).is_integer()}
 
 
-def _schemes(
-    distinct: list[str], numbers: dict[str, int], model: nn.Module, head: int | None, by_folder: bool
-) -> Iterator[tuple[str, dict[str, int]]]:
-    """Yield each way of reading labels, in order of preference: a phrase for it, and each name's index."""
+def _named_classes(model: nn.Module, head: int | None, numbers: Index) -> Iterator[tuple[str, Index]]:
+    """Yield the lists of names that the model's outputs have, each with a phrase for it."""
     own = class_names(model)
     if own and len(own) == head:
         index = _index(own)
         yield "the model's label names", {name: index[str(n)] for name, n in numbers.items() if str(n) in index} | index
-    yield _INDICES, {name: n for name, n in numbers.items() if n >= 0 and (head is None or n < head)}
     if head in _IMAGENET:
         from timm.data import ImageNetInfo
 
@@ -63,51 +79,50 @@ def _schemes(
         yield "WordNet ids", _index(info.label_names())
         if not own:
             yield "ImageNet class names", _index(info.label_descriptions())
-    complete = len(distinct) == len(set(map(_plain, distinct))) == head
-    in_order = {_plain(name): i for i, name in enumerate(distinct)} if complete else {}
-    if by_folder:  # As torchvision's ImageFolder numbers them.
-        yield _SORTED, in_order
-    yield from _by_number(numbers, head)
-    yield _SORTED, in_order
 
 
-def _by_number(numbers: dict[str, int], head: int | None) -> Iterator[tuple[str, dict[str, int]]]:
-    """Yield the readings of numbers that are not indices from 0: counted from 1, or by their rank."""
-    ranks = {value: i for i, value in enumerate(sorted(set(numbers.values())))}
-    if ranks and min(ranks) > 0 and max(ranks) == head:
-        yield "class numbers from 1", {name: n - 1 for name, n in numbers.items()}
-    if len(ranks) == head:
-        yield "class numbers in numeric order", {name: ranks[n] for name, n in numbers.items()}
-
-
-def _stray(distinct: list[str], numbers: dict[str, int], how: str) -> str | None:
-    """Return a warning if a few cells turned a column of numbers into text, which sorts differently."""
+def _in_sorted_order(distinct: list[str], numbers: Index, head: int | None) -> Index:
+    """Number the names as torchvision's ImageFolder does, if there is one for every output."""
     others = [name for name in distinct if _plain(name) not in numbers]
-    if how != _SORTED or not others or len(others) >= len(numbers):
-        return None
-    return (
-        f"most labels are numbers, but not {some(others)}, so all were sorted as text; correct those if they are errors"
-    )
+    if 0 < len(others) < len(numbers):
+        raise DataError(f"most labels are numbers, but not {some(others)}; correct those, or give class indices")
+    complete = len(distinct) == len(set(map(_plain, distinct))) == head
+    return {_plain(name): i for i, name in enumerate(distinct)} if complete else {}
 
 
-def _doubt(distinct: list[str], numbers: dict[str, int], how: str, head: int | None) -> str | None:
-    """Return a warning if numbered folders sort differently as text, as in ImageFolder, than as numbers."""
-    if how not in (_INDICES, _SORTED) or len(numbers) < len(distinct) or not head or head in _IMAGENET:
-        return None
+def _by_number(
+    distinct: list[str], numbers: Index, head: int | None, by_folder: bool, order: LabelOrder | None
+) -> tuple[str, Index]:
+    """Read numbers in the user's order, or in the only one that fits. A listing holds indices if they fit."""
+    readings = _readings(distinct, numbers, head)
+    if order:
+        return _NUMBERED[order], readings.get(order, {})
+    first = next(iter(readings), "numeric")
+    if by_folder and head not in _IMAGENET and any(index != readings[first] for index in readings.values()):
+        choices = "; ".join(f"{name} for {_NUMBERED[name]}" for name in readings)
+        raise DataError(
+            f"the numbered class folders ({some(distinct)}) map to the outputs in several ways; give --label-order "
+            f"(label_order= in Python) as in training: {choices}"
+        )
+    return _NUMBERED[first], readings.get(first, {})
+
+
+def _readings(distinct: list[str], numbers: Index, head: int | None) -> dict[str, Index]:
+    """Return each way in which the numbers fit the outputs."""
+    values, readings = sorted(set(numbers.values())), dict[str, Index]()
+    if values[0] >= 0 and (head is None or values[-1] < head):
+        readings["numeric"] = numbers
+    elif len(values) == head:
+        readings["numeric"] = {name: values.index(n) for name, n in numbers.items()}
+    if values[0] >= 1 and (head is None or values[-1] <= head):
+        readings["from-1"] = {name: n - 1 for name, n in numbers.items()}
     if len(distinct) == head:
-        values = [numbers[_plain(name)] for name in distinct]
-        alike = values == sorted(values)
-    else:  # Some are missing here. Zero-padded names sort as their numbers do.
-        alike = head <= 10 or any(len(name) > 1 and name[0] == "0" for name in distinct)
-    if alike:
-        return None
-    taken = "by their numbers, but ImageFolder puts 10 before 2"
-    if how == _SORTED:
-        taken = "as text, with 10 before 2 as in ImageFolder, and not by their numbers"
-    return (
-        f"the order of the numbered class folders is ambiguous: they were taken {taken}; "
-        "if training did otherwise, give a CSV of paths and class indices"
-    )
+        readings["text"] = {_plain(name): i for i, name in enumerate(distinct)}
+    elif head and readings and all(name == str(n) for name, n in numbers.items()):  # Zero-padded ones sort by value.
+        start = 0 if "numeric" in readings else 1
+        in_text_order = sorted(map(str, range(start, start + head)))
+        readings["text"] = {name: in_text_order.index(name) for name in numbers}
+    return readings
 
 
 def _plain(name: str) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from normtools.errors import DataError, brief, warn
 from normtools.formats.config import label_names
-from normtools.formats.manifest import Preprocessing, from_json
+from normtools.formats.manifest import ASSUMABLE, Preprocessing, from_json
 from normtools.layers.history import description_of
 from normtools.layers.walk import is_transformers, unwrap
 
@@ -53,18 +53,37 @@ def timm_config(model: nn.Module) -> dict[str, Any]:
 
 
 def preprocessing_of(model: nn.Module) -> Preprocessing | None:
-    """The settings from the model's checkpoint or timm config, adapted to its real channel count."""
+    """Return the settings from the model's checkpoint or timm config, adapted to its real channel count."""
     settings = description_of(model).preprocessing
     if settings is None and (config := timm_config(model)):
-        try:
-            settings = from_json(Preprocessing, config)
-        except ValueError as error:
-            raise DataError(f"the model's pretrained_cfg is malformed: {error}; correct it") from None
+        settings = timm_preprocessing(config)
+        settings = replace(settings, assumed=ASSUMABLE) if _is_timm_default(config, settings) else settings
     if settings is None or settings.input_size is None:
         return settings
     size = getattr(unwrap(model), "_model_args", {}).get("img_size") or settings.input_size[1:]
     height, width = (size, size) if isinstance(size, int) else size
     return for_channels(replace(settings, input_size=(image_channels(model) or settings.input_size[0], height, width)))
+
+
+def timm_preprocessing(config: dict[str, Any]) -> Preprocessing:
+    try:
+        return from_json(Preprocessing, config)
+    except ValueError as error:
+        raise DataError(f"the model's pretrained_cfg is malformed: {error}; correct it") from None
+
+
+def _is_timm_default(config: dict[str, Any], settings: Preprocessing) -> bool:
+    """Return whether these are the settings that timm gives an architecture, whatever weights it gets later."""
+    import timm
+
+    if config.get("source") in ("hf-hub", "local-dir"):  # They came with the weights.
+        return False
+    name = ".".join(filter(None, (config.get("architecture"), config.get("tag"))))
+    try:
+        usual = timm.get_pretrained_cfg(name)
+    except RuntimeError:  # The tag is the user's own.
+        return False
+    return usual is not None and timm_preprocessing(usual.to_dict()) == settings
 
 
 def for_channels(settings: Preprocessing) -> Preprocessing:

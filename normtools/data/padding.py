@@ -25,6 +25,11 @@ def has_samples_first(batch: Batch) -> bool:
     return all(mask.shape[1] != batch.samples for mask in batch.masks.values())
 
 
+def are_relative_lengths(tensor: Tensor) -> bool:
+    """Return True for one share of the padded length for each sample, as SpeechBrain has them."""
+    return tensor.ndim == 1 and tensor.is_floating_point() and bool(((tensor > 0) & (tensor <= 1)).all())
+
+
 def cut(batch: Batch) -> list[Batch] | None:
     """Return the samples without their padding, joined by length. Samples with no real position are left out.
 
@@ -41,12 +46,24 @@ def cut(batch: Batch) -> list[Batch] | None:
             if axes is None or spans is None or any(axes.keys() & others.keys() for others, _ in plans):
                 return None
             plans.append((axes, spans))
+    batch = _with_whole_shares(batch)
     groups: dict[object, list[tuple[Batch, int]]] = {}
     for row in range(batch.samples):
         if any(length for _, spans in plans for _, length in spans[row]):
             sample = _cut_sample(batch, row, {i: (own, spans[row]) for axes, spans in plans for i, own in axes.items()})
             groups.setdefault(sample.layout, []).append((sample, 0))
     return [gather(rows) for rows in groups.values()]
+
+
+def _with_whole_shares(batch: Batch) -> Batch:
+    """Set relative lengths that match a mask to 1, since a cut sample is real to its end."""
+    masks = [mask for mask in batch.masks.values() if mask.ndim == 2]
+
+    def whole(t: Tensor) -> Tensor:
+        gaps = (t.cpu() * mask.shape[1] - mask.sum(1).cpu() for mask in masks if are_relative_lengths(t))
+        return torch.ones_like(t) if any(gap.abs().max() <= 1 for gap in gaps) else t
+
+    return replace(batch, payload=map_tensors(whole, batch.payload))
 
 
 def _cut_sample(batch: Batch, row: int, cuts: dict[int, tuple[tuple[int, ...], list[_Span]]]) -> Batch:
@@ -87,7 +104,7 @@ def _described(name: str, mask: Tensor, inputs: list[tuple[str, Tensor]]) -> dic
     others = [(t, axes) for t, axes in others if t.ndim <= mask.ndim + 1] or others
     if not others or any(len(axes) > 1 for _, axes in others):
         return None
-    if len(others) > 1 and not all(_is_blank(t, axes[0], mask) for t, axes in others):
+    if len(others) > 1 and not all(is_blank(t, axes[0], mask) for t, axes in others):
         return None  # One may be a second sequence, with lengths of its own.
     return {id(t): axes[0] for t, axes in (*copies, *others)}
 
@@ -103,7 +120,7 @@ def _position_axes(tensor: Tensor, mask: Tensor) -> list[tuple[int, ...]]:
     return [tuple(range(start, start + rank)) for start in starts]
 
 
-def _is_blank(tensor: Tensor, axes: tuple[int, ...], mask: Tensor) -> bool:
+def is_blank(tensor: Tensor, axes: tuple[int, ...], mask: Tensor) -> bool:
     """Return whether the tensor holds one and the same filler wherever the mask has padding."""
     padding = tensor.movedim(axes, tuple(range(1, mask.ndim)))[~mask.to(tensor.device)].nan_to_num()
     return bool((padding == padding[:1]).all())

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from normtools.errors import warn
+from normtools.errors import DataError, warn
 from normtools.formats.manifest import Preprocessing
 
 Fields = dict[str, Any]
-_USUAL_CROP = 0.875
+USUAL_CROP = 0.875
 _NOTICEABLE = 0.15  # A mean difference, in the units of a normalised image.
 
 
@@ -50,7 +50,10 @@ def normalisation(processor: Any) -> tuple[tuple[float, ...], tuple[float, ...]]
     black, white, red = (_centre(processor, colour) for colour in ("black", "white", "red"))
     std = 1 / (white - black)
     if not torch.allclose((red - black) * std, torch.tensor([1.0, 0, 0], device="cpu").double(), atol=0.01):
-        warn("the model's image processor reorders or mixes colours, and these settings do not; use image files")
+        raise DataError(
+            "the model's image processor reorders or mixes colours, which a mean and a deviation cannot; give image "
+            "files without crop options, or floats that the processor has prepared"
+        )
     return tuple(round(v, 6) for v in (-black * std).tolist()), tuple(round(v, 6) for v in std.tolist())
 
 
@@ -73,7 +76,7 @@ def nearest(own: Any, settings: Preprocessing, ours: Callable[[Image.Image], Ten
 
 def _spellings(settings: Preprocessing, has_crop_pct: bool) -> list[Fields]:
     _, height, width = settings.input_size or ()
-    share = settings.crop_pct or _USUAL_CROP
+    share = settings.crop_pct or USUAL_CROP
     exact = {"height": height, "width": width}
     larger = {name: math.floor(side / share) for name, side in exact.items()}
     sizes = ({"shortest_edge": max(larger.values())}, larger)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,15 +11,26 @@ from torch import Tensor, nn
 
 from normtools.data.batches import Batch
 from normtools.data.counting import Count, count, count_fields, count_graphs
+from normtools.data.masks import Offered, given_masks, names_padding, with_offered
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS, Signature
 from normtools.errors import DataError, some
-from normtools.running.devices import CPU, copy_to
+from normtools.running.devices import copy_to
 from normtools.running.process import without_compiling
 from normtools.running.trees import leaves, map_tensors, named_tensors, tensors
 
 Forward = Callable[[Any, Any], Any]
 Mask = Callable[[Any], Tensor | None] | Literal[False] | None
 _WITHHELD = "normtools did not give the model the batch's {}; if it needs them, pass forward=lambda model, batch: ..."
+
+
+class PlainCall(NamedTuple):
+    """A `forward` that makes the usual call, but of one part of the model."""
+
+    module: nn.Module
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        runner = ModelRunner(self.module, tensors(batch)[0].device, None, False)
+        return runner(runner.adapt(0, batch))
 
 
 class ModelRunner:
@@ -29,7 +40,7 @@ class ModelRunner:
         self, model: nn.Module, device: torch.device, forward: Forward | None = None, mask: Mask = None
     ) -> None:
         self.model, self.device, self._forward, self._mask = model, device, forward, mask
-        self._signature = Signature(model)
+        self._signature = Signature(forward.module if isinstance(forward, PlainCall) else model)
         self._withheld: set[str] = set()
         self._dtype = next((t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), None)
 
@@ -38,16 +49,15 @@ class ModelRunner:
         raw = map_tensors(lambda t: t, raw, _from_numpy)
         head = self._signature.head(raw)
         payload = raw if self._forward else self._signature.arguments(raw, head)
-        masks, labels = self._masks(raw, head), self._labels(raw, head)
+        masks, labels = self._masks(raw, head, payload), self._labels(raw, head)
         if (counted := self._count(raw, head, payload)) is None:
             raise DataError(f"batch {index} is a {type(raw).__name__} with no batch of tensors in it; pass forward=")
         samples, by_rows, lengths = counted
         sliceable = by_rows and _one_row_each((payload, masks), samples)
         labels = labels if isinstance(labels, Tensor) and labels.shape[:1] == (samples,) else None
-        others = self._other_masks(raw, () if self._forward else payload[0], masks)
         if not self._forward:
             self._withheld |= self._signature.withheld(raw, head, payload)
-        return Batch(payload, [index] * samples, masks, labels, sliceable, lengths, others)
+        return Batch(payload, [index] * samples, masks, labels, sliceable, lengths)
 
     def __call__(self, batch: Batch) -> Any:
         return self.call(self.place(batch))
@@ -96,45 +106,33 @@ class ModelRunner:
             return None
         return next((item for item in reversed(raw[1:]) if isinstance(item, Tensor) and item.ndim == 1), raw[-1])
 
-    def _masks(self, raw: Any, head: Any) -> dict[str, Tensor]:
-        if self._mask is False:
-            return {}
-        if self._mask is None:
-            given = {key: head[key] for key in MASK_KEYS if isinstance(head, Mapping) and key in head}
-        else:
-            given = {"mask": self._mask(raw)}
-        masks = {
-            name: mask if isinstance(mask, Tensor) else torch.tensor(mask, device=CPU)
-            for name, mask in given.items()
-            if mask is not None
-        }
-        for name, mask in masks.items():
-            if not _could_be_mask(mask):
-                raise DataError(
-                    f"{name} has shape {tuple(mask.shape)} and dtype {mask.dtype}; give a boolean (N, L) or "
-                    "(N, H, W) mask that is true for real positions, or mask=False for none"
-                )
-        return {name: mask.bool() for name, mask in masks.items()}
-
-    def _other_masks(self, raw: Any, args: tuple[Any, ...], applied: dict[str, Tensor]) -> frozenset[str]:
-        """Return the names of the tensors that seem to mark padding, and are not among the `applied` masks."""
+    def _masks(self, raw: Any, head: Any, payload: Any) -> dict[str, Tensor]:
+        """Return the real positions. An optional argument that has shown them is added to the payload."""
         if self._mask is not None:
-            return frozenset()
-        if isinstance(raw, (list, tuple)) and len(args) < 2:  # Items that the forward is not given take its names too.
-            args = tuple(raw)
-        named = [*named_tensors(raw), *named_tensors(self._signature.by_name(args))]
-        padded = ((name, t.bool()) for name, t in named if name.endswith(MASK_KEYS) and _could_mark_padding(t))
-        return frozenset(name for name, t in padded if not any(map(t.equal, applied.values())))
+            return given_masks({"mask": self._mask(raw)}) if self._mask else {}
+        masks = given_masks({key: head[key] for key in MASK_KEYS if isinstance(head, Mapping) and key in head})
+        offered = self._offered(raw, payload)
+        inputs = (t for name, t in named_tensors(payload) if t.ndim > 1 and not name.endswith("mask"))
+        masks = with_offered(masks, offered, next(inputs, None))
+        if not self._forward:
+            payload[1].update({name: tensor for name, tensor, optional in offered if optional and name in masks})
+        return masks
 
-
-def _could_be_mask(t: Tensor) -> bool:
-    dense = t.layout == torch.strided and not t.is_nested
-    return dense and t.ndim > 1 and (t.dtype == torch.bool or bool(((t == 0) | (t == 1)).all()))
-
-
-def _could_mark_padding(t: Tensor) -> bool:
-    """Return True for a mask that leaves something out. One-hot labels are no such mask."""
-    return _could_be_mask(t) and not t.all() and bool(t.flatten(1).sum(1).ne(1).any())
+    def _offered(self, raw: Any, payload: Any) -> list[Offered]:
+        """Return the batch's tensors that the model's forward takes or, under the user's `forward`, may take."""
+        args, kwargs = ((), {}) if self._forward else payload
+        passed = self._signature.by_name(args) | kwargs
+        offered = [Offered(*each) for each in named_tensors(passed)]
+        for name, tensor in named_tensors(raw):
+            name = name.rpartition("#")[2]  # The callbacks put a position before it.
+            may_be_taken = names_padding(name, tensor) or self._signature.takes(name)
+            if name.endswith(MASK_KEYS) or (self._forward and may_be_taken):
+                offered.append(Offered(name, tensor))
+        by_position = self._signature.by_name(tuple(raw)) if isinstance(raw, (list, tuple)) else {}
+        for name, item in by_position.items():
+            if name not in passed and isinstance(item, Tensor):
+                offered.append(Offered(name, item, optional=name not in self._signature.required))
+        return offered
 
 
 def _one_row_each(contents: Any, samples: int) -> bool:

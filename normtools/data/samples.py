@@ -3,16 +3,25 @@
 import random
 import re
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from normtools.data.labels import match_labels
+from normtools.data.labels import LabelOrder, are_splits, match_labels
 from normtools.errors import ArgumentError, DataError, capitalised, some, warn
 
 BATCH_SIZE = 32
 _ANNOTATIONS = re.compile(r"(masks|labels|annotations|segmentations)(tr|ts)?", re.IGNORECASE)
+_PICTURES = re.compile(r"(jpeg)?(images|imgs?)(tr|ts)?", re.IGNORECASE)
+
+
+class Guess(NamedTuple):
+    """Something about reading the data that nobody has stated, and how the user can settle it."""
+
+    what: str
+    remedy: str
+    of_size: bool = False
 
 
 class Samples(Dataset[Any]):
@@ -32,6 +41,7 @@ class Samples(Dataset[Any]):
         require_positive("batch_size", batch_size)
         self._seed, self.batch_size = seed, batch_size
         self._notes: list[str] = []
+        self._guesses: list[Guess] = []
         self.identities: set[Hashable] = set()
         self.label_note: str | None = None
         self.label_problem: str | None = None
@@ -40,6 +50,11 @@ class Samples(Dataset[Any]):
     def notes(self) -> list[str]:
         """What a report should say about the data, as far as it has been read."""
         return list(self._notes)
+
+    @property
+    def guesses(self) -> list[Guess]:
+        """What an operation must confirm before it uses the data, as far as that has been read."""
+        return list(self._guesses)
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -65,6 +80,7 @@ class Samples(Dataset[Any]):
         files: Sequence[tuple[str, tuple[str, ...]]],
         model: nn.Module,
         by_folder: bool,
+        order: LabelOrder | None,
         problem: str | None = None,
     ) -> list[int] | None:
         """Return each file's class index, or None after setting `label_problem`.
@@ -72,24 +88,26 @@ class Samples(Dataset[Any]):
         Args:
             files: Each file's name, with the texts that may be its label.
             by_folder: Those texts are names of folders.
+            order: How the user wants numbers to be read.
             problem: Why a listing gave no labels.
         """
+        if order not in (None, *get_args(LabelOrder)):
+            raise ArgumentError(f"label_order is {order!r}; choose from {', '.join(get_args(LabelOrder))}")
         folders = {folder for _, classes in files for folder in classes} if by_folder else set()
-        if len(folders) > 1 and (masks := sorted(filter(_ANNOTATIONS.fullmatch, folders))):
-            self.caution(
-                f"the files in {some(masks)} are read as samples too; if they are not, name the samples' folder"
-            )
+        pictures, masks = (sorted(filter(kind.fullmatch, folders)) for kind in (_PICTURES, _ANNOTATIONS))
+        if pictures and masks:
+            raise DataError(f"the files in {some(masks)} would be read as samples too; name the folder {pictures[0]}")
         if loose := [name for name, classes in files if not classes]:
             problem = f"{loose[0]} is in no class folder; use class folders, or a CSV of paths and labels"
-        for level in () if loose else (0, -1):  # The top folder, then the one around the file.
+        # The top folder, then the one around the file.
+        levels = [] if loose else [[classes[level] for _, classes in files] for level in (0, -1)]
+        for names in levels[1:] if levels and by_folder and are_splits(levels[0]) else levels:
             try:
-                labels, how, doubt = match_labels([classes[level] for _, classes in files], model, by_folder)
+                labels, how = match_labels(names, model, by_folder, order)
             except DataError as error:
                 problem = problem or str(error)
             else:
                 self.label_note = f"Labels were read as {how}."
-                if doubt:
-                    self.caution(doubt)
                 return labels
         self.label_problem = problem
         return None

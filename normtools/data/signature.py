@@ -71,6 +71,9 @@ class Signature:
         nested = isinstance(head, (list, tuple)) and len(head) == len(self.required) and not isinstance(head[0], str)
         return tuple(head if nested else raw[: len(self.required)]), {}
 
+    def takes(self, name: str) -> bool:
+        return name in self._names
+
     def by_name(self, args: tuple[Any, ...]) -> dict[str, Any]:
         return dict(zip(self._names, args, strict=False))
 

@@ -12,12 +12,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from normtools.data.batches import Batch
-from normtools.data.order import distinct_samples, in_random_order, reordered, require_random_order
+from normtools.data.order import distinct_samples, drawn, in_random_order, require_random_order, resampled
 from normtools.data.runner import ModelRunner
-from normtools.data.samples import BATCH_SIZE, Samples, require_positive
+from normtools.data.samples import BATCH_SIZE, Guess, Samples, require_positive
 from normtools.errors import DataError
 from normtools.running.devices import float64
 from normtools.running.process import RandomState, same_random_state
@@ -29,17 +29,13 @@ _FIRST_PART = (
     "max_samples took the first samples of data that is not known to be shuffled. If it is sorted, they do not "
     "stand for the rest, and the real error is larger than any estimate here."
 )
-_UNAPPLIED = (
-    "The batches hold a mask, {}, that was not applied. If it marks padding that reaches a layer, that counted. "
-    "To leave that out, give it as mask=, with layers= if it is for some layers only."
-)
 
 
 class BatchSource:
     """Reads the data, up to a cap, as often as an operation needs.
 
     Args:
-        reorder: Read a Dataset or a plain DataLoader in random order.
+        reorder: Read a Dataset or a plain DataLoader in random order. Otherwise batches keep their order and size.
 
     Attributes:
         dataset: The data's Dataset, if normtools opened it.
@@ -54,22 +50,19 @@ class BatchSource:
     """
 
     def __init__(self, data: Any, runner: ModelRunner, max_samples: MaxSamples = None, reorder: bool = True) -> None:
-        self._data, self._source, self._runner = data, as_batches(data), runner
-        self.dataset, self.shuffled = own_dataset(data), in_random_order(data)
-        self.in_memory = isinstance(self._source, (list, tuple))
-        self._note_if_cut = "" if self.shuffled else _FIRST_PART
+        self._data, self._runner, self._reorder = data, runner, reorder
+        self.dataset, self._max_samples = own_dataset(data), max_samples
         self._cap = None if max_samples == "auto" else max_samples
-        if max_samples == "auto":
-            require_random_order(data)
         require_positive("max_samples", self._cap)
-        self._origins: list[list[int]] | None = None
-        if reorder and not isinstance(data, Samples) and (found := reordered(self._source, self._cap)):
-            self._source, self._origins, self.shuffled = found
+        self._choose_order(shuffle=reorder or max_samples == "auto")
+        self.in_memory = isinstance(self._source, (list, tuple))
+        if max_samples == "auto" and not self.shuffled:
+            require_random_order(data)
+        self._note_if_cut = "" if self.shuffled or self.in_memory or self._origins else _FIRST_PART
         self.expected = min(filter(None, (_size(data), self._cap)), default=None)
         self.ahead = self.cache_limit = self.samples = self.batches = 0
         self.masks: set[str] = set()
         self.repeatable = True
-        self._other_masks: set[str] = set()
         self._readings = ExitStack()
         self._head: deque[Batch] = deque()
         self._rest: Iterator[Batch] | None = None
@@ -104,9 +97,10 @@ class BatchSource:
 
     def undo_reordering(self) -> None:
         """Read the user's own batches from now on, if their loader had been put into random order."""
-        if self._origins is not None:
+        if self._origins is not None and self._max_samples != "auto":
             self.close()
-            self._source, self._origins, self.shuffled, self._checksum = as_batches(self._data), None, False, None
+            self._choose_order(shuffle=False)
+            self._checksum = None
 
     def close(self) -> None:
         """Stop the threads of any unfinished reading, and let go of the batches."""
@@ -119,15 +113,27 @@ class BatchSource:
         """What a report should say about the data."""
         cut = self._note_if_cut and self._cap and self._cap <= self.samples != _size(self._data)
         return [
-            *(self.dataset.notes if self.dataset is not None else ()),
+            *(note for dataset in _opened_inside(self._data) for note in dataset.notes),
             *([self._note_if_cut] if cut else ()),
-            *map(_UNAPPLIED.format, sorted(self._other_masks)),
         ]
+
+    @property
+    def guesses(self) -> list[Guess]:
+        """What normtools has guessed in opening the data, also if the user has wrapped its dataset."""
+        return [guess for dataset in _opened_inside(self._data) for guess in dataset.guesses]
 
     @property
     def distinct(self) -> float:
         """At most so many of the samples read differ."""
         return min(self.samples, distinct_samples(self._data))
+
+    def _choose_order(self, shuffle: bool) -> None:
+        """Read by index where the data allows it, to shuffle or to draw `max_samples` from across it."""
+        self._source, self.shuffled = as_batches(self._data), in_random_order(self._data)
+        self._origins: list[list[int]] | None = None
+        loader = by_index(self._data) if self._max_samples else self._source
+        if not self.shuffled and (found := resampled(loader, self._cap, shuffle, whole=not self._reorder)):
+            self._source, self._origins, self.shuffled = found
 
     def _reading(self) -> Iterator[Batch]:
         if self._cache is not None:
@@ -156,10 +162,10 @@ class BatchSource:
 
     def _read(self, random: RandomState) -> Iterator[Batch]:
         self.samples = self.batches = 0
-        for index, raw in enumerate(self._raw_batches(random)):
-            batch = self._runner.adapt(index, raw)
-            if self._origins and len(self._origins[index]) == batch.samples:
-                batch = replace(batch, origins=self._origins[index])
+        batches: Iterable[Batch] = itertools.starmap(self._adapt, enumerate(self._raw_batches(random)))
+        if self.in_memory and self._cap:
+            batches = drawn(list(batches), self._cap, whole=not self._reorder)
+        for batch in batches:
             if self._cap and batch.sliceable:
                 batch = batch.slice(0, self._cap - self.samples)
             if not batch.samples:
@@ -169,10 +175,14 @@ class BatchSource:
                 batch = batch.map(lambda t: t.detach().clone())
             self.samples, self.batches = self.samples + batch.samples, self.batches + 1
             self.masks.update(batch.masks)
-            self._other_masks |= batch.other_masks
             yield batch
             if self._cap and self.samples >= self._cap:
                 return
+
+    def _adapt(self, index: int, raw: Any) -> Batch:
+        batch = self._runner.adapt(index, raw)
+        known = self._origins and len(self._origins[index]) == batch.samples
+        return replace(batch, origins=self._origins[index]) if self._origins and known else batch
 
     def _raw_batches(self, random: RandomState) -> Iterator[Any]:
         if isinstance(self._data, Samples):
@@ -227,6 +237,19 @@ def own_dataset(data: object) -> Samples | None:
     return dataset if isinstance(dataset, Samples) else None
 
 
+def _opened_inside(data: object) -> list[Samples]:
+    if isinstance(data, ConcatDataset):
+        return [found for part in data.datasets for found in _opened_inside(part)]
+    if isinstance(data, Samples):
+        return [data]
+    return _opened_inside(data.dataset) if hasattr(data, "dataset") else []
+
+
+def by_index(data: Any) -> Iterable[Any]:
+    """Return the data as `as_batches` does, but a tensor as a loader, whose samples can be drawn one by one."""
+    return DataLoader(_Rows(data), BATCH_SIZE) if isinstance(data, Tensor) and data.ndim else as_batches(data)
+
+
 def as_batches(data: Any) -> Iterable[Any]:
     """Return any supported form of data as an iterable of batches."""
     if isinstance(data, (str, os.PathLike)):
@@ -236,7 +259,7 @@ def as_batches(data: Any) -> Iterable[Any]:
     if isinstance(data, Tensor) and data.ndim:  # Iterating would strip the batch axis.
         return [data[start : start + BATCH_SIZE] for start in range(0, len(data), BATCH_SIZE)]
     if isinstance(data, np.ndarray) and data.ndim:  # It may be a mapped file, so it is read piece by piece.
-        return DataLoader(_ArrayRows(data), BATCH_SIZE, collate_fn=None if data.dtype.kind in "fiub" else np.array)
+        return DataLoader(_Rows(data), BATCH_SIZE, collate_fn=None if data.dtype.kind in "fiub" else np.array)
     if isinstance(data, Mapping) or (not isinstance(data, Dataset) and hasattr(data, "edge_index")):
         return [data]
     if isinstance(data, Dataset) or (hasattr(data, "__getitem__") and not isinstance(data, Iterable)):
@@ -246,12 +269,14 @@ def as_batches(data: Any) -> Iterable[Any]:
     return data
 
 
-class _ArrayRows(Dataset[Any]):
-    def __init__(self, array: "np.ndarray[Any, Any]") -> None:
+class _Rows(Dataset[Any]):
+    def __init__(self, array: "np.ndarray[Any, Any] | Tensor") -> None:
         self._array = array
 
     def __len__(self) -> int:
         return len(self._array)
 
     def __getitem__(self, index: int) -> Any:
+        if isinstance(self._array, Tensor):
+            return self._array[index].detach()
         return np.array(self._array[index], self._array.dtype.newbyteorder("="))

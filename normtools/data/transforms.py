@@ -10,10 +10,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from normtools.data.model_info import build_processor, for_channels, image_channels, image_processor, preprocessing_of
-from normtools.data.processors import adapted, config_of, normalisation
-from normtools.errors import ArgumentError, DataError, warn
+from normtools.data.processors import USUAL_CROP, adapted, config_of, normalisation
+from normtools.data.samples import Guess
+from normtools.errors import ArgumentError, DataError
 from normtools.formats.listing import caseless
 from normtools.formats.manifest import Preprocessing
+from normtools.layers.history import description_of, set_description
 
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "box", "hamming", "lanczos")
 CROP_MODES = ("center", "squash", "border")
@@ -22,22 +24,77 @@ _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
 def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any], image_files: bool = True) -> Preprocessing:
-    """The model's own settings with the given ones on top. Only image files can go through an image processor."""
+    """Return complete settings: the model's, with the given ones on top. Only image files go through a processor."""
+    settings = _overridden(model, overrides, image_files)
+    if settings.processor:
+        return settings
+    if settings.input_size is None:
+        raise DataError(
+            "the model does not say how to preprocess images; give --input-size, --mean and --std "
+            "(input_size=, mean= and std= in Python)"
+        )
+    missing: dict[str, Any] = {name: usual for name, usual in _IMAGENET.items() if not getattr(settings, name)}
+    return for_channels(replace(settings, **missing, assumed=(*settings.assumed, *missing)))
+
+
+def record_preprocessing(model: nn.Module, overrides: dict[str, Any]) -> None:
+    """Note the given settings on the model, where saving finds them."""
+    if any(value is not None for value in overrides.values()):
+        old, settings = description_of(model), _overridden(model, overrides, image_files=True)
+        if old.preprocessing and not settings.processor:  # Saving adapts it.
+            settings = replace(settings, processor=old.preprocessing.processor)
+        set_description(model, old._replace(preprocessing=settings))
+
+
+def described(settings: Preprocessing, resized: bool) -> str:
+    """Return the settings in words, for a report."""
+    if settings.processor:
+        return "the model's image processor"
+    colours = f"mean {_listed(settings.mean)} and std {_listed(settings.std)}"
+    if not (resized and settings.input_size):
+        return colours
+    crop = f"{settings.crop_mode or 'center'} crop of {settings.crop_pct or USUAL_CROP:.3g}"
+    return f"size {_listed(settings.input_size[1:])}, {settings.interpolation or 'bicubic'}, {crop}, {colours}"
+
+
+def guesses_in(settings: Preprocessing) -> list[Guess]:
+    """Return the settings that nobody has stated, as the options that would state them."""
+    values = {"input_size": (settings.input_size or ())[1:], "mean": settings.mean, "std": settings.std}
+    options = [f"--{name.replace('_', '-')} {_listed(values[name])}" for name in values if name in settings.assumed]
+    keywords = ", ".join(f"{name}=" for name in values if name in settings.assumed)
+    remedy = f"give those options as in training ({keywords} in Python)"
+    return [Guess(" ".join(options), remedy, "input_size" in settings.assumed)] if options else []
+
+
+def _listed(values: Sequence[float] | None) -> str:
+    return ",".join(f"{value:g}" for value in values or ())
+
+
+def _overridden(model: nn.Module, overrides: dict[str, Any], image_files: bool) -> Preprocessing:
+    """Return the model's own settings with the given ones on top, as far as either says."""
     overrides = _as_fields(model, overrides)
     try:
         given = Preprocessing(**overrides)
     except ValueError as error:
         raise ArgumentError(f"{error}; correct it") from None
-    settings = replace(preprocessing_of(model) or Preprocessing(), processor=None)
-    if settings.input_size is None and (processor := image_processor(model)) is not None:
-        if not overrides:
-            return Preprocessing(processor=config_of(processor))
+    own = preprocessing_of(model) or Preprocessing()
+    assumed = tuple(name for name in own.assumed if name not in overrides)
+    settings = replace(own, **overrides, processor=None, assumed=assumed)
+    if own.input_size is None and (processor := image_processor(model)) is not None:
+        if overrides.keys() <= {"pixel_max"}:
+            return Preprocessing(processor=config_of(processor), pixel_max=settings.pixel_max)
         if image_files and _processor_can_take(given) and (config := adapted(processor, given)):
-            return Preprocessing(processor=config)
+            return Preprocessing(processor=config, pixel_max=settings.pixel_max)
         if not (given.mean and given.std):
             mean, std = normalisation(processor) if image_channels(model) in (3, None) else _declared(processor)
-            settings = replace(settings, mean=mean, std=std)
-    return _completed(replace(settings, **overrides), given)
+            settings = replace(settings, mean=given.mean or mean, std=given.std or std)
+    if settings.input_size is None:
+        return settings
+    channels = settings.input_size[0]
+    for name in _IMAGENET:
+        if (values := getattr(given, name)) is not None and len(values) not in (1, channels):
+            raise ArgumentError(f"{name} has {len(values)} values; give 1, or one for each of {channels} channels")
+    return for_channels(settings)
 
 
 def _as_fields(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
@@ -52,24 +109,6 @@ def _as_fields(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
 
 def _processor_can_take(given: Preprocessing) -> bool:
     return not (given.crop_pct or given.crop_mode) and (given.interpolation or "bicubic") in INTERPOLATIONS
-
-
-def _completed(settings: Preprocessing, given: Preprocessing) -> Preprocessing:
-    """Return the settings with a mean and a deviation for each channel, ImageNet's where there is none."""
-    if settings.input_size is None:
-        raise DataError(
-            "the model does not say how to preprocess images; give --input-size, --mean and --std "
-            "(input_size=, mean= and std= in Python)"
-        )
-    channels = settings.input_size[0]
-    for name, default in _IMAGENET.items():
-        if (values := getattr(given, name)) is not None and len(values) not in (1, channels):
-            raise ArgumentError(f"{name} has {len(values)} values; give 1, or one for each of {channels} channels")
-        if not getattr(settings, name):
-            warn(f"the model declares no image {name}, so ImageNet's is used; give {name} if it was trained otherwise")
-            assumed: dict[str, Any] = {name: default}
-            settings = replace(settings, **assumed)
-    return for_channels(settings)
 
 
 def _declared(processor: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -19,6 +19,7 @@ VERSION = 2  # Version 1 is the same without swaps to batch, torchvision archite
 EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE = "_normtools_edits", "_normtools_recalibrated"
 MAX_MANIFEST_BYTES = 16_000_000
 MAX_INPUT_SIDE = 16_384
+ASSUMABLE = ("input_size", "mean", "std")  # The settings that ruin a model if they are wrong.
 
 Target = Literal["group", "layer", "instance", "rms", "batch"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -36,7 +37,12 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """timm's evaluation settings, or the config of a transformers image processor. If both are set, timm's win."""
+    """timm's evaluation settings, or the config of a transformers image processor. If both are set, timm's win.
+
+    Attributes:
+        pixel_max: The value of white that the user last gave for float or 16-bit pixels.
+        assumed: Those of `ASSUMABLE` that nobody has stated, and that are only a default.
+    """
 
     input_size: tuple[Int64, ...] | None = None
     mean: tuple[Finite, ...] | None = None
@@ -45,6 +51,8 @@ class Preprocessing:
     crop_pct: Finite | None = None
     crop_mode: str | None = None
     processor: dict[str, Any] | None = None
+    pixel_max: Finite | None = None
+    assumed: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         size = self.input_size
@@ -54,6 +62,13 @@ class Preprocessing:
             raise ValueError(f"std is {self.std}, but must be positive")
         if self.crop_pct is not None and not 0.1 <= self.crop_pct <= 2:
             raise ValueError(f"crop_pct is {self.crop_pct}, not between 0.1 and 2")
+        if self.pixel_max is not None and not self.pixel_max > 0:
+            raise ValueError(f"pixel_max is {self.pixel_max}, but must be positive")
+
+    def for_timm(self) -> dict[str, Any]:
+        """Return the settings that belong in timm's `pretrained_cfg`."""
+        names = (*ASSUMABLE, "interpolation", "crop_pct", "crop_mode")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 @dataclass(frozen=True)

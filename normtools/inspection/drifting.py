@@ -14,6 +14,7 @@ from normtools.calibration.stored import StoredStatistics, as_stored
 from normtools.data.batches import Batch
 from normtools.data.runner import Forward, Mask
 from normtools.data.source import MaxSamples
+from normtools.engine.confirming import confirm_guesses
 from normtools.engine.engine import Engine, engine_for
 from normtools.engine.exact import measure_all
 from normtools.engine.moments import Moments, SampleMoments, as_statistics, merge
@@ -68,6 +69,7 @@ def drift(
     options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
     with engine_for(model, data, memory=memory, progress=progress, **options) as engine:
         engine.require_data()
+        confirm_guesses(engine)
         switch = watch_mode_switch(model, norms)
         norms, calibrator = switch.usable, Calibrator(engine, switch.usable)
         if max_samples == "auto":

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from normtools.data.runner import PlainCall
 from normtools.errors import ModelError, warn
-from normtools.integrations.plain_call import call_plainly, is_plain
+from normtools.integrations.plain_call import is_plain
 from normtools.integrations.recording import Recording
 from normtools.integrations.steps import Call, StepWatcher, cpu_copy
 from normtools.layers.walk import is_transformers
@@ -67,7 +68,7 @@ class StepFollower:
         if self.recording is not None:
             return self.recording.replay
         module = self._plainly_called
-        return None if module is None or module is self._model else lambda model, batch: call_plainly(module, batch)
+        return None if module is None or module is self._model else PlainCall(module)
 
     def before_step(self, index: int, batch: Any) -> None:
         """Start to watch the step at this index of its epoch, if it is needed. The batch is None if it is not known."""

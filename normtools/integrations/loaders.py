@@ -2,26 +2,37 @@
 
 import copy
 import itertools
+import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from normtools.data.order import in_random_order
-from normtools.data.source import as_batches
+from normtools.data.order import finite_length, in_random_order, resampled
+from normtools.data.source import MaxSamples, as_batches, by_index
 
-_ENDLESS = 10**7  # A loader that claims more batches than this is as good as endless.
 Original = TypeVar("Original")
 
 
 class Batches:
-    """Data that can be read while the trainer is in the middle of it. Each batch goes through `prepare`."""
+    """Data that can be read while the trainer is in the middle of it. Each batch goes through `prepare`.
 
-    def __init__(self, data: Any, prepare: Callable[[Any], Any] = lambda batch: batch) -> None:
+    With `max_samples`, the first samples come from across any data that can be indexed.
+    """
+
+    def __init__(
+        self, data: Any, prepare: Callable[[Any], Any] = lambda batch: batch, max_samples: MaxSamples = None
+    ) -> None:
+        self.dataset, self.in_random_order = getattr(data, "dataset", None), in_random_order(_without_accelerate(data))
+        if max_samples and not self.in_random_order:
+            limit = None if max_samples == "auto" else max_samples
+            if found := resampled(by_index(data), limit, shuffle=True):
+                data, self.in_random_order = found.loader, found.shuffled
+            elif isinstance(data, (list, tuple)):
+                data = random.Random(0).sample(data, len(data))
         self._data, self._prepare = data, prepare
-        self.length = _length(as_batches(data))
-        self.in_random_order = in_random_order(_without_accelerate(data))
+        self.length = finite_length(as_batches(data))
 
     def __iter__(self) -> Iterator[Any]:
         # Some samplers have a length and yet never end.
@@ -31,7 +42,11 @@ class Batches:
 def is_indexed(loader: Any) -> bool:
     """Return True for a finite DataLoader that fetches samples by index, which a second reader cannot disturb."""
     loader = _without_accelerate(loader)
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset) and bool(_length(loader))
+    return (
+        isinstance(loader, DataLoader)
+        and not isinstance(loader.dataset, IterableDataset)
+        and bool(finite_length(loader))
+    )
 
 
 def unshared(loader: Any) -> Any:
@@ -56,14 +71,6 @@ def unshared(loader: Any) -> Any:
 def _without_accelerate(loader: Any) -> Any:
     """Return the loader inside accelerate's wrapper, which tells the trainer when a reading ends."""
     return getattr(loader, "base_dataloader", loader)
-
-
-def _length(loader: Any) -> int | None:
-    try:
-        length = len(loader)
-    except (TypeError, NotImplementedError, OverflowError):
-        return None
-    return length if length < _ENDLESS else None
 
 
 def _copy_with(original: Original, changes: dict[str, Any]) -> Original:

@@ -11,12 +11,7 @@ from normtools.data.runner import ModelRunner
 from normtools.errors import DataError
 from normtools.integrations.steps import Call
 from normtools.layers.walk import unwrap
-from normtools.running.trees import leaves, tensors
-
-
-def call_plainly(module: nn.Module, batch: Any) -> Any:
-    runner = ModelRunner(module, tensors(batch)[0].device, None, False)
-    return runner(runner.adapt(0, batch))
+from normtools.running.trees import leaves
 
 
 def is_plain(call: Call, batch: Any, ignored: Collection[str]) -> bool:

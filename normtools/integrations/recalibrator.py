@@ -16,6 +16,7 @@ from normtools.calibration.recalibration import recalibrate
 from normtools.data.order import require_random_order
 from normtools.data.samples import Samples
 from normtools.engine.communicator import Communicator
+from normtools.engine.confirming import Unconfirmed
 from normtools.errors import ArgumentError, DistributedError, NonFinite, NormToolsWarning, some, warn
 from normtools.integrations.following import StepFollower
 from normtools.integrations.loaders import Batches
@@ -115,8 +116,13 @@ class Recalibrator:
         if not all(Communicator(self._trainer.distributed).exchange(is_ready)):
             self.latest = LatestResult()
         elif not self.latest.restore(self._model, self._trainer.distributed):
-            self.report = self._run(defaults)
-            self.latest.remember(self._model)
+            try:
+                self.report = self._run(defaults)
+            except Unconfirmed as error:  # Only trained statistics can tell, and a late error would lose the training.
+                warn(f"the callback did not recalibrate, since {error}")
+                self.latest = LatestResult()
+            else:
+                self.latest.remember(self._model)
 
     @property
     def _has_layers(self) -> bool:
@@ -157,11 +163,12 @@ class Recalibrator:
         return self._prepared(self._trainer.loader if self._data is None else self._data, training=True), options
 
     def _prepared(self, data: Any, training: bool) -> Any:
+        max_samples = self._options.get("max_samples") if training else None
         if isinstance(data, Samples):  # nt.images and nt.arrays give the network's inputs.
             return data
         if data is not self._trainer.loader and isinstance(getattr(data, "dataset", None), Samples):
-            return Batches(data)
-        batches = Batches(data, partial(self._trainer.prepare, training=training))
+            return Batches(data, max_samples=max_samples)
+        batches = Batches(data, partial(self._trainer.prepare, training=training), max_samples)
         return iter(batches) if isinstance(data, Iterator) else batches  # So that nothing tries to read it twice.
 
     def _run(self, defaults: dict[str, Any]) -> CalibrationReport:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from normtools.data.signature import Signature
 from normtools.errors import ModelError
 from normtools.integrations.steps import MOST_CALLS, Call
 from normtools.layers.operators import storage_of
@@ -67,7 +68,8 @@ class Recording:
         """Flatten the arguments into one mapping, where `recalibrate` finds masks and can split the tensors."""
         if call.module not in self._modules:
             self._modules.append(call.module)
-        batch = {f"#{position}": value for position, value in enumerate(call.args)} | call.kwargs
+        names = dict(enumerate(Signature(call.module).by_name(tuple(call.args))))
+        batch = {f"#{i}#{names.get(i, '')}": value for i, value in enumerate(call.args)} | call.kwargs
         if number := self._modules.index(call.module):
             batch[_MODULE] = number
         return batch

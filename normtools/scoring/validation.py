@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from normtools.data.batches import Batch, count_samples
+from normtools.engine.confirming import confirm_guesses
 from normtools.engine.engine import Engine
 from normtools.errors import ArgumentError, DataError, count, warn
 from normtools.reports.outcome import Verdict
@@ -114,6 +115,7 @@ class _Accuracy(Validator):
         self._same_data, self._several_outputs = labelled is data, False
         if (own := self._source.dataset) is not None and own.label_problem:
             raise DataError(f"validation needs labels: {own.label_problem}")
+        confirm_guesses(engine, self._source)
         self._sample = engine.sample(_SEARCH_SAMPLES, self._source)
 
     def baseline(self) -> tuple[Score, Score]:

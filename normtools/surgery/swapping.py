@@ -12,6 +12,7 @@ from torch import nn
 from normtools.data.model_info import declared_example, image_channels
 from normtools.data.runner import Forward, Mask, example_call
 from normtools.data.samples import require_positive
+from normtools.engine.confirming import confirm_guesses
 from normtools.engine.engine import Engine, engine_for
 from normtools.errors import ArgumentError, count, some, warn
 from normtools.formats.manifest import Target
@@ -110,6 +111,7 @@ def swap(
         options: dict[str, Any] = {"forward": forward, "mask": mask, "max_samples": max_samples, "device": device}
         with engine_for(model, () if data is None else data, memory=memory, progress=progress, **options) as engine:
             engine.allow_rereading()
+            confirm_guesses(engine)
             validator = None if validate is None else validator_for(engine, validate, data, home)
             job.work_out(engine, validator, with_data=data is not None)
             job.notes += [*engine.source.notes, *engine.notes, *(validator.notes() if validator else ())]
@@ -229,7 +231,7 @@ class _Swap:
             self.report,
             layers=tuple(map(self._report_row, steps, made)),
             dry_run=self.dry_run,
-            notes=tuple(self.notes),
+            notes=tuple(dict.fromkeys(self.notes)),
             _shifts=tuple(error.shift for error in self._errors.values()),
         )
 
