@@ -7,6 +7,7 @@ import io
 import json
 import os
 import pickle
+import pickletools
 import subprocess
 import sys
 import zipfile
@@ -23,7 +24,7 @@ from torch import nn
 
 import normtools as nt
 from normtools.data.file_tensors import read_tensor
-from normtools.formats import unpickling
+from normtools.formats import torch_tensors, unpickling
 from normtools.formats.checkpoint import open_checkpoint
 from support import Whitener, cnn, outputs, pictures, randomised, tiny_timm
 
@@ -82,6 +83,38 @@ def test_tensors_of_other_kinds():
         "by channel": torch.quantize_per_channel(x, torch.rand(3) + 0.1, torch.zeros(3).long(), 0, torch.qint8),
     }
     torch.testing.assert_close(read(save(state)), state, rtol=0, atol=0)
+
+
+class OnXla:
+    """Pickles as torch did a tensor on an XLA device."""
+
+    def __init__(self, tensor):
+        self.array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+        self.dtype = tensor.dtype
+
+    def __reduce__(self):
+        return torch._utils._rebuild_device_tensor_from_numpy, (self.array, self.dtype, "cpu", False)
+
+
+@CONTAINERS
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_tensors_saved_from_an_xla_device(zipped, protocol):
+    state = {str(dtype): (torch.randn(2, 3) * 9).to(dtype) for dtype in DTYPES}
+    state |= {"transposed": torch.randn(2, 3, 4).permute(2, 1, 0), "one": torch.tensor(7), "none": torch.ones(0)}
+    path = save({key: OnXla(tensor) for key, tensor in state.items()}, zipped=zipped, protocol=protocol)
+    torch.testing.assert_close(read(path), torch.load(path, weights_only=False), rtol=0, atol=0)
+    for key, stored in open_checkpoint(path).weights().tensors.items():
+        assert list(stored.values()) == state[key].flatten().tolist()
+
+
+def test_an_xla_checkpoint_loads_but_is_not_written_back():
+    model = cnn()
+    save({key: OnXla(tensor) for key, tensor in model.state_dict().items()})
+    torch.testing.assert_close(nt.load("file.pt", factory=cnn).state_dict(), model.state_dict())
+    with pytest.raises(nt.CheckpointError, match="as a plain tensor"):
+        nt.save(cnn(), "copy.pt", like="file.pt")
+    with pytest.raises(nt.CheckpointError, match=r"XLA.*to the CPU"):
+        nt.inspect(save({"weight": OnXla(torch.ones(2, dtype=torch.complex64))}))
 
 
 def test_compressed_and_big_endian_files():
@@ -268,6 +301,26 @@ def test_limits(monkeypatch):
     ]:
         with pytest.raises(nt.CheckpointError, match=f"over a limit.*{limit}"):
             nt.inspect(make())
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_the_size_of_a_pickle_is_judged_exactly_and_before_anything_is_built(protocol, monkeypatch):
+    raw = pickle.dumps([Fraction(1, 3), "." * 300, ".\n", b"..", 2**70, 2**9000, 0.5, 46, bytearray(3)], protocol)
+    for limit, size in [("MAX_OPCODES", len(list(pickletools.genops(raw)))), ("MAX_PICKLE_BYTES", len(raw))]:
+        with monkeypatch.context() as patch:
+            patch.setattr(unpickling, limit, size)
+            assert len(unpickling.unpickle(io.BytesIO(raw)).content) == 9
+            patch.setattr(unpickling, limit, size - 1)
+            patch.setattr(unpickling._Machine, "step", lambda *_: pytest.fail("a record was built"))
+            with pytest.raises(unpickling.LimitError):
+                unpickling.unpickle(io.BytesIO(raw))
+
+
+def test_a_tensor_in_many_places_is_rebuilt_once(monkeypatch):
+    rebuilt, original = [], torch_tensors._place
+    monkeypatch.setattr(torch_tensors, "_place", lambda *args: rebuilt.append(args) or original(*args))
+    assert len(open_checkpoint(save(doubled(nn.Linear(1, 1), 5))).weights().tensors) == 64
+    assert len(rebuilt) == 2
 
 
 def test_a_key_that_would_take_for_ever_to_hash():

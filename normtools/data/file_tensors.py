@@ -43,6 +43,8 @@ def _unpacked(stored: StoredTensor, packed: Packed, what: str) -> Tensor:
     match packed.form, parts:
         case "meta", _:
             return torch.empty(stored.shape, device="meta")
+        case "numpy", [values]:
+            return torch.as_tensor(values, dtype=getattr(torch, stored.dtype), device="cpu")
         case "sparse_coo", [indices, values]:
             return torch.sparse_coo_tensor(indices, values, stored.shape, device="cpu", check_invariants=True)
         case layout, [compressed, plain, values] if layout in _COMPRESSED:

@@ -36,7 +36,11 @@ _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4_X2": "float4_e2m1fn_x2",
 }
 
 
@@ -48,6 +52,8 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[Count, Count]
 
     def __post_init__(self) -> None:
+        if self.dtype == "F4" and self.shape and self.shape[-1] % 2 == 0:  # torch counts these values in pairs.
+            self.dtype, self.shape = "F4_X2", (*self.shape[:-1], self.shape[-1] // 2)
         (start, end), dtype = self.data_offsets, _DTYPES.get(self.dtype)
         if end < start or (dtype and end - start != math.prod(self.shape) * DTYPES[dtype][0]):
             raise ValueError("its offsets do not fit its shape")

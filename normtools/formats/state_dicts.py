@@ -1,6 +1,7 @@
 """Find the sets of weights in a torch file: state dicts and pickled modules, wherever a trainer has put them."""
 
 import re
+from functools import cache, partial
 from typing import Any
 
 from normtools.errors import CheckpointError
@@ -48,6 +49,9 @@ class _Search:
 
     def __init__(self, archive: Archive, everywhere: bool) -> None:
         self._archive, self._everywhere, self._places = archive, everywhere, 0
+        # One tensor or name may be held in a million places, so each is looked at once.
+        self._rebuilt = cache(partial(tensor_in, archive))
+        self._is_excluded = cache(_NOT_WEIGHTS.search)
 
     def at(self, value: Any, route: tuple[str | int, ...]) -> list[Weights]:
         if _is_module(value := _uncompiled(value)):
@@ -58,13 +62,16 @@ class _Search:
         own: dict[str, StoredTensor] = {}
         found: list[Weights] = []
         for key, item in self._parts(value):
-            if (tensor := tensor_in(self._archive, item)) is not None:
+            if (tensor := self._tensor(item)) is not None:
                 own |= {key: tensor} if isinstance(key, str) else {}
-            elif not _NOT_WEIGHTS.search(str(key)):
+            elif not self._is_excluded(str(key)):
                 found += self.at(item, (*route, key))
         # A score or a random state beside the weights is no model.
         most = max((len(each.tensors) for each in found), default=0)
         return [Weights(route, own)] if len(own) > most and as_mapping(value) else found
+
+    def _tensor(self, value: object) -> StoredTensor | None:
+        return self._rebuilt(value) if isinstance(value, Instance) else None
 
     def _parts(self, value: Any) -> list[tuple[Any, Any]]:
         if not self._everywhere:
@@ -87,7 +94,7 @@ class _Search:
             settings = self._named(attributes(instance))
             parameters = self._named(settings.get("_parameters"))
             held = parameters | self._named(settings.get("_buffers"))
-            own = {name: t for name, value in held.items() if (t := tensor_in(self._archive, value)) is not None}
+            own = {name: t for name, value in held.items() if (t := self._tensor(value)) is not None}
             unsaved = self._names(settings.get("_non_persistent_buffers_set"))
             tensors |= {join(path, name): tensor for name, tensor in own.items() if name not in unsaved}
             children = {name: _uncompiled(child) for name, child in self._named(settings.get("_modules")).items()}

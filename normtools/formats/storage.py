@@ -31,6 +31,7 @@ DTYPES: dict[str, tuple[int, str | None]] = {
     "complex64": (8, None),
     "complex32": (4, None),
     **{f"float8_{form}": (1, None) for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    "float4_e2m1fn_x2": (1, None),
 }
 
 
@@ -38,7 +39,8 @@ class Storage(NamedTuple):
     """A run of bytes that one or more tensors view.
 
     Attributes:
-        start: Its position in the file. None for a compressed member of a zip.
+        start: Its position in the file. None for a compressed member of a zip, and for bytes in a pickle.
+        pickled: The bytes, if a pickle holds them. Protocol 2 stores them as Latin-1 text.
     """
 
     path: Path
@@ -46,10 +48,14 @@ class Storage(NamedTuple):
     size: int
     member: str | None = None
     big_endian: bool = False
+    pickled: bytes | str | None = None
 
     def read(self, offset: int, size: int) -> bytes:
         try:
-            if self.start is None:
+            if self.pickled is not None:
+                part = self.pickled[offset : offset + size]
+                raw = part.encode("latin-1") if isinstance(part, str) else part
+            elif self.start is None:
                 import zipfile
 
                 with zipfile.ZipFile(self.path) as archive, archive.open(self.member or "") as member:
@@ -114,7 +120,7 @@ class Place(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A tensor that is made of others: its form (a sparse layout, or `quantised`) and its parts."""
+    """A tensor that is made of others: its form (a sparse layout, `quantised` or `numpy`) and its parts."""
 
     form: str
     parts: tuple[Any, ...] = ()

@@ -4,12 +4,28 @@ import math
 from typing import Any
 
 from normtools.errors import CheckpointError
-from normtools.formats.storage import DTYPES, Packed, Place, StoredTensor, are_sizes, tensor_at, undecoded
+from normtools.formats.storage import (
+    DTYPES,
+    Packed,
+    Place,
+    Storage,
+    StoredTensor,
+    are_sizes,
+    contiguous_strides,
+    tensor_at,
+    undecoded,
+)
 from normtools.formats.torch_archive import Archive
 from normtools.formats.unpickling import Global, Instance, Reference
 
 MAX_EXPANDED_VALUES = 2**22  # For a view that repeats values, and so costs more to read than it does to store.
 _MOST_WRAPPERS = 8
+_NUMPY_DTYPES = {
+    "b1": "bool",
+    **{f"f{width}": f"float{8 * width}" for width in (2, 4, 8)},
+    **{f"i{width}": f"int{8 * width}" for width in (1, 2, 4, 8)},
+    "u1": "uint8",
+}
 
 
 def tensor_in(archive: Archive, value: object, depth: int = 0) -> StoredTensor | None:
@@ -35,6 +51,9 @@ def _rebuilt(archive: Archive, kind: str, args: tuple[Any, ...], depth: int) -> 
             return tensor_at(_place(archive, storage, offset, shape, strides, dtype))
         case (("parameter" | "parameter_with_state" | "device_tensor_from_cpu_tensor"), [data, *_]):
             return tensor_in(archive, data, depth)
+        case (("device_tensor_from_numpy" | "xla_tensor"), [array, Global(name=dtype), *_]) if dtype in DTYPES:
+            values = tensor_at(_array_place(archive, array))  # float32 for bfloat16, which numpy lacks.
+            return values._replace(dtype=dtype, place=Packed("numpy", (values,)))
         case (("from_type" | "from_type_v2"), [function, _, tuple() as arguments, *_]):  # A subclass, or attributes.
             return tensor_in(archive, Instance(function, arguments), depth)
         case "qtensor", [storage, offset, shape, strides, [_, *parameters], *_] if len(parameters) < 4:
@@ -63,6 +82,25 @@ def _place(archive: Archive, reference: Any, offset: Any, shape: Any, strides: A
     if place.span.stop > typed.storage.size or math.prod(shape) > most:
         raise _damaged(archive)
     return place
+
+
+def _array_place(archive: Archive, array: object) -> Place:
+    """Return the place of a numpy array's values in the pickle. Tensors on XLA devices were saved as such arrays."""
+    match array:
+        case Instance(state=[_, shape, Instance(args=[str() as code, *_], state=[_, order, *_]), fortran, raw]):
+            if isinstance(raw, Instance):  # Protocol 2 makes bytes by a call.
+                raw = raw.args[0] if raw.args else b""
+            if code in _NUMPY_DTYPES and are_sizes(shape) and isinstance(raw, (bytes, str)):
+                storage = Storage(archive.path, None, len(raw), big_endian=order == ">", pickled=raw)
+                strides = contiguous_strides(shape[::-1])[::-1] if fortran else contiguous_strides(shape)
+                place = Place(storage, _NUMPY_DTYPES[code], tuple(shape), 0, strides)
+                if place.span.stop != storage.size:
+                    raise _damaged(archive)
+                return place
+    raise CheckpointError(
+        f"{archive.path} holds a tensor from an XLA device in a form that cannot be read; "
+        "move the model to the CPU and save it again"
+    )
 
 
 def _damaged(archive: Archive) -> CheckpointError:

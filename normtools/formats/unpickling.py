@@ -6,7 +6,7 @@ with a harmless `find_class`: it hashes, calls and allocates as the file says.
 
 import pickletools
 from dataclasses import dataclass, field
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, NamedTuple
 
 MAX_PICKLE_BYTES = 256_000_000
 MAX_OPCODES = 5_000_000
@@ -50,37 +50,52 @@ class Unpickled(NamedTuple):
 
 def unpickle(file: IO[bytes]) -> Unpickled:
     """Read one pickle from where the file stands. Raises ValueError for a damaged one."""
+    start = file.tell()
+    _require_small(file)
+    file.seek(start)
     machine = _Machine()
     try:
-        opcodes = pickletools.genops(cast(IO[bytes], _Bounded(file)))
-        for number, (opcode, argument, _) in enumerate(opcodes):
-            if number >= MAX_OPCODES:
-                raise LimitError(f"more than {MAX_OPCODES:,} objects and steps")
+        for opcode, argument, _ in pickletools.genops(file):
             machine.step(opcode, argument)
         return Unpickled(machine.take(1)[0], machine.references)
     except (IndexError, KeyError, DeprecationWarning):  # The last, for a bad escape, if warnings are errors.
         raise ValueError("its opcodes do not fit together") from None
 
 
-class _Bounded:
-    """A file wrapper that refuses to read past MAX_PICKLE_BYTES, before any memory is allocated."""
+# The bytes of each opcode's argument. A negative number is pickletools' code for a width that varies.
+_WIDTHS = {op.code.encode("latin-1"): op.arg.n if op.arg else 0 for op in pickletools.opcodes if op.name != "STOP"}
+_LENGTH_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_TWO_LINES = (b"c", b"i")  # GLOBAL and INST have a line for the module and one for the name.
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._left = file, MAX_PICKLE_BYTES
 
-    def read(self, size: int) -> bytes:
-        self._spend(size)
-        return self._file.read(size)
-
-    def readline(self) -> bytes:
-        line = self._file.readline(self._left + 1)
-        self._spend(len(line))
-        return line
-
-    def _spend(self, size: int) -> None:
-        self._left -= size
-        if self._left < 0:
+def _require_small(file: IO[bytes]) -> None:
+    """Refuse a pickle with too many opcodes or bytes. Skipping over it is far quicker than building its records."""
+    read, left = file.read, MAX_PICKLE_BYTES - 1  # Less one for the STOP.
+    for _ in range(MAX_OPCODES):
+        code = read(1)
+        width = _WIDTHS.get(code)
+        if width is None:  # The end, or damage that pickletools will name.
+            return
+        left -= 1
+        if width < 0:
+            if width == pickletools.UP_TO_NEWLINE:
+                for _ in range(2 if code in _TWO_LINES else 1):
+                    left -= len(file.readline(max(left, 0) + 1))
+                width = 0
+            else:
+                left -= _LENGTH_BYTES[width]
+                width = int.from_bytes(read(_LENGTH_BYTES[width]), "little")
+        left -= width
+        if left < 0:
             raise LimitError(f"more than {MAX_PICKLE_BYTES:,} bytes besides its tensors")
+        if width:
+            read(width)
+    raise LimitError(f"more than {MAX_OPCODES:,} objects and steps")
 
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
