@@ -32,6 +32,12 @@ def numbered(device):
     return torch.device(device.type, device.index or 0) if device.type in ("cuda", "mps") else device
 
 
+def allows_tf32(backend):
+    if hasattr(torch.backends.cudnn, "conv"):  # From torch 2.9.
+        return backend.fp32_precision == "tf32"
+    return backend.allow_tf32
+
+
 def with_ten_bits(x):
     if x.dtype != torch.float32:
         return x
@@ -40,7 +46,10 @@ def with_ten_bits(x):
 
 
 class SimulatedDevice(TorchFunctionMode):
-    """`free` is the device's free memory. `default` acts as torch.set_default_device. `reads` counts host syncs."""
+    """`free` is the device's free memory. `default` acts as torch.set_default_device. `reads` counts host syncs.
+
+    `contexts` has each GPU that was current when a stream was left, since CUDA then makes a context on it.
+    """
 
     def __init__(self, free=2**33, default=None):
         super().__init__()
@@ -48,6 +57,7 @@ class SimulatedDevice(TorchFunctionMode):
         self._places = weakref.WeakKeyDictionary()
         self.reads = 0
         self.log, self._stream = [], "main"
+        self.contexts, self._current = set(), numbered("cuda")
 
     def __enter__(self):
         self._patches = ExitStack()
@@ -63,6 +73,8 @@ class SimulatedDevice(TorchFunctionMode):
         main = mock.Mock(wait_stream=lambda stream: self.log.append(f"main waits for {stream}"))
         self._patches.enter_context(mock.patch.object(torch.cuda, "current_stream", lambda *_: main))
         self._patches.enter_context(mock.patch.object(torch.cuda, "stream", self._on_stream))
+        self._patches.enter_context(mock.patch.object(torch.cuda.device, "__enter__", lambda own: self._select(own)))
+        self._patches.enter_context(mock.patch.object(torch.cuda.device, "__exit__", lambda own, *_: self._leave(own)))
         self._patches.enter_context(mock.patch("normtools.running.devices._copy_stream", lambda _: "side"))
         self._patches.enter_context(
             mock.patch.object(torch.Tensor, "record_stream", lambda *_: self.log.append("kept for main"))
@@ -74,6 +86,13 @@ class SimulatedDevice(TorchFunctionMode):
         self._stream = stream
         yield
         self._stream = "main"
+        self.contexts.add(self._current)
+
+    def _select(self, context):
+        context.before, self._current = self._current, torch.device("cuda", context.idx)
+
+    def _leave(self, context):
+        self._current = context.before
 
     def __exit__(self, *error):
         self._patches.close()
@@ -155,5 +174,5 @@ class SimulatedDevice(TorchFunctionMode):
     def _rounds(name):
         cudnn = torch.backends.cudnn
         if name.startswith("conv") and name.endswith("d"):
-            return cudnn.enabled and cudnn.conv.fp32_precision == "tf32"
-        return name == "linear" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+            return cudnn.enabled and allows_tf32(getattr(cudnn, "conv", cudnn))
+        return name == "linear" and allows_tf32(torch.backends.cuda.matmul)

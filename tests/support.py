@@ -145,13 +145,19 @@ def unchanged(model):
 @contextmanager
 def precision(conv="ieee", matmul="ieee"):
     """TF32 on or off. cudnn.flags() would also switch cuDNN itself off."""
-    backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul
-    before = [backend.fp32_precision for backend in backends]
-    backends[0].fp32_precision, backends[1].fp32_precision = conv, matmul
+    if hasattr(torch.backends.cudnn, "conv"):  # From torch 2.9.
+        cudnn, name, values = torch.backends.cudnn.conv, "fp32_precision", (conv, matmul)
+    else:
+        cudnn, name, values = torch.backends.cudnn, "allow_tf32", (conv == "tf32", matmul == "tf32")
+    backends = cudnn, torch.backends.cuda.matmul
+    before = [getattr(backend, name) for backend in backends]
+    for backend, value in zip(backends, values, strict=True):
+        setattr(backend, name, value)
     try:
         yield
     finally:
-        backends[0].fp32_precision, backends[1].fp32_precision = before
+        for backend, value in zip(backends, before, strict=True):
+            setattr(backend, name, value)
 
 
 def write_images(folder, count=12, classes=("",), seed=0):

@@ -11,7 +11,7 @@ from torch import nn
 import normtools as nt
 from normtools.engine import memory
 from normtools.engine.communicator import Communicator
-from simulated_device import SimulatedDevice
+from simulated_device import SimulatedDevice, allows_tf32
 from support import Net, Whitener, assert_statistics, cnn, outputs, pictures, precision, randomised, received
 
 ACCELERATORS = ["cuda", "mps"]
@@ -88,7 +88,7 @@ def test_fold_under_tf32(device):
     expected = outputs(model, x)
     with precision("tf32", "tf32"):
         report = nt.fold(model.to(device), x)
-        assert torch.backends.cuda.matmul.fp32_precision == "tf32" and torch.backends.cudnn.enabled
+        assert allows_tf32(torch.backends.cuda.matmul) and torch.backends.cudnn.enabled
     assert report.agreement.relative_error > 1e-3  # More than float32 is allowed.
     torch.testing.assert_close(outputs(model.cpu(), x), expected)
 
@@ -103,7 +103,14 @@ def test_a_scoring_function_gets_the_model_where_it_was(device):
 
 
 @pytest.mark.parametrize(
-    "message", ["CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling", "CUDA error: out of memory"]
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling",
+        "CUDA error: out of memory",
+        "CUDA driver error: out of memory",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "GET was unable to find an engine to execute this computation",
+    ],
 )
 def test_other_ways_in_which_cuda_runs_out_of_memory(message):
     def forward(self, x):
@@ -145,7 +152,8 @@ def test_the_host_does_not_wait_for_the_device_at_each_layer_of_each_step():
     assert reads(12, layers=6) - reads(4, layers=6) == reads(12, layers=1) - reads(4, layers=1)
 
 
-def test_nccl_exchanges_on_the_models_device(monkeypatch):
+@pytest.mark.parametrize("backend", ["nccl", "undefined"])  # The second, if init_process_group was given none.
+def test_nccl_exchanges_on_the_models_device(backend, monkeypatch):
     current = []
 
     @contextmanager
@@ -156,7 +164,7 @@ def test_nccl_exchanges_on_the_models_device(monkeypatch):
 
     communicator = Communicator(False)
     communicator.size, communicator.device = 2, torch.device("cuda", 3)
-    monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
+    monkeypatch.setattr(dist, "get_backend", lambda: backend)
     monkeypatch.setattr(torch.cuda, "device", selected)
     monkeypatch.setattr(dist, "all_gather_object", lambda found, _: found.__setitem__(slice(None), current * 2))
     assert communicator.exchange(None) == [torch.device("cuda", 3)] * 2
@@ -167,3 +175,21 @@ def test_a_copy_to_a_gpu_goes_through_a_side_stream_that_the_model_waits_for():
         nt.recalibrate(cnn(), [pictures(8, 32)], method="pooled", device="cuda")
     steps = ["pinned", "copied on side", "main waits for side", "kept for main"]
     assert device.log and device.log == steps * (len(device.log) // 4)
+
+
+def test_a_copy_to_the_second_gpu_makes_no_context_on_the_first():
+    with SimulatedDevice() as device:
+        nt.recalibrate(cnn(), [pictures(8, 32)], method="pooled", device="cuda:1")
+    assert device.contexts == {torch.device("cuda", 1)}
+
+
+def test_the_random_numbers_of_an_apple_gpu_go_on_where_they_were(monkeypatch):
+    generator, model = torch.Generator().manual_seed(7), cnn()
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    for ours, theirs in [("manual_seed",) * 2, ("get_rng_state", "get_state"), ("set_rng_state", "set_state")]:
+        monkeypatch.setattr(torch.mps, ours, getattr(generator, theirs))
+    model[2].register_forward_hook(lambda _, __, output: output + 0 * torch.rand((), generator=generator))
+    before = generator.get_state()
+    nt.recalibrate(model, pictures())
+    nt.swap(model, groups=2, data=pictures())
+    assert torch.equal(generator.get_state(), before)

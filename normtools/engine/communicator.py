@@ -61,9 +61,9 @@ class Communicator:
         if self.size == 1:
             return [message]
         messages: list[Any] = [None] * self.size
-        nccl = self.device.type == "cuda" and "nccl" in dist.get_backend()
         try:
-            with torch.cuda.device(self.device) if nccl else nullcontext():  # It sends from the current device.
+            # NCCL sends from the current device.
+            with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
                 dist.all_gather_object(messages, message)
         except RuntimeError as error:
             raise DistributedError(f"lost contact with another rank ({brief(error)}); see its log") from None

@@ -16,7 +16,13 @@ _CGROUP_FILES = (
 )
 
 # Allocators other than torch's own give no exception of a special class.
-_OUT_OF_MEMORY = ("DefaultCPUAllocator", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "out of memory")
+_OUT_OF_MEMORY = (
+    "DefaultCPUAllocator",
+    "_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+    "out of memory",
+    "unable to find an engine",  # cuDNN, when no algorithm's workspace fits.
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

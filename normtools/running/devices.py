@@ -40,10 +40,11 @@ def copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> 
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     if not (device.type == "cuda" and tensor.is_cpu and plain and tensor.nbytes >= _LEAST_OVERLAPPED):
         return tensor.to(device, dtype, copy=True)
-    pinned = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
     side, main = _copy_stream(device), torch.cuda.current_stream(device)
-    with torch.cuda.stream(side):
-        moved = pinned.to(device, non_blocking=True)
+    with torch.cuda.device(device):  # Pinning, and leaving the stream, would make a context on the current GPU.
+        pinned = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
+        with torch.cuda.stream(side):
+            moved = pinned.to(device, non_blocking=True)
     main.wait_stream(side)
     moved.record_stream(main)  # Or the side stream could reuse its memory while the model still reads it.
     return moved
