@@ -17,6 +17,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import normtools as nt
+from normtools.data.file_tensors import read_tensor
+from normtools.formats.safetensors_file import read_header
+from normtools.layers.versions import OLDEST_TRANSFORMERS
 from support import assert_exact, cnn, outputs, pictures, randomised, tiny_timm, write_images
 
 
@@ -275,3 +278,63 @@ def test_a_hubs_cached_folder_is_not_written_to():
     os.symlink("../blobs/1a", "snapshot/model.safetensors")
     with pytest.raises(nt.CheckpointError, match="cache"):
         nt.save(tiny_timm(), "snapshot")
+
+
+def test_from_pretrained_refuses_an_edited_model():
+    resnet_folder()
+    model = nt.load("hf")
+    nt.swap(model, groups=2)
+    with pytest.warns(nt.NormToolsWarning, match="a config cannot describe"):
+        nt.save(model, "ours")
+    model.save_pretrained("theirs")
+    for folder in ("ours", "theirs"):
+        with pytest.raises(ValueError, match=r"open it with normtools\.load"):
+            type(model).from_pretrained(folder)
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.5.4"])
+def test_an_old_transformers_is_refused(version, monkeypatch, run):
+    resnet_folder()
+    model = nt.load("hf")
+    monkeypatch.setattr("transformers.__version__", version)
+    monkeypatch.setattr(type(model), "forward", lambda *a, **k: pytest.fail("the work began"))
+    assert f"transformers {version} is too old" in run("recalibrate hf --data photos -o out", status=1).stderr
+    for attempt in (lambda: nt.save(model, "out"), lambda: nt.save(model, "out", like="hf")):
+        with pytest.raises(nt.ModelError, match="too old"):
+            attempt()
+    assert not Path("out").exists()
+    monkeypatch.setattr("transformers.__version__", "5.10.0.dev0")
+    nt.load("hf")
+
+
+def test_the_extra_asks_for_the_oldest_transformers_that_is_accepted():
+    major, minor = OLDEST_TRANSFORMERS
+    assert f'"transformers>={major}.{minor}"' in (Path(__file__).parent.parent / "pyproject.toml").read_text()
+
+
+def test_a_timm_model_gets_images_of_the_size_that_it_was_built_for(tmp_path):
+    model = timm.create_model("test_vit", img_size=96)
+    write_images(tmp_path / "photos", 1)
+    nt.save(model, "ours.safetensors")
+    for each in (model, nt.load("ours.safetensors")):
+        assert nt.images("photos", each)[0][0].shape == (3, 96, 96)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"])
+def test_the_narrow_floats_of_safetensors(dtype):
+    raw = torch.arange(1, 7, dtype=torch.uint8).reshape(2, 3)
+    try:
+        narrow = raw.view(getattr(torch, dtype))
+        save_file({"scales": narrow}, "narrow.safetensors")
+    except (AttributeError, KeyError, ValueError):
+        pytest.skip(f"this torch or safetensors has no {dtype}")
+    read = read_tensor(read_header(Path("narrow.safetensors")).tensors["scales"], "scales")
+    assert read.dtype == narrow.dtype and torch.equal(read.view(torch.uint8), raw)
+
+    model = cnn()
+    model.register_buffer("scales", torch.zeros_like(raw).view(narrow.dtype))
+    save_file(cnn().state_dict() | {"scales": narrow}, "net.safetensors")
+    nt.load("net.safetensors", model=model)
+    nt.recalibrate(model, pictures(), keep=0)
+    nt.save(model, "ours.safetensors")
+    assert torch.equal(load_file("ours.safetensors")["scales"].view(torch.uint8), raw)

@@ -14,6 +14,7 @@ from normtools.formats.config import Description
 from normtools.formats.keys import COUNTER
 from normtools.formats.manifest import Architecture
 from normtools.layers.config_edits import with_edits
+from normtools.layers.versions import require_supported_transformers
 from normtools.running.process import same_random_state
 
 # Settings that would make a library read other files, or fetch and run code.
@@ -186,6 +187,7 @@ def _transformers_parts(architecture: Architecture) -> tuple[Any, Any]:
         import transformers
     except ImportError:
         raise CheckpointError("this is a transformers model; install that library: pip install transformers") from None
+    require_supported_transformers()
     args = _safe(with_edits(architecture.args, None))
     cls = getattr(transformers, architecture.name, None) if architecture.name.isidentifier() else None
     known = architecture.name == "AutoModel" or (

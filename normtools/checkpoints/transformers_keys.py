@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from normtools.layers.versions import require_supported_transformers
 from normtools.layers.walk import is_transformers, unwrap
 
 Value = TypeVar("Value")
@@ -15,6 +16,7 @@ def with_file_keys(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tens
     """Return a model's tensors as `save_pretrained` would write them."""
     if not is_transformers(model):
         return state
+    require_supported_transformers()
     # Only save_pretrained is public, and it neither says what it renames nor keeps tied tensors.
     from transformers.core_model_loading import revert_weight_conversion
 

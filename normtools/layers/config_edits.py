@@ -10,6 +10,7 @@ from torch import nn
 from normtools.formats.manifest import KEY, Manifest
 from normtools.layers.history import all_edits
 from normtools.layers.records import record
+from normtools.layers.versions import require_supported_transformers
 from normtools.layers.walk import live_modules, norms, unwrap
 
 # from_pretrained would build BatchNorm again, without statistics. It alone reads `fusion_config`, and it raises an
@@ -35,6 +36,7 @@ def note_edits(model: nn.Module) -> None:
 
 
 def _note(model: nn.Module) -> None:
+    require_supported_transformers()
     old: Any = model.config
     edits = all_edits(model)
     records = tuple(replace(record(norm), recalibrated=None) for norm in norms(model))
