@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import unicodedata
 import warnings
 from collections.abc import Sequence
 
@@ -52,7 +53,12 @@ def printable(text: str) -> str:
     """Spell out control characters, so that a name from a file cannot drive a terminal."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if _is_writing(c) else c.encode("unicode_escape").decode() for c in text)
+
+
+def _is_writing(character: str) -> bool:
+    """Return True for a printable character, and for the spaces and joiners of other scripts."""
+    return character.isprintable() or unicodedata.category(character) == "Zs" or character in "\u200b\u200c\u200d"
 
 
 def some(names: Sequence[object], limit: int = 3) -> str:

@@ -145,7 +145,7 @@ def test_channels_last_tied_and_shared():
     assert_same(loaded, model)
 
 
-def test_a_training_checkpoint_says_which_weights_it_took():
+def test_a_training_checkpoint_with_an_average_needs_a_choice():
     live, averaged = tiny_timm(), tiny_timm()
     optimiser = torch.optim.SGD(live.parameters(), 0.1).state_dict()
     torch.save(
@@ -157,8 +157,12 @@ def test_a_training_checkpoint_says_which_weights_it_took():
         },
         "last.pth.tar",
     )
-    with pytest.warns(nt.NormToolsWarning, match="took state_dict_ema"):
-        assert_same(nt.load("last.pth.tar", arch="test_resnet"), averaged)
+    with pytest.raises(nt.CheckpointError, match="--weights"):
+        nt.load("last.pth.tar", arch="test_resnet")
+    for other in ({"loss": {"weight": torch.ones(3)}}, {"model": live.state_dict()}):  # No choice to make.
+        torch.save({"state_dict": live.state_dict()} | other, "one.pt")
+        with pytest.warns(nt.NormToolsWarning, match="took state_dict"):
+            assert_same(nt.load("one.pt", arch="test_resnet"), live)
     for choice, model in {"model": live, "state_dict": live, "ema": averaged}.items():
         assert_same(nt.load("last.pth.tar", arch="test_resnet", weights=choice), model)
     with pytest.raises(nt.CheckpointError, match="state_dict_ema, state_dict"):
@@ -262,7 +266,7 @@ def test_statistics_alone(saved):
     base = nt.load("model.safetensors")
     assert nt.apply(base, "night.safetensors").same_weights
     assert_same(base, saved)
-    with pytest.warns(nt.NormToolsWarning, match="other weights"):
+    with pytest.raises(nt.CheckpointError, match="other weights"):
         nt.apply(tiny_timm(), "night.safetensors")
     with pytest.raises(nt.CheckpointError, match="does not fit"):
         nt.apply(cnn(), "night.safetensors")

@@ -25,8 +25,10 @@ def test_a_server_switches_domains(device):
         assert nt.apply(model, stored).same_weights
         assert torch.equal(outputs(model, x), expected)
     assert model[1].running_mean is buffer
-    with pytest.warns(nt.NormToolsWarning, match="other weights"):
-        nt.apply(cnn(), stored)
+    with unchanged(other := cnn()), pytest.raises(nt.CheckpointError, match="other_weights=True"):
+        nt.apply(other, stored)
+    assert not nt.apply(other, stored, other_weights=True).same_weights
+    assert torch.equal(other[1].running_mean, buffer.cpu())
 
 
 def clients(model, parts):
@@ -67,15 +69,17 @@ def test_trained_clients_count_by_their_batches():
     assert nt.statistics(model).batches == {"": 4}
 
 
-def test_released_files_have_no_counts_and_weigh_equally():
+def test_released_files_without_counts_pool_only_where_they_agree():
     from fixtures.network import build
 
     model, path = nt.load(FIXTURES / "v1.safetensors", model=build()), FIXTURES / "v1-statistics.safetensors"
     nt.apply(model, path)
     expected = copy.deepcopy(model.state_dict())
-    with pytest.warns(nt.NormToolsWarning, match="weigh equally"):
-        nt.apply(model, [path, path])
+    nt.apply(model, [path, path])
     torch.testing.assert_close(model.state_dict(), expected)
+    next(buffer for name, buffer in model.named_buffers() if name.endswith("running_mean")).add_(1)
+    with unchanged(model), pytest.raises(nt.CheckpointError, match="--keep 0"):
+        nt.apply(model, [path, nt.statistics(model)])
 
 
 def test_one_bad_source_changes_nothing():
@@ -99,8 +103,18 @@ def test_statistics_from_a_whole_model_are_checked_against_its_weights(dtype):
     nt.save(copy.deepcopy(model).to(dtype), "whole.safetensors")
     assert nt.apply(model, "whole.safetensors").same_weights
     model[3].weight.data[0] = 0
-    with pytest.warns(nt.NormToolsWarning, match="other weights"):
-        assert not nt.apply(model, "whole.safetensors").same_weights
+    for each in (model, nn.ModuleDict({"base": model})):
+        with pytest.raises(nt.CheckpointError, match="other weights"):
+            nt.apply(each, "whole.safetensors")
+
+
+def test_the_command_line_asks_for_other_weights_and_expands_wildcards(run):
+    nt.save(cnn(), "model.safetensors")
+    for number, twin in enumerate(clients(cnn(), [pictures(4), pictures(6)])):
+        nt.save(twin, f"client{number}.safetensors", stats_only=True)
+    line = "apply model.safetensors client*.safetensors --factory support:cnn -o out.safetensors"
+    assert "--other-weights" in run(line, status=1).stderr and not Path("out.safetensors").exists()
+    assert "Pooled 2 sets" in run(f"{line} --other-weights").stdout
 
 
 def test_diff_against_a_statistics_file_compares_the_statistics_alone():

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import normtools as nt
-from normtools_cli.commands.recalibrate import command
 from support import cnn, pictures, tiny_timm, write_images
 
 STATISTICS = [f"{layer}.running_{moment}" for layer in (1, 4, 9) for moment in ("mean", "var")]
@@ -131,8 +131,9 @@ def test_edits_that_the_container_cannot_hold(edit, source):
     nt.save(model, "ours.safetensors")
     EDITS[edit](model)
     if source == "bare.pt" and edit == "freeze":
-        with pytest.warns(nt.NormToolsWarning, match="does not record"):
+        with pytest.raises(nt.CheckpointError, match="does not record"):
             nt.save(model, "new.pt", like=source)
+        nt.save(nt.load(source, model=model), "new.pt", like=source)  # Its owner makes the edits before loading.
     elif (source, edit) != ("bare.pt", "eps"):
         with pytest.raises(nt.CheckpointError, match=r"without --keep-format.*recipe"):
             nt.save(model, "new.pt", like=source)
@@ -199,8 +200,6 @@ def test_the_command_line(checkpoint, run):
     assert "unchanged: state_dict_ema" in run(f"apply {checkpoint} stats.safetensors --keep-format -o same.ckpt").stdout
     assert Path("same.ckpt").read_bytes() == Path("new.ckpt").read_bytes()
     assert "recipe" in run(f"swap {checkpoint} --keep-format -o other.ckpt", status=2).stderr
-    with pytest.warns(nt.NormToolsWarning, match="--keep-format"):
-        nt.save(cnn(), "model.pth")
 
 
 @pytest.mark.parametrize(
@@ -211,7 +210,6 @@ def test_the_command_line(checkpoint, run):
         "recalibrate model.safetensors --data x.npy -o x.npy",
         "recalibrate model.safetensors --data photos --validate x.pt -o x.pt",
         "recalibrate model.safetensors --data list.csv -o list.csv",
-        "recalibrate last.ckpt --arch test_resnet --data x.npy -o last.ckpt",
         "apply model.safetensors stats.safetensors -o stats.safetensors",
         "freeze . -o config.json",
         "drift model.safetensors --data x.npy --html x.npy",
@@ -273,13 +271,15 @@ def test_older_weights_may_not_outrank_the_copy():
         nt.save(cnn(), "new", like="old")
 
 
-def test_safetensors_does_not_replace_a_training_checkpoint():
+def test_a_state_dict_does_not_replace_a_training_checkpoint():
     torch.save({"model": cnn().state_dict(), "epoch": 3}, "last.ckpt")
     with pytest.raises(nt.CheckpointError, match="--keep-format"):
         nt.save(cnn(), "last.ckpt")
 
 
-def test_preprocessing_that_the_copy_does_not_record(saved):
-    with pytest.warns(nt.NormToolsWarning, match="keeps the source's preprocessing"):
-        line = "model.safetensors --data photos --mean 0 --keep-format -o new.safetensors"
-        command.main(line.split(), standalone_mode=False)
+@pytest.mark.parametrize(("source", "output"), [("model.safetensors", "new.safetensors"), ("timm", "new/")])
+def test_a_copy_records_the_preprocessing_that_was_stated(source, output, saved, run):
+    Path("timm").mkdir()
+    timm.models._hub.save_for_hf(saved, "timm", safe_serialization=True)
+    run(f"recalibrate {source} --data photos --mean 0.25 --std 0.5 --keep-format -o {output}")
+    assert nt.images("photos", nt.load(output)).preprocessing.mean == (0.25,) * 3

@@ -72,4 +72,4 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name must not be lost to a narrow encoding.
     keep_freed_memory()
-    cli(prog_name="normtools")
+    cli(prog_name="normtools", windows_expand_args=False)  # click would expand even a quoted --data "dir/*.png".

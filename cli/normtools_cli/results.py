@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
+import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -51,7 +53,15 @@ def command_line(command: click.Command, values: dict[str, Any]) -> str:
     for parameter in command.params:
         if parameter.name in values:
             words += _words(parameter, values[parameter.name])
-    return shlex.join(words)
+    return " ".join(map(_quoted_for_windows, words)) if sys.platform == "win32" else shlex.join(words)
+
+
+def _quoted_for_windows(word: str) -> str:
+    """Quote a word for cmd.exe, which knows only double quotes. subprocess.list2cmdline would leave & and ^ bare."""
+    if re.fullmatch(r"[\w./\\:-]+", word):
+        return word
+    doubled = re.sub(r'(\\+)(?="|$)', r"\1\1", word)  # A backslash would escape the quote after it.
+    return '"' + doubled.replace('"', '""') + '"'
 
 
 def _words(parameter: click.Parameter, value: Any) -> list[str]:
@@ -93,27 +103,26 @@ def stop_if_refused(report: CalibrationReport | SurgeryReport, out: OutputOption
 def finish(loaded: LoadedModel, report: Report, out: OutputOptions, stats_only: bool = False) -> None:
     """Save the model, if there is an output, and then deliver the report."""
     saved = None
-    if out.output is not None and out.keep_format:
-        saved = loaded.save_like_source(out.output)
-    elif out.output is not None:
-        loaded.save(out.output, stats_only)
+    if out.output is not None:
+        saved = loaded.save(out.output, keep_format=out.keep_format, stats_only=stats_only, overwrite=out.force)
     deliver(report, out, saved)
 
 
 def deliver(report: Report, out: OutputOptions, saved: SaveReport | None = None) -> None:
-    if out.html:
-        from normtools.formats.atomic import write_text
-
-        write_text(out.html.expanduser(), report.to_html())
+    """Print the report and write its page. The page comes last, so that its failure does not cost the report."""
     if out.as_json:
         click.echo(json.dumps(report.to_dict() | ({"saved": saved.to_dict()} if saved else {}), indent=2))
     else:
         click.echo(
             _coloured(report.to_text(all_layers=out.all_layers)) + (f"\n{printable(saved.summary)}" if saved else "")
         )
-    for path in (out.output, out.html):
-        if path is not None:
-            click.echo(f"Wrote {click.format_filename(path)}", err=True)
+    if out.output is not None:
+        click.echo(f"Wrote {click.format_filename(out.output)}", err=True)
+    if out.html:
+        from normtools.formats.atomic import write_text
+
+        write_text(out.html.expanduser(), report.to_html(), overwrite=out.force)
+        click.echo(f"Wrote {click.format_filename(out.html)}", err=True)
 
 
 def _coloured(text: str) -> str:

@@ -1,7 +1,7 @@
 """`apply`: put saved running statistics into a model, pooling several sets if there are several."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from normtools.checkpoints.running_statistics import (
 )
 from normtools.checkpoints.weights import match_keys, read_state
 from normtools.engine.moments import Moments, merge
-from normtools.errors import ArgumentError, CheckpointError, some, warn
+from normtools.errors import ArgumentError, CheckpointError, some
 from normtools.formats.checkpoint import open_checkpoint
 from normtools.formats.keys import COUNTER, STATISTICS, join
 from normtools.formats.locate import Source, locate
@@ -33,11 +33,14 @@ Statistics = RunningStatistics | Source
 
 
 @interruptible
-def apply(model: nn.Module, source: Statistics | Sequence[Statistics]) -> ApplyReport:
+def apply(model: nn.Module, source: Statistics | Sequence[Statistics], *, other_weights: bool = False) -> ApplyReport:
     """Overwrite the model's running statistics with those from `statistics`, or from `save(..., stats_only=True)`.
 
-    They must cover exactly the model's layers. If they were taken with other weights, there is a warning.
-    Several are pooled by their counts, with the variance between them. Only the first layer is then exact.
+    They must cover exactly the model's layers. Several are pooled by their counts, with the variance between them.
+    Only the first layer is then exact.
+
+    Args:
+        other_weights: Accept statistics that were measured with other weights, as those of federated clients are.
 
     Example:
         >>> nt.save(model, "night.safetensors", stats_only=True)
@@ -47,13 +50,15 @@ def apply(model: nn.Module, source: Statistics | Sequence[Statistics]) -> ApplyR
     require_values(model)
     sets = [_matched(each, layers) for each in _given(source)]
     name, notes = some([each._file or "memory" for each in sets], 8), list[str]()
+    same = _same_weights(model, sets)
+    if not (same or other_weights):
+        raise CheckpointError(
+            f"the statistics from {name} were measured with other weights, or in another precision, and could ruin "
+            "this model; recalibrate it, or give --other-weights (other_weights=True) if that is intended"
+        )
     new = {norm: _pair(sets[0], norm) for norm in layers} if len(sets) == 1 else _pooled(sets, layers, notes)
     for norm, pair in new.items():
         require_representable(norm, pair)
-    if not (same := _same_weights(model, sets)):
-        warn(
-            f"the statistics from {name} were taken with other weights, and may not suit these; recalibrate to be sure"
-        )
     moves, counts = shifts(new), {norm: _total_counts(sets, norm.name) for norm in layers}
     commit(model, new, fresh=new if all(each._recalibrated for each in sets) else (), steps={}, counts=counts)
     moved = tuple(LayerMove(n.name, *move.summary(), counts[n][0]) for n, move in zip(new, moves, strict=True))
@@ -77,12 +82,17 @@ def _same_weights(model: nn.Module, sets: Sequence[RunningStatistics]) -> bool:
 def _same_matrices(model: nn.Module, stored: Mapping[str, Tensor]) -> bool:
     """Compare the weight matrices that both the model and the file have, in the coarser of their dtypes."""
     own = {name: t.detach() for name, t in model.named_parameters() if is_matrix(t)}
-    for name, key in match_keys(stored, own).items():
+    for name, key in _match_either_way(stored, own).items():
         a, b = own[name].cpu(), stored[key]
         coarser = max(a.dtype, b.dtype, key=lambda dtype: torch.finfo(dtype).eps)
         if not torch.equal(a.to(coarser).float(), b.to(coarser).float()):
             return False
     return True
+
+
+def _match_either_way(stored: Collection[str], own: Collection[str]) -> dict[str, str]:
+    """Map the model's keys to the file's. The model may be the one with the prefix, as under PEFT."""
+    return match_keys(stored, own) or {name: key for key, name in match_keys(own, stored).items()}
 
 
 def _total_counts(sets: Sequence[RunningStatistics], layer: str) -> tuple[int | None, int]:
@@ -96,7 +106,13 @@ def _read(source: Source) -> RunningStatistics:
     if path is None:
         raise CheckpointError(f"{source} does not exist; give a file saved with --stats-only")
     checkpoint = open_checkpoint(path)
-    state, manifest = read_state(checkpoint, checkpoint.weights()), checkpoint.manifest or Manifest()
+    try:
+        weights = checkpoint.weights()
+    except CheckpointError:  # Its remedy would choose among the model's sets, not among these.
+        raise CheckpointError(
+            f"{source} holds several state dicts; load the one that you mean, and save it with stats_only=True"
+        ) from None
+    state, manifest = read_state(checkpoint, weights), checkpoint.manifest or Manifest()
     counters = {key.rpartition(".")[0]: int(t) for key, t in state.items() if key.endswith(COUNTER) and t.numel() == 1}
 
     def as_stored(counts: Mapping[str, int]) -> dict[str, int]:
@@ -130,9 +146,7 @@ def _keys(given: RunningStatistics, layers: Sequence[Norm], source: str) -> dict
     """Map each of the model's statistics keys to the matching key in `given`."""
     wanted = [join(name, leaf) for norm in layers for name in norm.names for leaf in STATISTICS]
     own = [join(norm.name, leaf) for norm in layers for leaf in STATISTICS]
-    matches = match_keys(given.tensors, wanted)
-    if not matches:  # The model may be the one with the prefix, as under PEFT.
-        matches = {own: key for key, own in match_keys(wanted, given.tensors).items()}
+    matches = _match_either_way(given.tensors, wanted)
     missing, extra = [key for key in own if key not in matches], sorted(given.tensors.keys() - matches.values())
     if missing or extra:
         problem = f"lacks {some(missing)}" if missing else f"has {some(extra)} to spare"
@@ -156,36 +170,38 @@ def _pair(given: RunningStatistics, norm: Norm) -> list[Tensor]:
 
 
 def _pooled(sets: Sequence[RunningStatistics], layers: Sequence[Norm], notes: list[str]) -> dict[Norm, list[Tensor]]:
-    new, by_batches, equally = {}, list[str](), list[str]()
+    new, by_batches = {}, list[str]()
     for norm in layers:
         pairs = [[tensor.double().flatten() for tensor in _pair(each, norm)] for each in sets]
         sizes = [each.values.get(norm.name, 0) for each in sets]
+        # A counter says nothing about statistics that were measured after it had counted.
+        batches = [0 if norm.name in each.values else each.batches.get(norm.name, 0) for each in sets]
         if all(sizes):  # The stored variances are unbiased, and only biased ones add up.
             total = merge([Moments(n, mean, var * (n - 1) / n) for n, (mean, var) in zip(sizes, pairs, strict=True)])
-            pair = total.mean, total.unbiased_var
+            pair = [total.mean, total.unbiased_var]
+        elif all(torch.equal(torch.stack(each), torch.stack(pairs[0])) for each in pairs):  # As in a frozen layer.
+            pair = pairs[0]
+        elif min(batches) > 0:
+            by_batches.append(norm.name)
+            total = merge([Moments(share, *each) for share, each in zip(batches, pairs, strict=True)])
+            pair = [total.mean, total.var]
         else:
-            # A counter says nothing about statistics that were measured after it had counted.
-            sizes = [0 if norm.name in each.values else each.batches.get(norm.name, 0) for each in sets]
-            (by_batches if min(sizes) > 0 else equally).append(norm.name)
-            shares = sizes if min(sizes) > 0 else [1] * len(sets)
-            total = merge([Moments(share, *each) for share, each in zip(shares, pairs, strict=True)])
-            pair = total.mean, total.var
+            raise CheckpointError(
+                f"the sets have no comparable counts for {norm.name or 'the layer'}, so their shares are unknown; "
+                "recalibrate each with --keep 0 (keep=0), which records its count"
+            )
         new[norm] = [tensor.view(norm.statistics[0].shape) for tensor in pair]
-    if equally:
-        warn(f"the sets have no comparable counts for {some(equally)}, so they weigh equally; recalibrate each first")
-    notes += _pooling_notes(len(sets), by_batches, equally)
+    notes += _pooling_notes(len(sets), by_batches)
     return new
 
 
-def _pooling_notes(sets: int, by_batches: Sequence[str], equally: Sequence[str]) -> list[str]:
-    if not by_batches and not equally:
+def _pooling_notes(sets: int, by_batches: Sequence[str]) -> list[str]:
+    if not by_batches:
         return [
             f"Pooled {sets} sets. Only the first layer is exact, since each set's later layers were measured "
             "behind its own earlier statistics. With method average, not even the first is."
         ]
-    notes = [f"Pooled {sets} sets. The result is approximate, since not all say how many values they saw."]
-    if by_batches:
-        notes.append(f"Weighted by their batch counters, which include any pretraining: {some(by_batches)}.")
-    if equally:
-        notes.append(f"Weighted equally, for lack of comparable counts: {some(equally)}.")
-    return notes
+    return [
+        f"Pooled {sets} sets. The result is approximate, since not all say how many values they saw.",
+        f"Weighted by their batch counters, which include any pretraining: {some(by_batches)}.",
+    ]

@@ -1,15 +1,22 @@
 """Load a model, and save it again in the same dtypes, for front ends such as the CLI."""
 
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from normtools.checkpoints.loading import open_model
-from normtools.checkpoints.saving import save, widen, write
+from normtools.checkpoints.origins import origin_in
+from normtools.checkpoints.saving import check_target, widen, write
+from normtools.checkpoints.writing_back import check_write_back, write_back
 from normtools.data.model_info import declared_example
 from normtools.data.transforms import record_preprocessing
 from normtools.errors import warn
-from normtools.formats.locate import Source
+from normtools.formats.inventory import inventory
+from normtools.formats.locate import WEIGHTS, Source, locate
+from normtools.formats.overwriting import names_a_torch_file
+from normtools.formats.sniff import sniff
+from normtools.formats.stamps import require_unchanged
 from normtools.layers.history import description_of
 from normtools.layers.walk import Patterns, nothing_to_do, with_statistics
 from normtools.reports.saving import SaveReport
@@ -47,11 +54,29 @@ class LoadedModel:
         """Record the preprocessing options that the user gave, so that they are saved with the model."""
         record_preprocessing(self.model, options)
 
-    def save(self, path: Source, stats_only: bool) -> None:
-        write(self.model, path, stats_only, self._dtypes)
+    def check_output(self, path: Source, *, keep_format: bool, stats_only: bool) -> None:
+        """Raise the errors that `save` would, as far as they show before the work."""
+        if self._copies_source(path, keep_format):
+            check_write_back(self.model, path, self._source, self.opened.weights)
+        else:
+            check_target(self.model, path, stats_only)
 
-    def save_like_source(self, path: Source) -> SaveReport | None:
-        saved = save(self.model, path, like=self._source, weights=self.opened.weights)
-        if self._saved_settings not in (None, description_of(self.model).preprocessing):
-            warn(f"{path} keeps the source's preprocessing settings; use the ones that you gave with it")
+    def save(self, path: Source, *, keep_format: bool, stats_only: bool, overwrite: bool) -> SaveReport | None:
+        """Save the model in the format that `path` names. Return a report if the output is a copy of the source."""
+        target, saved = Path(path).expanduser(), None
+        if self._copies_source(path, keep_format):
+            saved = write_back(self.model, path, self._source, self.opened.weights, overwrite)
+        else:
+            if origin := origin_in(self.model, target / WEIGHTS if target.is_dir() else target):
+                require_unchanged(origin.stamps)  # In place, a newer epoch would be lost.
+            write(self.model, path, stats_only, self._dtypes, overwrite)
+        recorded = target.is_dir() or inventory(target).ours
+        if not recorded and self._saved_settings not in (None, description_of(self.model).preprocessing):
+            warn(f"{path} has no place for preprocessing settings; use the ones that you gave with it")
         return saved
+
+    def _copies_source(self, path: Source, keep_format: bool) -> bool:
+        if keep_format or not names_a_torch_file(path):
+            return keep_format
+        original = locate(self._source)
+        return original is not None and sniff(original) == "torch"

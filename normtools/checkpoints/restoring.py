@@ -7,12 +7,14 @@ from torch import Tensor, nn
 
 from normtools.checkpoints.architectures import load_with_transformers
 from normtools.checkpoints.build_manifest import transformers_architecture
+from normtools.checkpoints.origins import remember_origin
 from normtools.checkpoints.replaying import replay
 from normtools.checkpoints.transformers_keys import with_model_keys
-from normtools.checkpoints.unpickled import warn_of_other_layers
+from normtools.checkpoints.unpickled import require_same_layers
 from normtools.checkpoints.weights import (
     EXTRA_STATE,
     IF_EDITED,
+    FileState,
     State,
     fit_keys,
     match_keys,
@@ -25,6 +27,7 @@ from normtools.formats.config import Description
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Manifest
+from normtools.formats.stamps import require_unchanged
 from normtools.formats.weight_sets import Weights
 from normtools.layers.history import set_measured_values
 from normtools.layers.walk import is_transformers, norms, unwrap, walk
@@ -61,11 +64,14 @@ def restore(model: nn.Module, contents: SavedModel, source: Source, *, built: bo
         require_complete(missing, source, lenient)
         _warn_of_losses(unused, [name for name in plain if name.endswith(EXTRA_STATE) and name not in keys], source)
         if contents.weights and keys:
-            warn_of_other_layers(model, contents.weights, next(iter(keys.items())), source)
+            require_same_layers(model, contents.weights, next(iter(keys.items())), source)
         _load(changes, {name: state[key] for name, key in keys.items()}, source, built)
+        stamps = contents.state.stamps if isinstance(contents.state, FileState) else {}
+        require_unchanged(stamps)  # Until here, the tensors of a safetensors file were only mapped.
         sizes = contents.manifest.values if contents.manifest else {}
         for norm in norms(model):
             set_measured_values(norm.module, sizes.get(norm.name))
+    remember_origin(model, stamps)
     return missing
 
 

@@ -14,6 +14,7 @@ from normtools.data.file_tensors import read_tensor
 from normtools.errors import CheckpointError, ModelError, brief, some
 from normtools.formats.checkpoint import Checkpoint
 from normtools.formats.keys import COUNTER, STATISTICS, canonical, join, unwrapped, wrapper_prefixes
+from normtools.formats.stamps import Stamps, require_unchanged
 from normtools.formats.storage import StoredTensor
 from normtools.formats.weight_sets import Weights
 from normtools.layers.walk import wrapped_child
@@ -23,7 +24,22 @@ EXTRA_STATE = "_extra_state"  # The key of whatever a module's get_extra_state()
 IF_EDITED = "if its norms were swapped or folded, give the file that normtools saved then as --edits (edits= in Python)"
 
 
-def read_state(checkpoint: Checkpoint, weights: Weights) -> State:
+class FileState(dict[str, Tensor]):
+    """A state dict, with the stamps of the files that it was read from."""
+
+    def __init__(self, tensors: State, stamps: Stamps) -> None:
+        super().__init__(tensors)
+        self.stamps = stamps
+
+
+def read_state(checkpoint: Checkpoint, weights: Weights) -> FileState:
+    try:
+        return FileState(_read_tensors(checkpoint, weights), checkpoint.stamps)
+    finally:  # Also after an error, whose true cause this would be.
+        require_unchanged(checkpoint.stamps)
+
+
+def _read_tensors(checkpoint: Checkpoint, weights: Weights) -> State:
     if checkpoint.is_torch:
         return {key: read_tensor(tensor, f"{key} in {checkpoint.path}") for key, tensor in weights.tensors.items()}
     state: State = {}

@@ -3,14 +3,19 @@
 A torch file's pickle is copied as it is, so all that it holds besides survives, and nothing in it runs.
 """
 
+import filecmp
 import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from normtools.checkpoints.build_manifest import build_manifest
+from normtools.checkpoints.folders import config_files, write_configs
+from normtools.checkpoints.origins import origin_in, remember_origin
 from normtools.checkpoints.replaying import same_structure
 from normtools.checkpoints.transformers_keys import with_file_keys
 from normtools.checkpoints.weights import State, cast_for_file, fit_keys, match_keys, plain_state
@@ -18,15 +23,19 @@ from normtools.data.file_tensors import overwritten, read_tensor
 from normtools.errors import CheckpointError, some, warn
 from normtools.formats.atomic import atomic
 from normtools.formats.checkpoint import Checkpoint, open_checkpoint
+from normtools.formats.config import read_description
+from normtools.formats.inventory import inventory, refuse_to_lose
 from normtools.formats.keys import STATISTICS
 from normtools.formats.locate import STANDARD_NAMES, Source, locate, names_a_folder, require_not_outranked
-from normtools.formats.manifest import KEY
+from normtools.formats.manifest import KEY, Manifest
+from normtools.formats.overwriting import check_name
 from normtools.formats.safetensors_file import copy_with_metadata
+from normtools.formats.stamps import require_unchanged, stamps_of
 from normtools.formats.storage import Place, Storage, StoredTensor
 from normtools.formats.torch_archive import repair_checksums
 from normtools.formats.weight_sets import Weights
-from normtools.layers.history import all_edits, is_recalibrated, measured_values_by_layer
-from normtools.layers.walk import norms, require_network
+from normtools.layers.history import all_edits, description_of, is_recalibrated, measured_values_by_layer
+from normtools.layers.walk import norms, require_eager, require_network, require_values, unwrap
 from normtools.reports.saving import SaveReport
 
 ALTERNATIVE = (
@@ -35,18 +44,36 @@ ALTERNATIVE = (
 )
 
 
-def write_back(model: nn.Module, path: Source, like: Source, weights: str | None) -> SaveReport:
-    require_network(model)
-    if (original := locate(like)) is None:
-        raise CheckpointError(f"{like} is no file or folder whose format could be kept; save without it")
-    checkpoint = open_checkpoint(original)
-    chosen = checkpoint.weights(weights or _closest(model, checkpoint))
-    changes = _changes(model, checkpoint, chosen, like)
+class _Plan(NamedTuple):
+    """The set of weights to replace, its new tensors, and the files to copy into a folder or a single file."""
+
+    checkpoint: Checkpoint
+    chosen: Weights
+    changes: State
+    folder: bool
+    files: list[Path]
+
+
+def check_write_back(model: nn.Module, path: Source, like: Source, weights: str | None) -> None:
+    """Raise an error if new statistics could not be written back. The model must have just been loaded from `like`."""
+    plan = _plan(model, path, like, weights)
+    for key, tensor in plan.chosen.tensors.items():
+        if key.endswith(STATISTICS):
+            _writable(tensor, key, like)
+    if origin_in(model, plan.checkpoint.path) is None:  # transformers loaded it.
+        remember_origin(model, plan.checkpoint.stamps)
+
+
+def write_back(model: nn.Module, path: Source, like: Source, weights: str | None, overwrite: bool = True) -> SaveReport:
+    checkpoint, chosen, changes, folder, files = _plan(model, path, like, weights)
+    target, home = Path(path).expanduser(), checkpoint.path.parent
     places = {key: _writable(chosen.tensors[key], key, like) for key in changes}
-    folder, files = _files(checkpoint, like, path)
-    require_not_outranked(Path(path).expanduser(), checkpoint.path.name)
-    with atomic(Path(path).expanduser()) as scratch:
+    whole = folder and not Path(like).expanduser().is_file()
+    if whole and (left := _subfolders(home, target)):
+        warn(f"the subfolders of {like} are not copied ({some(left)}); copy them yourself if they are needed")
+    with atomic(target, overwrite) as scratch:
         copy = _Copy(files, scratch, folder)
+        require_unchanged(checkpoint.stamps)
         for key, place in places.items():
             copy.patch(place, changes[key], key)
         if tied := [key for key, tensor in chosen.tensors.items() if copy.differs(tensor, changes.get(key))]:
@@ -56,10 +83,48 @@ def write_back(model: nn.Module, path: Source, like: Source, weights: str | None
         others = [each for each in checkpoint.sets if each.route != chosen.route]
         also = tuple(each.name for each in others if any(map(copy.differs, each.tensors.values())))
         copy.repair_checksums()
-        _note_recalibration(model, checkpoint, copy.files)
-    beside = [file.name for file in files if file.name in STANDARD_NAMES and file != checkpoint.path]
+        _update_manifest(model, checkpoint, copy.files)
+        if whole and (described := _with_new_preprocessing(model, checkpoint)) and read_description(home).architecture:
+            write_configs(config_files(model, described, home), scratch)
+        require_unchanged(checkpoint.stamps)  # In place, a newer epoch must not be overwritten either.
+    if origin_in(model, target / checkpoint.path.name if folder else target):
+        remember_origin(model, stamps_of(checkpoint.stamps))
+    beside = [name for name in STANDARD_NAMES if whole and (home / name).is_file() and name != checkpoint.path.name]
     unchanged = (*(each.name for each in others if each.name not in also), *beside)
     return SaveReport(os.fspath(path), os.fspath(like), chosen.name, tuple(changes), also, unchanged)
+
+
+def _plan(model: nn.Module, path: Source, like: Source, weights: str | None) -> _Plan:
+    require_eager(model)
+    require_values(model)
+    require_network(model)
+    if (original := locate(like)) is None:
+        raise CheckpointError(f"{like} is no file or folder whose format could be kept; save without it")
+    checkpoint = open_checkpoint(original)
+    chosen = checkpoint.weights(weights or _closest(model, checkpoint))
+    changes = _changes(model, checkpoint, chosen, like)
+    # If the file was saved again with the model's own weights, new statistics still belong in it.
+    if (origin := origin_in(model, original)) and not all(key.endswith(STATISTICS) for key in changes):
+        require_unchanged(origin.stamps)
+    folder, files = _files(checkpoint, like, path)
+    target = Path(path).expanduser()
+    if not folder:
+        check_name(path, original=original)
+    require_not_outranked(*((target, original.name) if folder else (target.parent, target.name)))
+    for file in files:
+        _require_nothing_lost(target / file.name if folder else target, file, file in checkpoint.files)
+    return _Plan(checkpoint, chosen, changes, folder, files)
+
+
+def _require_nothing_lost(target: Path, source: Path, is_weights: bool) -> None:
+    """Raise CheckpointError if a copy of `source` would replace a file that holds something else."""
+    if not target.is_file() or target.samefile(source):
+        return
+    if is_weights:
+        old, new = inventory(target), inventory(source)
+        refuse_to_lose(target, (old.notes - new.notes) | (set() if old.ours else old.entries - new.entries))
+    elif not filecmp.cmp(target, source, shallow=False):
+        raise CheckpointError(f"a copy of {source} would overwrite {target}, which differs; name another folder")
 
 
 def _changes(model: nn.Module, checkpoint: Checkpoint, chosen: Weights, like: Source) -> State:
@@ -70,9 +135,12 @@ def _changes(model: nn.Module, checkpoint: Checkpoint, chosen: Weights, like: So
     if manifest and not same_structure(model, manifest):
         raise CheckpointError(f"{checkpoint.path} describes other norm layers than the model now has; {ALTERNATIVE}")
     wanted = _under_file_keys(model, chosen, like)
-    if not manifest and (edited := [edit.layer for edit in all_edits(model)]):
-        warn(
-            f"a state dict does not record the edits of {some(edited)}; repeat them before loading it, or give --edits"
+    origin = origin_in(model, checkpoint.path)
+    known = origin.edits if origin else ()  # The file's owner repeats those that it was loaded with.
+    if not manifest and (edited := [edit.layer for edit in all_edits(unwrap(model)) if edit not in known]):
+        raise CheckpointError(
+            f"a state dict does not record the edits of {some(edited)}. If {like} was saved with them, "
+            f"load it with edits= or model= first. Otherwise {ALTERNATIVE}"
         )
     changes = {}
     for key, value in wanted.items():
@@ -184,30 +252,40 @@ def _files(checkpoint: Checkpoint, like: Source, path: Source) -> tuple[bool, li
         raise CheckpointError(
             f"{like} has shards, which are copied to one folder; name a folder, and use no subfolders"
         )
-    if not folder and checkpoint.is_torch == (suffix == ".safetensors") and suffix != checkpoint.path.suffix:
-        warn(f"{path} is written in the format of {like}; other loaders expect it to end in {checkpoint.path.suffix}")
-    if not (folder and whole):
+    # In place, the folder's other files need no copy, and one such as a log may still be growing.
+    if not (folder and whole) or Path(path).expanduser().resolve() == home.resolve():
         return folder, list({checkpoint.path, *checkpoint.files})
-    return True, _files_in(home, like, path)
+    return True, sorted(entry for entry in home.iterdir() if entry.is_file() and not entry.name.startswith("."))
 
 
-def _files_in(home: Path, like: Source, path: Source) -> list[Path]:
-    entries = sorted(entry for entry in home.iterdir() if not entry.name.startswith("."))
-    target = os.path.realpath(path)
-    if left := [e.name for e in entries if e.is_dir() and target not in (os.path.realpath(e), os.path.realpath(home))]:
-        warn(f"the subfolders of {like} are not copied ({some(left)}); copy them yourself if they are needed")
-    return [entry for entry in entries if entry.is_file()]
+def _subfolders(home: Path, target: Path) -> list[str]:
+    """Return the names of the subfolders that a copy of `home` at `target` lacks."""
+    found = sorted(entry for entry in home.iterdir() if entry.is_dir() and not entry.name.startswith("."))
+    return [entry.name for entry in found if target.resolve() not in (entry.resolve(), home.resolve())]
 
 
-def _note_recalibration(model: nn.Module, checkpoint: Checkpoint, copies: Mapping[Path, Path]) -> None:
-    """Mark recalibrated layers in the copy's manifest, or `inspect` would judge them by their old counters."""
+def _with_new_preprocessing(model: nn.Module, checkpoint: Checkpoint) -> Manifest | None:
+    """Return the model's manifest if the checkpoint describes the same architecture with other preprocessing."""
+    own = description_of(model)
+    if own.preprocessing is None:
+        return None
+    stored = checkpoint.describe()
+    names = {each.architecture and each.architecture.name for each in (own, stored)}
+    if len(names) > 1 or own.preprocessing == stored.preprocessing or not (checkpoint.manifest or stored.architecture):
+        return None
+    return build_manifest(model, plain_state(model))
+
+
+def _update_manifest(model: nn.Module, checkpoint: Checkpoint, copies: Mapping[Path, Path]) -> None:
+    """Record in the copy's manifest which layers were recalibrated, and with what preprocessing."""
     manifest = checkpoint.manifest
     if manifest is None or checkpoint.is_torch or checkpoint.path not in checkpoint.files:
         return
     fresh = {norm.name for norm in norms(model) if is_recalibrated(norm.module)}
     records = tuple(replace(norm, recalibrated=True) if norm.name in fresh else norm for norm in manifest.norms)
     sizes = measured_values_by_layer(norms(model))
-    if (updated := replace(manifest, norms=records, values=sizes)) != manifest:
+    settings = (_with_new_preprocessing(model, checkpoint) or manifest).preprocessing
+    if (updated := replace(manifest, norms=records, values=sizes, preprocessing=settings)) != manifest:
         copy = copies[checkpoint.path]
         copy_with_metadata(copy, new := copy.with_name(".header"), {KEY: updated.dumps()})
         new.replace(copy)

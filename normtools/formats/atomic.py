@@ -1,13 +1,23 @@
 """Write files and folders atomically: a failed write leaves the old content."""
 
 import os
+import secrets
 import shutil
-import tempfile
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from normtools.errors import CheckpointError, brief
+
+_SCRATCH = ".normtools-"
+
+
+def require_free(path: Path) -> None:
+    """Raise CheckpointError if `path` is a file, or a folder that holds anything."""
+    taken = any(not entry.name.startswith(_SCRATCH) for entry in path.iterdir()) if path.is_dir() else path.exists()
+    if taken:
+        raise CheckpointError(f"{path} already exists; add --force to replace it")
 
 
 def check_writable(path: Path) -> None:
@@ -17,8 +27,11 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path. The file or folder of files made there replaces `path` if the block succeeds."""
+def atomic(path: Path, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a scratch path. The file or folder of files made there replaces `path` if the block succeeds.
+
+    Without `overwrite`, the path must still be free at that moment.
+    """
     with _staging(path) as (scratch, target):
         yield scratch
         # Smallest first, so that in an existing folder the weights are the last to change.
@@ -30,12 +43,19 @@ def atomic(path: Path) -> Iterator[Path]:
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
             shutil.copymode(final if final.exists() else blank, file)
+        if not overwrite:
+            require_free(path)
         for source, final in (moves if target.exists() else {scratch: target}).items():
-            os.replace(source, final)
+            try:
+                os.replace(source, final)
+            except PermissionError as error:  # Windows replaces no file that is open or mapped.
+                raise CheckpointError(
+                    f"cannot replace {final}: {error.strerror}; close whatever has it open, or choose another output"
+                ) from None
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic(path) as scratch:
+def write_text(path: Path, text: str, overwrite: bool = True) -> None:
+    with atomic(path, overwrite) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
@@ -51,9 +71,14 @@ def _staging(path: Path) -> Iterator[tuple[Path, Path]]:
             )
         if target.exists() and not (target.is_file() or target.is_dir()):
             raise CheckpointError(f"{path} is not a regular file; choose another output")
-        home = target if target.is_dir() else target.parent
-        with tempfile.TemporaryDirectory(prefix=".normtools-", dir=home) as folder:
-            yield Path(folder) / "new", target
+        # Not mkdtemp: on Windows it retries for ever in an unwritable folder, and its mode of 0o700 becomes an
+        # owner-only ACL that the output would keep.
+        folder = (target if target.is_dir() else target.parent) / (_SCRATCH + secrets.token_hex(8))
+        folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
+        try:
+            yield folder / "new", target
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
         raise CheckpointError(
             f"cannot write {path}: {error.strerror or brief(error)}; "

@@ -11,6 +11,7 @@ from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Manifest, read_manifest
 from normtools.formats.safetensors_file import read_header, read_index
 from normtools.formats.sniff import sniff
+from normtools.formats.stamps import Stamps, stamps_of
 from normtools.formats.storage import StoredTensor
 from normtools.formats.weight_sets import Weights, choose
 
@@ -23,6 +24,7 @@ class Checkpoint(NamedTuple):
     is_torch: bool
     sets: list[Weights]
     manifest: Manifest | None
+    stamps: Stamps  # From before anything was read.
 
     def weights(self, name: str | None = None) -> Weights:
         return choose(self.sets, name, self.path)
@@ -44,6 +46,7 @@ class Checkpoint(NamedTuple):
 
 def open_checkpoint(path: Path) -> Checkpoint:
     shards = read_index(path) if sniff(path) == "index" else {path: []}
+    stamps = stamps_of([path, *shards])
     formats = {sniff(shard) for shard in shards}
     if formats not in ({"torch"}, {"safetensors"}):
         raise CheckpointError(f"{path} does not list shards of one checkpoint format; download it again")
@@ -61,7 +64,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
             metadata.update(more)
         sets = [Weights((), tensors)]
     manifest = read_manifest(metadata, path) or _from_config(path, sets[0])
-    return Checkpoint(path, list(shards), is_torch, sets, manifest)
+    return Checkpoint(path, list(shards), is_torch, sets, manifest, stamps)
 
 
 def _weights_in_torch_file(path: Path) -> list[Weights]:
@@ -95,19 +98,6 @@ def require_no_weights(path: Path) -> None:
         return
     if not all(key.endswith(STATISTICS) for weights in checkpoint.sets for key in weights.tensors):
         raise CheckpointError(f"{path} holds a model, which statistics alone would destroy; give them their own name")
-
-
-def require_only_weights(path: Path) -> None:
-    """Raise CheckpointError if the file holds more than a state dict, which safetensors would destroy."""
-    try:
-        first = open_checkpoint(path).sets[0]
-    except CheckpointError:
-        return
-    if first.route or first.modules:
-        raise CheckpointError(
-            f"{path} is a torch file with more than a state dict, which safetensors would destroy; "
-            "keep its format with --keep-format (like= in Python), or name another file"
-        )
 
 
 def _from_config(path: Path, weights: Weights) -> Manifest | None:

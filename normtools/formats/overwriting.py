@@ -1,4 +1,4 @@
-"""Tell beforehand whether writing an output would destroy a file of another kind."""
+"""Tell beforehand whether an output is misnamed, or would destroy a file of another kind."""
 
 import os
 from collections.abc import Sequence
@@ -6,15 +6,42 @@ from contextlib import suppress
 from pathlib import Path
 
 from normtools.errors import CheckpointError
-from normtools.formats.checkpoint import Checkpoint, open_checkpoint, require_no_weights, require_only_weights
+from normtools.formats.checkpoint import open_checkpoint, require_no_weights
 from normtools.formats.listing import is_image_name
-from normtools.formats.locate import WEIGHTS, locate, names_a_folder, require_not_outranked
+from normtools.formats.locate import WEIGHTS, Source, locate, names_a_folder, require_not_outranked
+from normtools.formats.sniff import sniff
 
 _DATA_SUFFIXES = (".npy", ".npz", ".tar", ".gz", ".tgz", ".bz2", ".xz")
+_TORCH_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar")
 
 
 class BadOutput(CheckpointError):
     """The output is misnamed, as opposed to unwritable."""
+
+
+def names_a_torch_file(path: Source) -> bool:
+    return not names_a_folder(path) and os.fspath(path).lower().endswith(_TORCH_ENDINGS)
+
+
+def check_name(path: Source, *, stats_only: bool = False, original: Path | None = None) -> None:
+    """Raise BadOutput unless the output's name says what will be in it. `original` is the file that it is to copy."""
+    suffix, as_torch = Path(path).suffix.lower(), names_a_torch_file(path)
+    if stats_only and (as_torch or names_a_folder(path)):
+        raise BadOutput(f"{path} cannot hold statistics alone; give a file name that ends in .safetensors")
+    if not suffix or names_a_folder(path):
+        return
+    if not (as_torch or suffix == ".safetensors"):
+        if original is None or suffix != original.suffix.lower():
+            raise BadOutput(
+                f"normtools does not write {suffix} files; end the name in .safetensors, .pt, .pth or .ckpt, "
+                "or in a slash for a folder"
+            )
+    elif original and sniff(original) == ("safetensors" if as_torch else "torch"):
+        kind, ending = ("safetensors", ".safetensors") if as_torch else ("a torch file", ".pt, .pth or .ckpt")
+        raise BadOutput(
+            f"a copy of {original} is {kind}, which {path} does not say; end the name in {ending}, "
+            "or save without --keep-format (like= in Python)"
+        )
 
 
 def check_page(page: Path, inputs: Sequence[Path]) -> None:
@@ -28,23 +55,21 @@ def check_page(page: Path, inputs: Sequence[Path]) -> None:
 
 
 def check_model(output: str, source: str, inputs: Sequence[Path], *, keep_format: bool, stats_only: bool) -> None:
-    """Raise an error if the output would destroy data, a part of `source`, or one of the other `inputs`."""
-    target = Path(output).expanduser()
-    if keep_format:
-        if (original := locate(source)) is None:
-            raise BadOutput(f"{source} is no file or folder whose format can be kept; drop --keep-format")
+    """Raise an error if the output is misnamed, or would destroy data, a part of `source` or one of the `inputs`."""
+    target, original = Path(output).expanduser(), locate(source) if keep_format else None
+    if original:
         require_not_outranked(target, original.name)
+    elif keep_format:
+        raise BadOutput(f"{source} is no file or folder whose format can be kept; drop --keep-format")
     target = target / WEIGHTS if names_a_folder(target) else target
-    if not target.is_file():
-        return
-    if _is_data(target) or any(_same(target, path) for path in inputs):
-        raise BadOutput(f"-o {output} would overwrite an input of another kind; give it its own name")
-    if stats_only:
-        require_no_weights(target)
-    if harm := _harm_to_source(target, source, keep_format):
-        raise BadOutput(f"-o {output} would {harm}")
-    if not keep_format:
-        require_only_weights(target)
+    if target.is_file():
+        if _is_data(target) or any(_same(target, path) for path in inputs):
+            raise BadOutput(f"-o {output} would overwrite an input of another kind; give it its own name")
+        if stats_only:
+            require_no_weights(target)
+        if _is_part(target, source):
+            raise BadOutput(f"-o {output} would overwrite a part of the model; name another file")
+    check_name(output, stats_only=stats_only, original=original)
 
 
 def replaces(output: str, source: str, keep_format: bool) -> bool:
@@ -57,20 +82,12 @@ def replaces(output: str, source: str, keep_format: bool) -> bool:
     return _same(written, weights) or (given.is_dir() and _same(written, given / WEIGHTS))
 
 
-def _harm_to_source(target: Path, source: str, keep_format: bool) -> str | None:
+def _is_part(target: Path, source: str) -> bool:
+    """Return True if the target is one of the source's shards, or a JSON file in its folder."""
     try:
         checkpoint = open_checkpoint(locate(source) or target.parent)
     except CheckpointError:  # Loading will say what is wrong with the source.
-        return None
-    if _is_part(target, checkpoint):
-        return "overwrite a part of the model; name another file"
-    if checkpoint.is_torch and not keep_format and _same(target, checkpoint.path):
-        return "turn a torch file into safetensors, and lose all else in it; add --keep-format, or name another file"
-    return None
-
-
-def _is_part(target: Path, checkpoint: Checkpoint) -> bool:
-    """Return True if the target is one of the checkpoint's shards, or a JSON file in its folder."""
+        return False
     if target.suffix == ".json" and _within(target, checkpoint.path.parent):
         return True
     return checkpoint.path not in checkpoint.files and any(_same(target, file) for file in checkpoint.files)

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from normtools.errors import CheckpointError, some, warn
-from normtools.formats.keys import join
+from normtools.formats.keys import canonical, join
 from normtools.formats.storage import StoredTensor
 
 if TYPE_CHECKING:
     from normtools.formats.unpickling import Global
 
-# Averaged weights first, as timm takes them.
+# The keys under which trainers put the model, as opposed to a loss or a discriminator.
 PREFERRED = ("state_dict_ema", "model_ema", "ema_state_dict", "ema", "state_dict", "model_state_dict", "model", "net")
 _AVERAGED = re.compile(r"(?<![a-z])ema|ema(?![a-z])", re.IGNORECASE)
 
@@ -47,7 +47,7 @@ class Weights(NamedTuple):
 
 
 def choose(found: list[Weights], name: str | None, source: object) -> Weights:
-    """Return the set with this name or key prefix. Without a name, take the preferred one, with a warning."""
+    """Return the set with this name or key prefix. A name is needed unless only one set can be the model."""
     names = [each.name for each in found]
     if name is not None:
         averaged = [each for each in found if _AVERAGED.search(each.name)]
@@ -59,7 +59,7 @@ def choose(found: list[Weights], name: str | None, source: object) -> Weights:
             raise CheckpointError(f"{source} has no weights called {name}; it holds {some(names, 8)}")
         return matches[0]
     if len(found) > 1:
-        if names[0] not in PREFERRED:
+        if names[0] not in PREFERRED or any(_are_rivals(found[0], other) for other in found[1:]):
             raise CheckpointError(
                 f"{source} holds several state dicts ({some(names, 8)}); choose one with --weights or weights="
             )
@@ -67,6 +67,14 @@ def choose(found: list[Weights], name: str | None, source: object) -> Weights:
             f"took {names[0]} from {source}, which also holds {some(names[1:])}; --weights (weights= in Python) chooses"
         )
     return found[0]
+
+
+def _are_rivals(first: Weights, other: Weights) -> bool:
+    """Return True if the other set may be another version of the first, as a model is of its average."""
+    if [t.place for t in first.tensors.values()] == [t.place for t in other.tensors.values()]:
+        return False  # The same tensors under two names.
+    own, theirs = ({(canonical(key), t.shape) for key, t in each.tensors.items()} for each in (first, other))
+    return other.name in PREFERRED or bool(_AVERAGED.search(other.name)) or 2 * len(own & theirs) > len(own)
 
 
 def _under_prefix(found: list[Weights], name: str) -> list[Weights]:

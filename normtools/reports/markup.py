@@ -2,6 +2,8 @@
 
 import html
 import math
+import os
+import re
 from collections.abc import Callable, Sequence
 
 from normtools.errors import printable
@@ -33,6 +35,18 @@ white-space:nowrap}
 _INK, _MARK, _GRID = "#2f7fd1", "#d9730d", "#8885"
 _NAMED, _ALARM = (_INK, _MARK, "#2e9e4f"), "#d1342f"
 _LEFT, _TOP, _BOTTOM = 62, 10, 40
+# The folders of an absolute path in a sentence or a command. Their names may hold spaces.
+_FOLDERS = re.compile(
+    r"""
+    (?<![^\s'"=(:]) (?: [A-Za-z]:[\\/] | \\\\ | /(?!/) )  # The root, at the start of a word.
+    (?:
+        (?: (?! \s--?\w | \s[\\/] | \s[A-Za-z]: | [,;:.'"]\s | \sagainst\s ) [^\\/] )+  # A name, unless the path ends.
+        [\\/]
+    )*
+    (?=[^\s'"])
+    """,
+    re.VERBOSE,
+)
 
 
 def page(view: View) -> str:
@@ -41,12 +55,13 @@ def page(view: View) -> str:
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy"'
         " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f'<title>{_escape(view.table.title)}</title></head><body style="margin:24px">'
+        f'<title>{_escape(_without_folders(view.table.title))}</title></head><body style="margin:24px">'
         f"{fragment(view)}</body></html>\n"
     )
 
 
 def fragment(view: View) -> str:
+    view = _for_sharing(view)
     advice = f"<p>Try next:</p>{_each('pre', [view.command])}" if view.command else ""
     trials = f"<h2>{_escape(view.trials.title)}</h2>{_table(view.trials)}" if view.trials else ""
     return (
@@ -54,6 +69,28 @@ def fragment(view: View) -> str:
         f'<p class="verdict">{_escape(view.verdict)}</p>{advice}<ul>{_each("li", view.notes)}</ul>{trials}'
         f'<div class="plots">{"".join(map(_plot, view.plots))}</div>{_table(view.table)}</div>'
     )
+
+
+def _for_sharing(view: View) -> View:
+    """Return the view without absolute paths, which would tell a page's readers the names of users and projects."""
+    return view._replace(
+        verdict=_without_folders(view.verdict),
+        table=view.table._replace(title=_without_folders(view.table.title)),
+        notes=[_without_folders(note) for note in view.notes],
+        command=view.command and _without_folders(view.command),
+        banner=view.banner and view.banner._replace(reason=_without_folders(view.banner.reason)),
+    )
+
+
+def _without_folders(text: str) -> str:
+    """Make paths inside the working folder relative, so that commands still run, and cut others to their names."""
+    here = os.path.join(os.getcwd(), "")
+
+    def shortened(match: re.Match[str]) -> str:
+        inside = match[0].startswith(here) and here != os.sep
+        return match[0].removeprefix(here) if inside else ".../"
+
+    return _FOLDERS.sub(shortened, text)
 
 
 def _banner(banner: Banner | None) -> str:

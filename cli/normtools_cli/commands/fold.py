@@ -9,7 +9,7 @@ from normtools_cli.options import (
     model_options,
     output_options,
 )
-from normtools_cli.outputs import check_outputs, refuse_to_keep_format
+from normtools_cli.outputs import check_outputs, check_saving, require_place_for_edits
 from normtools_cli.results import finish
 
 
@@ -27,9 +27,10 @@ def command(
     Example:
       normtools fold model.safetensors -o folded.safetensors
     """
-    refuse_to_keep_format(out, "fold")
+    require_place_for_edits(out, "fold")
     check_outputs(out, source)
     from normtools_cli import inputs
 
     loaded = inputs.load(source)
+    check_saving(loaded, out)
     finish(loaded, nt.fold(loaded.model, inputs.example(loaded, input_shape), layers=layers), out)

@@ -2,7 +2,7 @@ import click
 
 import normtools as nt
 from normtools_cli.options import ModelOptions, OutputOptions, layers_option, model_options, output_options
-from normtools_cli.outputs import check_outputs, refuse_to_keep_format
+from normtools_cli.outputs import check_outputs, check_saving, require_place_for_edits
 from normtools_cli.results import finish
 
 
@@ -18,9 +18,10 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, parameters: bo
     Example:
       normtools freeze model.safetensors -o frozen.safetensors
     """
-    refuse_to_keep_format(out, "freeze")
+    require_place_for_edits(out, "freeze")
     check_outputs(out, source)
     from normtools_cli import inputs
 
     loaded = inputs.load(source)
+    check_saving(loaded, out)
     finish(loaded, nt.freeze(loaded.model, layers=layers, parameters=parameters), out)

@@ -15,7 +15,7 @@ from normtools_cli.options import (
     model_options,
     output_options,
 )
-from normtools_cli.outputs import check_outputs
+from normtools_cli.outputs import check_outputs, check_saving
 from normtools_cli.results import finish, stop_if_refused, with_command
 
 
@@ -68,6 +68,7 @@ def command(
 
     with inputs.process_group(data.device) as distributed:
         loaded = inputs.load(source, data.device)
+        check_saving(loaded, out, stats_only)
         loaded.require_layers(options["layers"], "recalibrate", options["frozen"])
         options |= inputs.data_arguments(loaded, data)
         labelled = inputs.dataset(loaded, data, (validate,)) if validate else None

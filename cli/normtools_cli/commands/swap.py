@@ -16,7 +16,7 @@ from normtools_cli.options import (
     model_options,
     output_options,
 )
-from normtools_cli.outputs import check_outputs, refuse_to_keep_format
+from normtools_cli.outputs import check_outputs, check_saving, require_place_for_edits
 from normtools_cli.results import finish, stop_if_refused, with_command
 
 
@@ -68,11 +68,12 @@ def command(
         out = replace(out, output=None)
     elif out.output is None:
         raise click.UsageError("give -o OUTPUT, or --dry-run to see the plan")
-    refuse_to_keep_format(out, "swap")
+    require_place_for_edits(out, "swap")
     check_outputs(out, source, (*data.data, validate))
     from normtools_cli import inputs
 
     loaded = inputs.load(source, data.device)
+    check_saving(loaded, out)
     if options["to"] != "batch":
         loaded.require_layers(options["layers"], "swap")
     example = inputs.example(loaded, input_shape) if input_shape else None

@@ -2,7 +2,7 @@ import click
 
 import normtools as nt
 from normtools_cli.options import ModelOptions, OutputOptions, layers_option, model_options, output_options
-from normtools_cli.outputs import check_outputs, refuse_to_keep_format
+from normtools_cli.outputs import check_outputs, check_saving, require_place_for_edits
 from normtools_cli.results import finish
 
 
@@ -17,9 +17,10 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, out: OutputOpt
     Example:
       normtools unfreeze frozen.safetensors -o model.safetensors
     """
-    refuse_to_keep_format(out, "unfreeze")
+    require_place_for_edits(out, "unfreeze")
     check_outputs(out, source)
     from normtools_cli import inputs
 
     loaded = inputs.load(source)
+    check_saving(loaded, out)
     finish(loaded, nt.unfreeze(loaded.model, layers=layers), out)
