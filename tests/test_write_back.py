@@ -193,7 +193,7 @@ def checkpoint(tmp_path):
 
 
 def test_the_command_line(checkpoint, run):
-    line = f"recalibrate {checkpoint} --data photos --input-size 32"
+    line = f"recalibrate {checkpoint} --data photos --input-size 32 --mean 0.5 --std 0.5"
     saved = json.loads(run(f"{line} --keep-format -o new.ckpt --json").stdout)["saved"]
     assert (saved["weights"], saved["unchanged"]) == ("state_dict", ["state_dict_ema"])
     run(f"{line} --stats-only -o stats.safetensors")
