@@ -239,7 +239,8 @@ def test_other_groups_are_not_loaded_in_silence():
 def test_the_cli_keeps_bytes_and_dtypes(dtypes, saved, run):
     before = {k: v.to(dtypes["running" in k]) if v.is_floating_point() else v for k, v in saved.state_dict().items()}
     save_file(before, "half.safetensors")
-    run("recalibrate half.safetensors --arch test_resnet --input-size 32 --data photos --keep 0 -o out.safetensors")
+    stated = "--arch test_resnet --input-size 32 --mean 0.5 --std 0.5"
+    run(f"recalibrate half.safetensors {stated} --data photos --keep 0 -o out.safetensors")
     after = load_file("out.safetensors")
     assert {k: v.dtype for k, v in after.items()} == {k: v.dtype for k, v in before.items()}
     assert {k for k in before if not torch.equal(before[k], after[k])} == {k for k in before if "running" in k}
