@@ -5,11 +5,11 @@ to a device's rules: no mixing with host tensors, no numpy, no host generator, n
 Streams only keep a log. It covers forward passes only, and shows nothing about real kernels, NCCL or speed.
 """
 
-import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 HOST = torch.device("cpu")
@@ -54,7 +54,7 @@ class SimulatedDevice(TorchFunctionMode):
     def __init__(self, free=2**33, default=None):
         super().__init__()
         self._free, self.default = free, default
-        self._places = weakref.WeakKeyDictionary()
+        self._places = {}  # By StorageWeakRef, since Python's weak references to a live storage can die in torch 2.6.
         self.reads = 0
         self.log, self._stream = [], "main"
         self.contexts, self._current = set(), numbered("cuda")
@@ -126,13 +126,13 @@ class SimulatedDevice(TorchFunctionMode):
     def _place(self, tensor):
         if tensor.is_meta or tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
             return tensor.device
-        return self._places.get(tensor.untyped_storage(), HOST)
+        return self._places.get(StorageWeakRef(tensor.untyped_storage()), HOST)
 
     def _put(self, result, place):
         for tensor in tensors_in(result) if place.type in ("cuda", "mps") else ():
             if place.type == "mps" and tensor.dtype == torch.float64:
                 raise TypeError("MPS has no float64")
-            self._places[tensor.untyped_storage()] = place
+            self._places[StorageWeakRef(tensor.untyped_storage())] = place
         return result
 
     def _result_place(self, name, args, kwargs):

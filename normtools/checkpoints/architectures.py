@@ -1,6 +1,7 @@
 """Build a network from a name in its library's own registry. Nothing from a file is imported."""
 
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -136,6 +137,7 @@ def _weight_key(model: nn.Module, part: str) -> str:
 
 def skeleton(description: Description, architecture: Architecture) -> nn.Module:
     """Build the network on the meta device, or with real weights if its constructor needs them."""
+    import_module("torch._dynamo")  # The libraries import it, which in torch 2.6 fails for good on the meta device.
     try:
         with torch.device("meta"):
             return build(description, architecture)
