@@ -93,6 +93,33 @@ def test_a_sound_model_is_left_alone_on_its_own_data(model):
     assert (report.outcome, report.changed, [layer.keep for layer in report.layers]) == ("same", False, [1, 1, 1])
 
 
+@pytest.mark.parametrize("classes", [[0], [3], [2, 5]])
+def test_a_regression_head_is_not_taken_for_a_classifier(model, classes):
+    """Its outputs are standardised, so replacing the statistics spreads their argmax over all of them."""
+    features = outputs(model[:-1], images()[0])
+    head = nn.Linear(24, 4)
+    with torch.no_grad():
+        head.weight /= head(features).std(0)[:, None]
+        head.bias -= head(features).mean(0)
+    regressor, x = nn.Sequential(*model[:-1], head), images(classes)[0]
+    before, report = outputs(regressor, x), nt.recalibrate(regressor, x)
+    assert (outputs(regressor, x) - before).abs().mean() < 0.1 and report.outcome != "better"
+
+
+def test_a_new_head_does_not_lead_its_backbone_astray(model):
+    x, y = images([1, 6])
+    report = nt.recalibrate(nn.Sequential(*model[:-1], nn.Linear(24, 12)), x)
+    assert accuracy(model, x, y) > 0.97 and report.keep > 0.9 and report.outcome != "better"
+
+
+def test_logits_are_known_behind_a_fake_quantiser(model):
+    quantiser = torch.ao.quantization.FakeQuantize()
+    x, _ = images()
+    quantiser(outputs(pruned(model), x))
+    quantiser.disable_observer()
+    assert nt.recalibrate(nn.Sequential(model, quantiser), x).outcome == "better"
+
+
 def test_a_backbone_stays_cautious_and_says_so(model):
     backbone = model[:-1]
     x, y = images([1, 6])
@@ -101,7 +128,7 @@ def test_a_backbone_stays_cautious_and_says_so(model):
     assert "not logits" in " ".join(report.notes)
 
 
-@pytest.mark.parametrize("shift", [0.1, 0.6, 0.9, 5])
+@pytest.mark.parametrize("shift", [0.1, 0.45, 0.6, 0.9, 5])
 def test_a_layer_keeps_what_the_formula_says(shift):
     layer = randomised(nn.BatchNorm2d(5))
     mean, var = layer.running_mean.double(), layer.running_var.double()
@@ -112,7 +139,7 @@ def test_a_layer_keeps_what_the_formula_says(shift):
     squares = (x - new_mean[:, None, None]).square().mean((2, 3))
     one_sample = ((x.mean((2, 3)) - new_mean) ** 2 / new_var + ((squares / new_var - 1) / 2) ** 2).mean()
     strength = (0.5 * 3) ** 0.5  # Halfway from the first layer's to the last's.
-    expected = 0 if drift > 9 * one_sample else min(1, float(strength * one_sample / drift))
+    expected = 0 if drift > 9 * one_sample else 1 if drift < 0.25 else min(1, float(strength * one_sample / drift))
     report = nt.recalibrate(layer, x.float())
     assert report.layers[0].keep == pytest.approx(expected, abs=2e-3)
     torch.testing.assert_close(layer.running_mean.double(), new_mean.lerp(mean, expected), rtol=0, atol=2e-3)

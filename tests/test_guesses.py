@@ -3,6 +3,7 @@
 import json
 import pickle
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,16 @@ def test_an_architectures_size_is_refused_for_a_network_of_small_images(arch):
     loaded = nt.load("m.pth", arch=arch)
     with pytest.raises(nt.DataError, match=r"--input-size \d+,\d+ .*input_size="):
         nt.drift(loaded, nt.images("images", loaded))
+
+
+@pytest.mark.filterwarnings("ignore:googlenet gets transform_input")
+@pytest.mark.parametrize("transform_input", [True, False])
+def test_transform_input_is_a_guess(transform_input):
+    x = (scenes(8) - MEAN) / STD
+    model = torchvision.models.googlenet(transform_input=transform_input, aux_logits=False, init_weights=False)
+    torch.save(trained_on(model, x).state_dict(), "m.pth")
+    with nullcontext() if transform_input else pytest.raises(nt.DataError, match="--factory-arg transform_input"):
+        assert not nt.drift(nt.load("m.pth", arch="torchvision:googlenet"), x, layers="conv1*").drifted
 
 
 def test_a_default_is_still_a_guess_after_saving_and_a_statement_is_not(run):

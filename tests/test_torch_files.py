@@ -432,7 +432,7 @@ def test_a_pickled_module_that_is_another_network():
     model = cnn()
     model[0].stride, model[2] = (2, 2), nn.GELU()
     save(nn.ModuleDict({"net": model}))
-    with pytest.warns(nt.NormToolsWarning, match=r"0 has the stride \(2, 2\), 2 is a GELU"):
+    with pytest.raises(nt.CheckpointError, match=r"0 has the stride \(2, 2\), 2 is a GELU"):
         nt.load("file.pt", factory=cnn)
 
 

@@ -79,8 +79,7 @@ def test_every_adapter_is_saved_with_the_statistics_even_those_of_the_base():
     model.add_adapter("other", lora())
     model.set_adapter("other")
     nt.recalibrate(base, x, keep=0)
-    with pytest.warns(nt.NormToolsWarning, match="other weights"):
-        nt.apply(model, nt.statistics(base))
+    nt.apply(model, nt.statistics(base), other_weights=True)
     model.save_pretrained("adapters")
     for folder in ("adapters", "adapters/other"):
         assert_right(peft.PeftModel.from_pretrained(resnet(), folder), x)

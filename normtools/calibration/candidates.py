@@ -148,11 +148,10 @@ class Calibrator:
         measurement, caveats = found.measurement, [RESIZED] if found.measurement.resized else []
         if gaps := measurement.gaps:
             caveats.append(
-                f"The finished model gives these layers other statistics than they store, by up to "
-                f"{max(gaps.values()):.2g} (in deviations, or relative variance): {observers.names(gaps)}. "
-                "Their input depends on their own statistics, as in a cycle or after QAT, or is random. "
-                "After QAT, a much smaller variance also scales weights beyond their quantiser's range; "
-                "let the observers see a few batches again."
+                f"In the finished model, the input of {observers.names(gaps)} differs from what is stored, by "
+                f"{max(gaps.values()):.2g} in the worst single channel (in deviations, or relative variance). It "
+                "depends on those very statistics, as in a cycle or after QAT, or is random. After QAT on other "
+                "data, let the observers see a few batches again, and then disable them."
             )
         if measurement.passes > 1 and not all(self._engine.communicator.exchange(self._engine.source.repeatable)):
             caveats.append(

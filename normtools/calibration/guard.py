@@ -20,18 +20,26 @@ from normtools.engine.tally import Tally
 from normtools.reports.statistics import DEFAULT_EPS
 
 _FAR = 3  # A d of so many s is beyond any class mix.
+_NEAR = 0.5  # Similar samples have a small s, so their class alone can move a layer by such a d.
+_EARLY = 0.5  # Of the depth.
 _ONE_VALUE = 1.5  # s² of a single normal value. It stands in where there are too few samples to measure s.
 
 
 class Guard(NamedTuple):
-    """A strength of the guard: κ grows geometrically from the `first` layer to the `last`."""
+    """A strength of the guard: κ grows geometrically from the `first` layer to the `last`.
+
+    A `blind` guard is for outputs that would not show harm, so it also allows for classes of very similar samples:
+    early layers stay if they are near, and late layers unless d exceeds 3 s √κ.
+    """
 
     name: str
     first: float
     last: float
+    blind: bool = False
 
 
 CAUTIOUS = Guard("cautious", 0.5, 3.0)  # Late layers hold the classes.
+BLIND = CAUTIOUS._replace(blind=True)
 BOLD = Guard("bold", 0.07, 0.07)
 Rule = float | Guard  # A number is the share that every layer keeps.
 
@@ -71,8 +79,13 @@ class Blender(Observer):
         drift = ((total.mean - self.stored[0]).square() / pooled + ((new / old).log() / 2).square()).mean()
         drift = (drift - noise / samples).clamp_min(1e-12)  # Sampling alone explains that part.
         strength = self._rule.first * (self._rule.last / self._rule.first) ** self._depth
+        keep = (strength * noise / drift).clamp_max(1)
+        if self._rule.blind and self._depth > _EARLY:
+            return (drift < _FAR**2 * strength * noise).to(keep.dtype)
+        if self._rule.blind:
+            keep = keep.where(drift > _NEAR**2, 1)
         # A collapsed variance, as in faded pictures, makes samples look varied by their own scale. One class can
-        # collapse that of a layer without positions, so there it shows no damage.
+        # collapse that of a late layer or one without positions, so there it is weaker evidence of damage.
         beside_stored = tally.squared_noise(pooled) + _ONE_VALUE / samples.square()
         least = torch.where(total.size > 2 * samples, noise.minimum(beside_stored), noise)
-        return torch.where(drift < _FAR**2 * least, (strength * noise / drift).clamp_max(1), 0)
+        return keep.where(drift < _FAR**2 * least, 0)

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from torch import nn
 
-from normtools.calibration.candidates import BATCHWISE, Calibrator, Candidate, Method
+from normtools.calibration.candidates import BATCHWISE, Calibrator, Candidate, Method, NewStatistics
 from normtools.calibration.commit import commit, overlapping, shifts
 from normtools.calibration.decision import UNCHANGED, Decision, Judge
 from normtools.calibration.sample_size import stop_when_enough
@@ -120,18 +120,23 @@ def recalibrate(
             repaired = [x.norm.name for x in calibrator.stored if x.invalid and x.norm in candidate.layers]
             report = _report(engine, method, candidate, decision, repaired)
 
-    new = candidate.layers if decision.accepted else {}
-    report = _with_layers(report, candidate, listed=decision.accepted or (share is None and validate is None))
+    guarded = share is None and validate is None  # Then the report shows each layer's keep even if all stay.
+    report = _with_layers(report, candidate, listed=decision.accepted or guarded)
     # Warnings come before the commit, so that the model stays as it was if they are errors.
     if not candidate.layers:
         warn(str(nothing_to_do("recalibrate", candidate.skipped)))
     if report.outcome == "worse":
         reason = decision.verdict.evidence.reason
         warn(f'recalibrating made the model worse. {reason} On the original, try --keep auto (keep="auto").')
+    _write(model, candidate.layers if decision.accepted else {}, method)
+    return report
+
+
+def _write(model: nn.Module, new: dict[Norm, NewStatistics], method: Method) -> None:
+    """Commit the statistics. Layers that keep nothing old also record how many values they saw, for pooling."""
     fresh = {norm: (x.size, None) for norm, x in new.items() if x.keep == 0 and method != "ema"}
     steps = {norm: x.steps for norm, x in new.items() if x.steps}
     commit(model, {norm: x.values for norm, x in new.items()}, fresh=fresh, steps=steps, counts=fresh)
-    return report
 
 
 def _check(method: str, keep: object, max_samples: object, communicator: Communicator) -> None:

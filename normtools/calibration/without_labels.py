@@ -11,7 +11,7 @@ from torch import Tensor
 
 from normtools.calibration.candidates import Calibrator, Candidate
 from normtools.calibration.decision import UNCHANGED, Decision, as_validation, trial
-from normtools.calibration.guard import BOLD, CAUTIOUS, Rule
+from normtools.calibration.guard import BLIND, BOLD, CAUTIOUS, Rule
 from normtools.calibration.stored import as_stored
 from normtools.engine.engine import Engine
 from normtools.errors import ModelError
@@ -32,8 +32,10 @@ _GUARD_SAMPLES = 150
 _FEWEST_JUDGED, _JUDGED_ONE_IN = 64, 16
 _MILD = 0.8  # Moving every layer a little often suits a new domain better than moving some layers far.
 _DOUBT_WEIGHT = 2
+_CONFIDENT = 0.6  # The mean entropy, as a share of the most.
 _MOST_LOST, _FEW_STAY, _CLASS_GAIN, _BOXES_LEFT = 0.3, 0.4, 0.15, 0.9
-_METRIC = "sure and varied predictions"
+_UNSURE = "no correction makes the outputs as sure as a trained classifier's"
+_METRIC = "information less twice the entropy"
 _SETTLE = (
     "If the data stands for all that the model will meet, --keep 0 (keep=0) replaces the statistics whole. "
     "With labels, --validate (validate=) settles it."
@@ -55,27 +57,35 @@ class ByPredictions:
             self._predictor.add_failure()
         self._before = self._predictor.collected()
         self._trials: dict[Rule, Trial] = {}
+        self._covers_classes = False
+        self._sure: list[Rule] = []  # Those that gave a trained classifier's predictions.
         self._why_cautious = "" if self._predictor.gives_logits else "the outputs are not logits or detections"
 
     def choose(self) -> Rule:
         if self._keep is not None:
             return self._keep
         if self._why_cautious:
-            return CAUTIOUS
+            return BLIND
         predictions = self._try(CAUTIOUS)
         if len(predictions) < outcome.LEAST_SAMPLES:
             self._why_cautious = f"it takes {outcome.LEAST_SAMPLES} predictions to tell"
         elif outcome.may_be_skewed(predictions) and not self._bold_uncovers_classes(predictions):
             self._why_cautious = "the predictions cover few classes"
-        if self._why_cautious:
-            return CAUTIOUS
+        else:
+            self._covers_classes = True
+            self._try_bolder_rules()
+            self._why_cautious = "" if self._sure else _UNSURE
+        if not self._why_cautious:
+            return self._best()
+        return CAUTIOUS if any(map(_would_show_harm, (self._before.predictions, predictions))) else BLIND
+
+    def _try_bolder_rules(self) -> None:
         if not any(layer.initial or layer.invalid for layer in self._calibrator.stored):  # Those go whole.
             self._try(_MILD)
         if BOLD not in self._trials:
             self._try(BOLD)
-        if self._best() == BOLD:
+        if not self._sure or self._best() == BOLD:
             self._try(0.0)
-        return self._best()
 
     def _bold_uncovers_classes(self, cautious: list[Prediction]) -> bool:
         """Return whether a bolder correction brings out classes that the cautious one left hidden.
@@ -113,10 +123,11 @@ class ByPredictions:
         candidate = self._calibrator.try_on(rule, self._predictor.batches, self._predictor.add)
         predictions = self._predictor.collected().predictions
         self._trials[rule] = trial(candidate, _score(predictions))
+        self._sure += [rule] if predictions and outcome.are_sure_and_varied(predictions) else []
         return predictions
 
     def _best(self) -> Rule:
-        return max(self._trials, key=lambda rule: self._trials[rule].score)
+        return max(self._sure, key=lambda rule: self._trials[rule].score)
 
     def _verdict(self, before: Outputs, after: Outputs) -> Verdict:
         if verdict := outcome.by_nan(before.has_nan, after.has_nan):
@@ -137,7 +148,7 @@ class ByPredictions:
             return "New statistics would have cost the model confident boxes."
         if not old[0].single or max(information(old)[0], information(new)[0]) < LEAST_INFORMATION:
             return None
-        if self._why_cautious:
+        if not self._covers_classes:
             repaired = _shows_repair(old, new)
             return None if repaired else "New statistics only made the predictions less sure or more scattered."
         noise = (1 + _DOUBT_WEIGHT) * outcome.standard_error(entropies(new) - entropies(old))
@@ -152,7 +163,7 @@ class ByPredictions:
         elif self._why_cautious and candidate.keep > 0:
             kept = (
                 f"Each layer moved only as far as a change of class mix cannot explain, and on average kept "
-                f"{candidate.keep:.0%} of its stored statistics."
+                f"{min(candidate.keep, 0.99):.0%} of its stored statistics."
             )
         else:
             return []
@@ -169,6 +180,14 @@ def _score(predictions: list[Prediction]) -> float:
         return -math.inf
     score = information(predictions)[0] - _DOUBT_WEIGHT * predictions[0].single * float(entropies(predictions).mean())
     return score if math.isfinite(score) else -math.inf
+
+
+def _would_show_harm(predictions: list[Prediction]) -> bool:
+    """Return whether the predictions are confident and differ, unlike the softmax of a regression or a new head."""
+    if not (predictions and predictions[0].single):
+        return bool(predictions)
+    confident = float(entropies(predictions).mean()) < _CONFIDENT * math.log(len(predictions[0].probabilities))
+    return confident and information(predictions)[0] >= LEAST_INFORMATION
 
 
 def _shows_repair(before: list[Prediction], after: list[Prediction]) -> bool:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from torch import nn
 
 from normtools.checkpoints.architectures import build, load_with_transformers, named, sized_for, timm_pretrained
+from normtools.checkpoints.origins import remember_origin
 from normtools.checkpoints.restoring import SavedModel, require_complete, restore
 from normtools.checkpoints.unpickled import TRUST, unpickled_module
-from normtools.checkpoints.weights import read_state
+from normtools.checkpoints.weights import FileState, read_state
 from normtools.data.model_info import timm_config, timm_preprocessing
 from normtools.errors import ArgumentError, CheckpointError, warn
 from normtools.formats.checkpoint import Checkpoint, open_checkpoint, open_edits
@@ -200,6 +201,7 @@ def _build(
     if architecture.library == "transformers" and contents.manifest is None:
         model, missing = load_with_transformers(architecture, contents.state, source)
         require_complete(missing, source, lenient)
+        remember_origin(model, contents.state.stamps if isinstance(contents.state, FileState) else {})
     else:
         model = build(contents.description, architecture)
         missing = restore(model, contents, source, built=True, lenient=lenient)

@@ -66,6 +66,17 @@ def guesses_in(settings: Preprocessing) -> list[Guess]:
     return [Guess(" ".join(options), remedy, "input_size" in settings.assumed)] if options else []
 
 
+def model_guesses(model: nn.Module) -> list[Guess]:
+    """Return what was guessed about the model's own treatment of its input when `arch=` built it."""
+    architecture = description_of(model).architecture
+    if not (architecture and architecture.library == "torchvision" and architecture.args.get("transform_input")):
+        return []
+    remedy = (
+        f"build it with --factory torchvision.models:{architecture.name} --factory-arg transform_input=True or False"
+    )
+    return [Guess("transform_input=True", remedy)]
+
+
 def _listed(values: Sequence[float] | None) -> str:
     return ",".join(f"{value:g}" for value in values or ())
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from normtools.data.batches import Batch
 from normtools.data.source import BatchSource
+from normtools.data.transforms import model_guesses
 from normtools.engine.engine import Engine
 from normtools.engine.moments import as_statistics
 from normtools.engine.observers import Observer, Observers
@@ -35,7 +36,7 @@ def confirm_guesses(engine: Engine, source: BatchSource | None = None) -> None:
     """Raise an error unless all that was guessed in opening the data is confirmed. Call it before the first pass."""
     source = source or engine.source
     source.head(1)  # Lazy images show what they are only when they are read.
-    if not (guesses := engine.communicator.union(source.guesses)):
+    if not (guesses := engine.communicator.union([*source.guesses, *model_guesses(engine.runner.model)])):
         return
     guessed = " and ".join(guess.what for guess in guesses)
     if doubt := _doubt(engine, engine.sample(_SAMPLES, source), any(guess.of_size for guess in guesses)):

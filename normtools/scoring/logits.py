@@ -1,5 +1,7 @@
 """Tell logits from embeddings and feature maps, which have the same shapes."""
 
+import re
+
 from torch import nn
 
 from normtools.data.batches import Batch
@@ -17,6 +19,7 @@ _KEEP_LOGITS = {
     *("avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool2d"),
     *("flatten", "reshape", "contiguous", "clone", "to", "float", "dropout", "stack", "cat"),
 }
+_QUANTISERS = re.compile(r"fake_quant|^(de)?quantize")
 _PRODUCTS = {*LINEAR_OPERATORS, "addmm", "matmul", "convolution"}
 
 
@@ -48,5 +51,7 @@ def _declared_classes(model: nn.Module) -> object:
 def _from_a_layer(value: Value, classes: int) -> bool:
     if value.op in _PRODUCTS:
         return value.layout.shape[1 if "conv" in value.op else -1] == classes
+    if _QUANTISERS.search(value.op or ""):  # Its other inputs are its range.
+        return bool(value.inputs) and _from_a_layer(value.inputs[0], classes)
     computed = [source for source in value.inputs if source.op and source.layout.shape]
     return value.op in _KEEP_LOGITS and bool(computed) and all(_from_a_layer(source, classes) for source in computed)

@@ -27,6 +27,7 @@ _STANDARD_ERRORS = 2
 _SAME_SHARE = 0.95  # Of predictions that stay.
 _WORSE_SHARE = 0.9
 _INFORMATION_MARGIN = 0.05  # Relative.
+_CLASSIFIER_SHARE = 0.35
 _OTHERS_MOVED = 0.25
 _LEAST_BOXES, _FEW_BOXES_LEFT = 5, 0.25
 _FEWEST_CLASSES = 4  # With fewer, guessing on data of one class looks just like varied answers.
@@ -78,12 +79,12 @@ def by_information(before: list[Prediction], after: list[Prediction], representa
     if max(old, new) < LEAST_INFORMATION:
         text = "The outputs hardly tell one sample from another, so they may not be a trained classifier's"
     elif kept and kept[0] >= _SAME_SHARE and not skewed:
-        outcome, text = "same", f"Only {changed}"
+        outcome, text = "same", capitalised(changed)
     elif moved and new < old and not (skewed and surer) and _fall_shows_harm(before, after):
         outcome, text = "worse", scored
     elif may_be_skewed(before) and not representative:  # The score then rises whether the model is mended or ruined.
         text = f"{capitalised(changed)}. {FEW_CLASSES}"
-    elif moved and new > old and surer:
+    elif moved and new > old and (surer or representative) and are_sure_and_varied(after):
         outcome, text = "better", scored
     else:
         text = f"{capitalised(changed)}. Nothing shows whether for better or worse"
@@ -94,6 +95,17 @@ def is_surer(before: Sequence[Prediction], after: Sequence[Prediction]) -> bool:
     """Return whether the predictions' entropy fell by more than chance explains."""
     change = entropies(after) - entropies(before)
     return float(change.mean()) < -_STANDARD_ERRORS * standard_error(change)
+
+
+def are_sure_and_varied(predictions: Sequence[Prediction]) -> bool:
+    """Return whether the predictions tell samples apart as a trained classifier's do.
+
+    A regression head and a new, random head end in a linear layer too. Their softmax held up to 0.2 of the most
+    information that there could be, and that of classifiers over 0.5, even on damaged images.
+    """
+    first = predictions[0]
+    most = math.log(min(len(predictions), len(first.probabilities))) if first.single else 1
+    return first.boxes is not None or information(predictions)[0] >= _CLASSIFIER_SHARE * most
 
 
 def confident_boxes(predictions: Sequence[Prediction]) -> int:
