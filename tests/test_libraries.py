@@ -259,7 +259,7 @@ def test_a_processors_own_size_changes_nothing(name):
     assert torch.equal(nt.images("photos", model, input_size=own.shape[1:])[0][0], own)
     np.save("red.npy", np.array(Image.new("RGB", (8, 8), "red"))[None])
     if name == "MobileViTImageProcessor":
-        with pytest.warns(nt.NormToolsWarning, match="reorders"):
+        with pytest.raises(nt.DataError, match="reorders"):
             nt.arrays("red.npy", model)
     else:
         expected = getattr(transformers, name)()(Image.new("RGB", (8, 8), "red"), return_tensors="pt")["pixel_values"]

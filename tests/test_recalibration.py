@@ -150,7 +150,7 @@ def test_only_statistics_change_and_every_flag_survives():
 @pytest.mark.parametrize(("cap", "used"), [(200, 40), (13, 13)])
 def test_max_samples_is_only_a_cap(cap, used):
     model, x = cnn(), pictures()
-    assert nt.recalibrate(model, x.split(10), max_samples=cap, keep=0).samples == used
+    assert nt.recalibrate(model, iter(x.split(10)), max_samples=cap, keep=0).samples == used
     assert_exact(model, [x[:used]])
 
 

@@ -45,7 +45,7 @@ with tempfile.TemporaryDirectory() as scratch:
     command += ["--data", folder, "--input-size", "28", "--crop-pct", "1", "--mean", "0.286", "--std", "0.353"]
     runs = {"All": [], "auto": []}
     for seed, label in itertools.product(range(args.repeats), runs):
-        options = ["--seed", str(seed), *(["--max-samples", "auto"] if label == "auto" else [])]
+        options = ["--keep", "0", "--seed", str(seed), *(["--max-samples", "auto"] if label == "auto" else [])]
         seconds, printed = run_timed([*command, *options, "-o", output, "--force", "--json"], cwd=EXAMPLES)
         report, accuracy = json.loads(printed), fashion.evaluate(nt.load(output, model=fashion.network()), *test)[1]
         runs[label].append((seconds, report["samples"], report["sampling_error"], accuracy))

@@ -19,6 +19,7 @@ from PIL import Image
 
 from common import print_header, print_row, run_timed
 
+OPTIONS = ["--keep", "0", "-o"]  # The same work as the script does.
 SCRIPT = """
 import sys, timm, torch, torchvision
 from safetensors.torch import save_file
@@ -53,7 +54,7 @@ with tempfile.TemporaryDirectory() as scratch:
     folder, output = Path(scratch, "photos"), Path(scratch, "out.safetensors")
     write_crops(args.photos, folder, args.images)
     commands = {
-        "normtools recalibrate": ["-m", "normtools_cli", "recalibrate", args.model, "--data", folder, "-o", output],
+        "normtools recalibrate": ["-m", "normtools_cli", "recalibrate", args.model, "--data", folder, *OPTIONS, output],
         "update_bn, DataLoader with workers": ["-c", SCRIPT, args.model, folder, str(os.cpu_count()), output],
     }
     runs = {label: [] for label in commands}
