@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import timm
 
 SWEEP = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "benchmarks" / "architectures.py"))
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -17,6 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
     ],
 )
 def test_surgery(name, layers, recalibrated, folded, tmp_path):
+    if not timm.is_model(name):
+        pytest.skip(f"this timm has no {name}")
     counts = SWEEP["surgery"](name, tmp_path)
     assert [counts[key] for key in ("layers", "recalibrated", "folded")] == [layers, recalibrated, folded]
     assert counts["swapped"] == layers

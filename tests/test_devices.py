@@ -193,3 +193,12 @@ def test_the_random_numbers_of_an_apple_gpu_go_on_where_they_were(monkeypatch):
     nt.recalibrate(model, pictures())
     nt.swap(model, groups=2, data=pictures())
     assert torch.equal(generator.get_state(), before)
+
+
+@pytest.mark.parametrize(("place", "times"), [("cpu", 1), ("cuda", 0)])
+def test_the_memory_of_a_gpu_that_the_model_only_visits_is_given_back(place, times, monkeypatch):
+    emptied = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    with SimulatedDevice():
+        nt.recalibrate(cnn().to(place), pictures(), keep=0, device="cuda")
+    assert len(emptied) == times

@@ -129,6 +129,8 @@ def fsdp_is_refused_untouched(rank):
     ):
         with pytest.raises(nt.ModelError, match="FSDP"):
             operation()
+    if not hasattr(torch.cpu.Stream, "record_event"):  # This torch cannot run a sharded model on a CPU.
+        return
     for each in (model, plain):
         with torch.no_grad():
             each(x)  # This leaves the root's parameters gathered, as plain tensors.
@@ -217,7 +219,8 @@ def lightning_trainer(rank):
 
     as_under_torchrun(rank)
     model, x, callback = on.Validating(), pictures(48), RecalibrateCallback(when="validation", method="exact")
-    callbacks = [callback, on.EMAWeightAveraging(decay=0.7), monitor := MonitorCallback(guard=True)]
+    averaging = [on.moving_average(decay=0.7)] if on.HAS_AVERAGING else []
+    callbacks = [callback, *averaging, monitor := MonitorCallback(guard=True)]
     options = {"strategy": "ddp", "devices": 2, "num_sanity_val_steps": 0}
     on.fit(model, callbacks, on.loader(x, shuffle=True), on.loader(x[:16]), **options).save_checkpoint("last.ckpt")
     assert (callback.report.ranks, callback.report.samples, monitor.report.steps) == (2, 48, 6)

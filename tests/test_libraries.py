@@ -300,7 +300,12 @@ def test_an_old_transformers_is_refused(version, monkeypatch, run):
     monkeypatch.setattr("transformers.__version__", version)
     monkeypatch.setattr(type(model), "forward", lambda *a, **k: pytest.fail("the work began"))
     assert f"transformers {version} is too old" in run("recalibrate hf --data photos -o out", status=1).stderr
-    for attempt in (lambda: nt.save(model, "out"), lambda: nt.save(model, "out", like="hf")):
+    for attempt in (
+        lambda: nt.save(model, "out"),
+        lambda: nt.save(model, "out", like="hf"),
+        lambda: nt.swap(model, groups=2, data=pictures(4, 32)),
+        lambda: nt.load("hf", factory=lambda: nn.Sequential(model)),
+    ):
         with pytest.raises(nt.ModelError, match="too old"):
             attempt()
     assert not Path("out").exists()
@@ -338,4 +343,16 @@ def test_the_narrow_floats_of_safetensors(dtype):
     nt.load("net.safetensors", model=model)
     nt.recalibrate(model, pictures(), keep=0)
     nt.save(model, "ours.safetensors")
-    assert torch.equal(load_file("ours.safetensors")["scales"].view(torch.uint8), raw)
+    assert "scales" not in nt.save(model, "copy.safetensors", like="net.safetensors").changed
+    for name in ("ours.safetensors", "copy.safetensors"):
+        assert torch.equal(load_file(name)["scales"].view(torch.uint8), raw)
+
+
+@pytest.mark.parametrize("name", ["levit_128s", "tiny_vit_5m_224", "efficientvit_m0"])
+def test_a_timm_folder_with_buffers_that_are_no_longer_saved(name):
+    model = timm.create_model(name, num_classes=3)
+    old = {key: buffer for key, buffer in model.named_buffers() if key.endswith("attention_bias_idxs")}
+    assert old and not old.keys() & model.state_dict().keys()
+    save_file(model.state_dict() | old, "model.safetensors")
+    Path("config.json").write_text(json.dumps({"architecture": name, "num_classes": 3}))
+    torch.testing.assert_close(nt.load(".").state_dict(), model.state_dict())

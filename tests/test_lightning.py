@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import CombinedLoader
 from timm.data.loader import MultiEpochsDataLoader
@@ -22,6 +22,13 @@ from oracle import error
 from support import assert_exact, cnn, logged, pictures
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+HAS_AVERAGING = hasattr(lightning.pytorch.callbacks, "EMAWeightAveraging")
+
+
+def moving_average(**options):
+    if not HAS_AVERAGING:
+        pytest.skip("this Lightning has no EMAWeightAveraging")
+    return lightning.pytorch.callbacks.EMAWeightAveraging(**options)
 
 
 def exactly(data=None, **options):
@@ -112,7 +119,7 @@ class Validating(Classifier):
 @pytest.mark.parametrize("use_buffers", [True, False])
 def test_averaged_weights_are_right_wherever_they_are_validated_or_saved(order, use_buffers, tmp_path):
     model, x = Validating(), pictures()
-    callbacks = [exactly(when="validation"), EMAWeightAveraging(decay=0.7, use_buffers=use_buffers)][::order]
+    callbacks = [exactly(when="validation"), moving_average(decay=0.7, use_buffers=use_buffers)][::order]
     saver = ModelCheckpoint(tmp_path, every_n_train_steps=4, save_top_k=-1)
     options = {"enable_checkpointing": True, "num_sanity_val_steps": 0}
     fit(model, [saver, *callbacks], loader(x), loader(x[:8]), **options).save_checkpoint("final.ckpt")
@@ -123,7 +130,7 @@ def test_averaged_weights_are_right_wherever_they_are_validated_or_saved(order, 
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("average", [EMAWeightAveraging, lambda: StochasticWeightAveraging(0.1, 1)], ids=["ema", "swa"])
+@pytest.mark.parametrize("average", [moving_average, lambda: StochasticWeightAveraging(0.1, 1)], ids=["ema", "swa"])
 def test_a_checkpoint_after_the_end_is_right(order, average):
     model, x = Classifier(), pictures()
     fit(model, [exactly(), average()][::order], loader(x), max_epochs=3).save_checkpoint("final.ckpt")
@@ -287,7 +294,7 @@ def test_the_monitor_writes_to_tensorboard_and_warns():
     assert not model.net[1]._forward_hooks
 
 
-@pytest.mark.parametrize("others", [list, lambda: [EMAWeightAveraging()]])
+@pytest.mark.parametrize("others", [list, lambda: [moving_average()]])
 def test_a_later_recalibration_is_what_a_checkpoint_gets(others):
     model, other = Classifier(), pictures() + 2
     trainer = fit(model, [exactly(), *others()], loader(pictures()))
@@ -413,7 +420,7 @@ def test_weights_only_checkpoints_and_exports_at_the_end(tmp_path):
 
 def test_validating_an_average_after_fitting():
     model, x = Classifier(), pictures()
-    trainer = fit(model, [EMAWeightAveraging(decay=0.9), exactly()], loader(x))
+    trainer = fit(model, [moving_average(decay=0.9), exactly()], loader(x))
     trainer.validate(model, loader(x), verbose=False)
     assert torch.equal(model.seen[-1], model.net[4].running_mean)
     assert_right(model.net, x)

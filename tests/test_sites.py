@@ -322,7 +322,7 @@ def test_a_transformer_encoder_keeps_its_fast_path():
 
 
 def exported(model, x):
-    return torch.export.export(model, (x,))
+    return torch.export.export(model, (x,), strict=False)
 
 
 GRAPHS = {

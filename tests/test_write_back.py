@@ -54,6 +54,7 @@ def test_everything_else_keeps_its_bytes(zipped, dtype):
 
 
 def test_a_file_without_checksums_gets_them():
+    pytest.importorskip("torch.utils.serialization", reason="this torch has no config for saving")
     with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
         torch.save(cnn().state_dict(), "old.pt")
     nt.save(cnn(), "new.pt", like="old.pt")

@@ -79,9 +79,9 @@ class Blender(Observer):
         drift = ((total.mean - self.stored[0]).square() / pooled + ((new / old).log() / 2).square()).mean()
         drift = (drift - noise / samples).clamp_min(1e-12)  # Sampling alone explains that part.
         strength = self._rule.first * (self._rule.last / self._rule.first) ** self._depth
-        keep = (strength * noise / drift).clamp_max(1)
+        keep: Tensor = (strength * noise / drift).clamp_max(1)
         if self._rule.blind and self._depth > _EARLY:
-            return (drift < _FAR**2 * strength * noise).to(keep.dtype)
+            return torch.ones_like(keep).where(drift < _FAR**2 * strength * noise, 0)
         if self._rule.blind:
             keep = keep.where(drift > _NEAR**2, 1)
         # A collapsed variance, as in faded pictures, makes samples look varied by their own scale. One class can

@@ -22,6 +22,7 @@ from normtools.checkpoints.weights import (
     plain_state,
     remedy_for,
 )
+from normtools.data.model_info import timm_config
 from normtools.errors import CheckpointError, brief, some, warn
 from normtools.formats.config import Description
 from normtools.formats.keys import COUNTER, STATISTICS
@@ -118,11 +119,14 @@ def _size_quantisers(model: nn.Module, state: State) -> None:
 
 def _converted(model: nn.Module, contents: SavedModel, source: Source) -> State:
     """Return the file's tensors under the model's keys. transformers renames, splits and joins some."""
-    if not is_transformers(model):
+    if not (is_transformers(model) or timm_config(model)):
         return contents.state
     own = plain_state(model)
-    unsaved = dict(unwrap(model).named_buffers()).keys() - own.keys()  # Older versions saved these too.
+    # Older versions of both libraries saved these too, and their own loaders drop them.
+    unsaved = dict(unwrap(model).named_buffers()).keys() - own.keys()
     state = {key: tensor for key, tensor in with_model_keys(model, contents.state).items() if key not in unsaved}
+    if not is_transformers(model):
+        return state
     lacking = any(key not in state and not key.endswith((*STATISTICS, COUNTER)) for key in own)
     spare = any(key not in own and not key.endswith(COUNTER) for key in state)
     if not (lacking and spare) or (contents.manifest and contents.manifest.changes_tensors):

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from normtools.checkpoints.build_manifest import build_manifest
@@ -226,8 +227,8 @@ def _same(stored: Tensor, value: Tensor) -> bool:
     if a.is_meta or a.numel() != b.numel():
         return False
     a = a.to(b.dtype).reshape(b.shape)
-    if b.dtype.itemsize == 1:  # float8 has no comparisons.
-        a, b = a.float(), b.float()
+    if b.dtype.itemsize == 1:  # float8 and float4 have no comparisons.
+        a, b = a.view(torch.uint8), b.view(torch.uint8)
     return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 

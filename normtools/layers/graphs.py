@@ -47,8 +47,7 @@ def graph_norms(model: nn.Module) -> Iterator[GraphNorm]:
         graph = module.graph if isinstance(module, fx.GraphModule) else exported_graph(module)
         for node in graph.nodes if graph else ():
             name = operator_name(node.target)
-            normalized = name in _KINDS and node.normalized_arguments(module, normalize_to_only_use_kwargs=True)
-            given: dict[str, Any] = normalized.kwargs if normalized else {}
+            given = _arguments(node, module) if name in _KINDS else {}
             tensor = given.get("running_mean") or given.get("weight")
             if tensor is None or tensor.op != "get_attr":
                 continue
@@ -64,6 +63,15 @@ def graph_norms(model: nn.Module) -> Iterator[GraphNorm]:
                 given.get("momentum"),
                 given.get("num_groups") or given.get("group"),
             )
+
+
+def _arguments(node: fx.Node, module: nn.Module) -> dict[str, Any]:
+    """Return a call's arguments by name, with their defaults."""
+    if schema := getattr(node.target, "_schema", None):  # torch 2.6 does not name the arguments of an aten operator.
+        defaults = {argument.name: argument.default_value for argument in schema.arguments}
+        return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    normalized = node.normalized_arguments(module, normalize_to_only_use_kwargs=True)
+    return normalized.kwargs if normalized else {}
 
 
 def run_as_in_eval(module: nn.Module) -> None:

@@ -14,6 +14,7 @@ from normtools.formats import classes
 from normtools.formats.keys import join
 from normtools.layers import catalog
 from normtools.layers.graphs import exported_graph, graph_norms, is_holder
+from normtools.layers.versions import require_supported_transformers
 from normtools.reports.base import Skipped, grouped
 
 Patterns = str | Sequence[str] | None
@@ -213,9 +214,11 @@ def _is_sharded(module: nn.Module) -> bool:
 
 
 def require_eager(model: nn.Module) -> None:
-    """Refuse an exported graph, whose layers cannot be replaced or rebuilt."""
+    """Refuse a model whose layers cannot be replaced or rebuilt: an exported graph, or one of an old transformers."""
     require_module(model)
     for path, module in walk(model):
+        if derives_from(module, "PreTrainedModel"):
+            require_supported_transformers()
         if exported_graph(module):
             raise ModelError(
                 f"{path or 'the model'} is an exported graph, whose layers are gone; use the model from before export"

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ def sandbox(model: nn.Module, device: Device = None) -> Iterator[None]:
     target = None if device is None else resolve_device(device)
     with (
         exclusive(model),
+        _borrowing(target, model),
         undoing(Snapshot(model).restore),
         running_eagerly(),
         without_gradients(),
@@ -47,6 +48,12 @@ def sandbox(model: nn.Module, device: Device = None) -> Iterator[None]:
                     module.get_buffer(flag).zero_()
         set_mode(model, training=False)
         yield
+
+
+def _borrowing(device: torch.device | None, model: nn.Module) -> AbstractContextManager[None]:
+    """Return a context that gives back torch's cached memory, if the model only visits this GPU."""
+    visits = device is not None and device.type == "cuda" and device != resolve_device(None, model)
+    return undoing(torch.cuda.empty_cache) if visits else nullcontext()
 
 
 @contextmanager

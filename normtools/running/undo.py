@@ -81,6 +81,7 @@ def _clear_frames(error: BaseException) -> None:
         if frame.f_globals.get("__name__", "").partition(".")[0] in ("normtools", "contextlib"):
             with suppress(RuntimeError):  # It is still running.
                 frame.clear()
+                frame.f_locals  # noqa: B018  Reading it drops the copy that any tracer makes in Python 3.10.
 
 
 class TorchModes:
