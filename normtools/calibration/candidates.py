@@ -21,6 +21,7 @@ from normtools.engine.skipping import skipped_layers
 from normtools.engine.streaming import RESIZED, Measurement, stream
 from normtools.engine.tally import Tally
 from normtools.errors import DataError, some
+from normtools.layers.catalog import running_statistics
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped, label
 
@@ -180,7 +181,7 @@ def _overlaps(site: Site, measurement: Measurement) -> bool:
 
 def _depths(engine: Engine, norms: Sequence[Norm]) -> list[float]:
     """Return each layer's place, from 0 to 1, among all the model's layers with statistics in the order of calls."""
-    modules = [module for module in engine.runner.model.modules() if hasattr(module, "running_var")]
+    modules = [module for module in engine.runner.model.modules() if running_statistics(module)]
     numbers = {module: number for number, module in enumerate(modules)}
     called = engine.communicator.union(numbers[module] for module in engine.shortcuts.called if module in numbers)
     places = {number: (place + 0.5) / len(called) for place, number in enumerate(called)}

@@ -48,7 +48,7 @@ def apply(model: nn.Module, source: Statistics | Sequence[Statistics], *, other_
     """
     layers = layers_with_statistics(model)
     require_values(model)
-    sets = [_matched(each, layers) for each in _given(source)]
+    sets = [_matched(each, layers) for each in _given(source, layers)]
     name, notes = some([each._file or "memory" for each in sets], 8), list[str]()
     same = _same_weights(model, sets)
     if not (same or other_weights):
@@ -65,11 +65,11 @@ def apply(model: nn.Module, source: Statistics | Sequence[Statistics], *, other_
     return ApplyReport(name, moved, same, tuple(moves), tuple(notes))
 
 
-def _given(source: Statistics | Sequence[Statistics]) -> list[RunningStatistics]:
+def _given(source: Statistics | Sequence[Statistics], layers: Sequence[Norm]) -> list[RunningStatistics]:
     given: list[Any] = list(source) if isinstance(source, (list, tuple)) else [source]
     if not given or not all(isinstance(each, (RunningStatistics, str, os.PathLike)) for each in given):
         raise ArgumentError("source must be what nt.statistics returns, a path, or a list of those; give at least one")
-    return [each if isinstance(each, RunningStatistics) else _read(each) for each in given]
+    return [each if isinstance(each, RunningStatistics) else _read(each, layers) for each in given]
 
 
 def _same_weights(model: nn.Module, sets: Sequence[RunningStatistics]) -> bool:
@@ -101,7 +101,7 @@ def _total_counts(sets: Sequence[RunningStatistics], layer: str) -> tuple[int | 
     return values, sum(each.batches.get(layer, 0) for each in sets)
 
 
-def _read(source: Source) -> RunningStatistics:
+def _read(source: Source, layers: Sequence[Norm]) -> RunningStatistics:
     path = locate(source)
     if path is None:
         raise CheckpointError(f"{source} does not exist; give a file saved with --stats-only")
@@ -114,12 +114,15 @@ def _read(source: Source) -> RunningStatistics:
         ) from None
     state, manifest = read_state(checkpoint, weights), checkpoint.manifest or Manifest()
     counters = {key.rpartition(".")[0]: int(t) for key, t in state.items() if key.endswith(COUNTER) and t.numel() == 1}
+    # A registered name such as `mean` may also be that of other tensors, so the layer's path must match too.
+    registered = set(_match_either_way(state, _all_keys(layers)).values())
+    keys = [key for key in state if manifest.content == "statistics" or key.endswith(STATISTICS) or key in registered]
 
     def as_stored(counts: Mapping[str, int]) -> dict[str, int]:
         return {manifest.published.get(name, name): number for name, number in counts.items()}
 
     return RunningStatistics(
-        {key: tensor.clone() for key, tensor in state.items() if key.endswith(STATISTICS)},
+        {key: state[key].clone() for key in keys},
         as_stored(manifest.values),
         counters | as_stored(manifest.batches),
         bool(manifest.norms) and all(norm.recalibrated for norm in manifest.norms),
@@ -133,7 +136,7 @@ def _matched(given: RunningStatistics, layers: Sequence[Norm]) -> RunningStatist
     """Check the statistics against the layers, and return them under the model's own keys."""
     source = given._file or "the set of statistics"
     keys = _keys(given, layers, source)
-    paths = {norm.name: keys[join(norm.name, STATISTICS[0])].rpartition(".")[0] for norm in layers}
+    paths = {norm.name: keys[join(norm.name, norm.entry.statistics[0])].rpartition(".")[0] for norm in layers}
     values, batches = ({n: c[path] for n, path in paths.items() if path in c} for c in (given.values, given.batches))
     tensors = {own: given.tensors[key] for own, key in keys.items()}
     found = replace(given, tensors=tensors, values=values, batches=batches)
@@ -144,14 +147,18 @@ def _matched(given: RunningStatistics, layers: Sequence[Norm]) -> RunningStatist
 
 def _keys(given: RunningStatistics, layers: Sequence[Norm], source: str) -> dict[str, str]:
     """Map each of the model's statistics keys to the matching key in `given`."""
-    wanted = [join(name, leaf) for norm in layers for name in norm.names for leaf in STATISTICS]
-    own = [join(norm.name, leaf) for norm in layers for leaf in STATISTICS]
-    matches = _match_either_way(given.tensors, wanted)
+    own = [join(norm.name, leaf) for norm in layers for leaf in norm.entry.statistics]
+    matches = _match_either_way(given.tensors, _all_keys(layers))
     missing, extra = [key for key in own if key not in matches], sorted(given.tensors.keys() - matches.values())
     if missing or extra:
         problem = f"lacks {some(missing)}" if missing else f"has {some(extra)} to spare"
         raise CheckpointError(f"{source} does not fit the model: it {problem}; {_REMEDY}")
     return {key: matches[key] for key in own}
+
+
+def _all_keys(layers: Sequence[Norm]) -> list[str]:
+    """Return the keys of the layers' statistics, under every alias."""
+    return [join(name, leaf) for norm in layers for name in norm.names for leaf in norm.entry.statistics]
 
 
 def _require_usable(norm: Norm, pair: list[Tensor], source: str) -> None:
@@ -166,7 +173,7 @@ def _require_usable(norm: Norm, pair: list[Tensor], source: str) -> None:
 
 
 def _pair(given: RunningStatistics, norm: Norm) -> list[Tensor]:
-    return [given.tensors[join(norm.name, leaf)] for leaf in STATISTICS]
+    return [given.tensors[join(norm.name, leaf)] for leaf in norm.entry.statistics]
 
 
 def _pooled(sets: Sequence[RunningStatistics], layers: Sequence[Norm], notes: list[str]) -> dict[Norm, list[Tensor]]:

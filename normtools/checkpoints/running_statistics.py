@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from normtools.checkpoints.weights import State
 from normtools.errors import ModelError, count
-from normtools.formats.keys import COUNTER, STATISTICS, join
+from normtools.formats.keys import COUNTER, join
 from normtools.formats.manifest import Manifest
 from normtools.layers.catalog import own_tensor, running_statistics
 from normtools.layers.history import applied_batches, is_recalibrated, measured_values_by_layer
@@ -54,7 +54,7 @@ def statistics(model: nn.Module) -> RunningStatistics:
     tensors = {
         join(norm.name, leaf): tensor.detach().to("cpu", copy=True)
         for norm in layers
-        for leaf, tensor in zip(STATISTICS, norm.statistics, strict=True)
+        for leaf, tensor in zip(norm.entry.statistics, norm.statistics, strict=True)
     }
     fresh = all(is_recalibrated(norm.module) for norm in layers)
     return RunningStatistics(

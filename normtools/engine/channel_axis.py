@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from normtools.engine.selections import Selections
+from normtools.formats.keys import STATISTICS
 from normtools.layers.operators import batch_norm_call, operator_name, storage_of
 from normtools.layers.walk import Norm
 from normtools.running.sandbox import isolated
@@ -42,7 +43,8 @@ def channel_axis(norm: Norm, x: Tensor, arguments: Arguments) -> int | None:
     On the right axis, and only there, shifting and scaling the input and the statistics together leaves
     the output as it was.
     """
-    if norm.channel_axis is not None:
+    # Registered names are put to the test: they may be in the wrong order, or name a deviation.
+    if norm.channel_axis is not None and norm.entry.statistics == STATISTICS:
         return norm.channel_axis % x.ndim
     mean, var = norm.statistics
     saved = mean.clone(), var.clone()

@@ -16,7 +16,7 @@ from torch.overrides import wrap_torch_function
 
 from normtools.engine.channel_axis import Arguments, channel_axis, reaches_operator
 from normtools.engine.selections import Selections
-from normtools.formats.keys import STATISTICS
+from normtools.layers.catalog import statistics_keys
 from normtools.layers.operators import BatchNormCall, batch_norm_call, operator_name, storage_of, used_channels
 from normtools.layers.walk import Norm
 from normtools.running.trees import tensors
@@ -65,7 +65,9 @@ class Sites:
     @contextmanager
     def attached(self, model: nn.Module) -> Iterator[None]:
         """Hook the layers for one pass over the data."""
-        self._other_buffers = {storage_of(t): n for n, t in model.named_buffers() if not n.endswith(STATISTICS)}
+        buffers = dict(model.named_buffers())
+        statistics = statistics_keys(model, buffers)
+        self._other_buffers = {storage_of(t): name for name, t in buffers.items() if name not in statistics}
         self._unseen_calls.clear()
         with ExitStack() as stack:
             for layer, norm in enumerate(self.norms):

@@ -8,7 +8,7 @@ from normtools.engine.sites import Sites
 from normtools.reports.base import Skipped, label
 
 _READ_ELSEWHERE = "its buffers are read by other code than the layer or batch_norm, so their input is unknown"
-_OTHER_NAMES = "batch_norm uses it, but only buffers named running_mean and running_var can be changed"
+_OTHER_NAMES = "batch_norm uses it, but it is not named running_mean; give its name to nt.register as statistics="
 
 
 def skipped_layers(engine: Engine, sites: Sites, layers: Sequence[int]) -> list[Skipped]:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from normtools.formats.keys import STATISTICS
 from normtools.reports.inspection import Kind, NormRecord
 
 Reduces = Literal["all but C", "C", "last", "spatial", "group", "none"]
@@ -23,6 +24,7 @@ class Entry:
         fused: It applies its children `drop` and `act` after normalising.
         trusted: The module's forward is the one that this entry describes.
         untouchable: Why no operation may change it.
+        statistics: The attributes that hold its running mean and variance.
     """
 
     kind: Kind
@@ -34,6 +36,7 @@ class Entry:
     fused: bool = False
     trusted: bool = True
     untouchable: str | None = None
+    statistics: tuple[str, str] = STATISTICS
 
 
 USUAL: dict[Kind, Entry] = {
@@ -173,4 +176,5 @@ def settings_of(name: str, module: object, entry: Entry, channels: int | None, r
         eps=eps_of(module, entry),
         groups=groups_of(module, entry),
         momentum=float(momentum) if isinstance(momentum, (int, float)) else None,
+        statistics=None if entry.statistics == STATISTICS else entry.statistics,
     )

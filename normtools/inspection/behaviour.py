@@ -3,14 +3,17 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from normtools.data.runner import Forward, example_call
+from normtools.data.runner import Forward, ModelRunner
 from normtools.engine.hidden_reads import with_effect
+from normtools.errors import some
 from normtools.formats import classes
 from normtools.formats.keys import COUNTER, STATISTICS
+from normtools.inspection.call_sites import shared_statistics
 from normtools.inspection.findings import finding
 from normtools.inspection.placement import dropout_before, origin, placements
 from normtools.layers import catalog
@@ -40,18 +43,26 @@ class Observation:
     behaviour: dict[nn.Module, Behaviour]
     readers: dict[nn.Module, list[Value]]  # The operations that read each layer's running variance.
     read_unseen: list[Norm]  # No operation shows it, but the output depends on their statistics.
+    shared: dict[nn.Module, str]  # For each layer whose calls see different distributions, what to tell the user.
 
     def __post_init__(self) -> None:
         self._modules = {norm.module for norm in self.norms}
         self._placements = placements({m: self.calls[m][0] for m in self._modules if m in self.calls})
 
+    def uses(self, norm: Norm) -> bool:
+        """Return True if the pass called the norm, or used its statistics in some other way."""
+        return norm.module in self.calls or bool(self.readers.get(norm.module)) or norm in self.read_unseen
+
     def complete(self, norm: Norm, info: LayerInfo) -> tuple[LayerInfo, list[Finding]]:
         """Return a norm's description with the observations added, and the findings that they give."""
-        if norm.module not in self.calls and (self.readers.get(norm.module) or norm in self.read_unseen):
-            return self._used_without_a_call(info, self.readers.get(norm.module, [])), []
-        if norm.module not in self.calls:
+        if not self.uses(norm):
             message = "The example never reached it in eval mode, so it is unused or for training only."
             return replace(info, calls=0), [finding("not-reached", norm.name, message)]
+        shared = (
+            [finding("shared-statistics", norm.name, self.shared[norm.module])] if norm.module in self.shared else []
+        )
+        if norm.module not in self.calls:
+            return self._used_without_a_call(info, self.readers.get(norm.module, [])), shared
         call, seen = self.calls[norm.module][0], self.behaviour[norm.module]
         shape, source = call.layout.shape, origin(call.input)
         info = replace(
@@ -67,7 +78,7 @@ class Observation:
         info = _with_measurements(info, seen, overrule=bool(problems) or not norm.entry.trusted)
         if info.channels:
             info = replace(info, values_per_channel=math.prod(shape) // info.channels)
-        problems += _hazards(info, shape)
+        problems += [*_hazards(info, shape), *_unnamed_statistics(norm, seen)]
         if info.kind == "batch" and dropout_before(call.input, self._modules):
             problems.append(
                 (
@@ -76,7 +87,7 @@ class Observation:
                     "Recalibrate after training.",
                 )
             )
-        return info, [finding(code, norm.name, message) for code, message in problems]
+        return info, [finding(code, norm.name, message) for code, message in problems] + shared
 
     def _used_without_a_call(self, info: LayerInfo, readers: list[Value]) -> LayerInfo:
         """Describe a norm whose buffers are used without calling it, as in an exported graph or a supernet."""
@@ -111,19 +122,27 @@ def observe(
     inside_norms = {child for norm in known for child in norm.module.modules()}
     strangers = [m for m in names if m not in inside_norms and _could_be_norm(m, by_module)]
     with sandbox(model, device):
-        run = example_call(model, example, resolve_device(device, model), forward)
+        runner = ModelRunner(model, resolve_device(device, model), forward, False)
+        batch = runner.adapt(0, example)
+        run = partial(runner, batch)
         flow = trace(model, run, [m for m in (*by_module, *strangers) if not exported_graph(m)])
         calls, held = flow.calls, {module: catalog.own_tensor(module, "running_var") for module in by_module}
         readers = {m: value.users for m, var in held.items() if var is not None and (value := flow.known(var))}
         idle = [norm for norm in known if norm.module not in calls and not readers.get(norm.module)]
         read_unseen = with_effect(model, run, [norm for norm in idle if catalog.running_statistics(norm.module)])
+        repeated = [norm for norm in known if _is_repeated(calls.get(norm.module, []), readers.get(norm.module, []))]
+        shared = shared_statistics(model, run, batch.samples, repeated)
 
     behaviour, discovered = _probe_all(calls, by_module)
     by_module |= {m: Norm(tuple(names[m]), m, classes.Entry("unknown", trusted=False)) for m in discovered}
     # A wrapper around a norm behaves like one, but it is the inner module that normalises.
     wrappers = {m for m in discovered if any(inner in by_module for inner in m.modules() if inner is not m)}
     found = [by_module[m] for m in names if m in by_module and m not in wrappers]
-    return Observation(found, names, calls, behaviour, readers, read_unseen)
+    return Observation(found, names, calls, behaviour, readers, read_unseen, shared)
+
+
+def _is_repeated(calls: list[Call], readers: list[Value]) -> bool:
+    return len(calls) > 1 or sum(reader.op in BATCH_NORMS for reader in readers) > 1
 
 
 def _probe_all(
@@ -198,6 +217,19 @@ def _disagreements(info: LayerInfo, seen: Behaviour) -> Iterator[tuple[str, str]
         )
 
 
+def _unnamed_statistics(norm: Norm, seen: Behaviour) -> Iterator[tuple[str, str]]:
+    """Yield a finding if the probe shows running statistics, but the catalog does not know where they are."""
+    fixed_in_eval = seen.kind == "batch" and seen.mixes_samples_in_eval is False
+    if (seen.running_state or fixed_in_eval) and catalog.own_tensor(norm.module, *STATISTICS) is None:
+        buffers = some([name for name, _ in norm.module.named_buffers()])
+        yield (
+            "catalog-mismatch",
+            "It keeps running statistics under unknown names, so they are neither checked nor recalibrated. "
+            f'If they are a mean and a variance, name them: nt.register({type(norm.module).__name__}, "batch", '
+            f"statistics=(mean, variance)).{f' Its buffers are {buffers}.' if buffers else ''}",
+        )
+
+
 def _same_thing(info: LayerInfo, seen: Behaviour) -> bool:
     """Return True if the probe's kind differs only in name: one group is a layer norm, for example."""
     per_sample = {"group", "layer", "instance"}
@@ -217,7 +249,7 @@ def _degenerate(info: LayerInfo, seen: Behaviour) -> bool:
 def _hazards(info: LayerInfo, shape: tuple[int, ...]) -> Iterator[tuple[str, str]]:
     values = math.prod(shape[axis] for axis in info.axes or ())
     if info.kind == "batch":
-        yield from _batch_hazards(shape, values)
+        yield from _batch_hazards(shape, values if info.axes else _values_per_channel(shape, info.channels))
     elif info.kind in ("group", "instance", "layer", "rms") and info.axes is not None:
         grouped = info.kind == "group" and 1 in info.axes
         yield from _small_groups(values // (info.groups or 1) if grouped else values, bool(info.centered))
@@ -225,8 +257,13 @@ def _hazards(info: LayerInfo, shape: tuple[int, ...]) -> Iterator[tuple[str, str
         yield from _ambiguous_axis(shape)
 
 
-def _batch_hazards(shape: tuple[int, ...], values: int) -> Iterator[tuple[str, str]]:
-    if values < _FEW_VALUES:
+def _values_per_channel(shape: tuple[int, ...], channels: int | None) -> int | None:
+    """Return the number of values in each channel, or None if no axis of the input has the layer's channels."""
+    return math.prod(shape) // channels if channels and channels in shape[1:] else None
+
+
+def _batch_hazards(shape: tuple[int, ...], values: int | None) -> Iterator[tuple[str, str]]:
+    if values is not None and values < _FEW_VALUES:
         yield (
             "few-values",
             f"At this batch size of {shape[0]}, training would normalise it over {values} per channel. "

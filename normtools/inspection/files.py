@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from normtools.formats.config import Description
 from normtools.formats.keys import STATISTICS, by_module, could_be_norm, join, natural_order
 from normtools.formats.manifest import Manifest
-from normtools.formats.storage import StoredTensor
+from normtools.formats.storage import Place, StoredTensor
 from normtools.formats.weight_sets import PickledModule, Weights
 from normtools.inspection.findings import StoredNorm, check_buffers, stored_norm
 from normtools.reports.inspection import InspectionReport, Kind, NormRecord
@@ -40,14 +40,32 @@ def norms_in_file(contents: Contents) -> list[StoredNorm]:
         for record in manifest.norms:
             paths = [manifest.published.get(name, name) for name in (record.name, *record.aliases)]
             found = [modules.pop(path) for path in paths if path in modules]
-            known.append(stored_norm(record, found[0] if found else {}))
+            known.append(stored_norm(record, _under_usual_names(record, found[0] if found else {})))
         # The manifest lists every norm that the catalog knew; only statistics prove that it missed one.
         modules = {name: own for name, own in modules.items() if "running_var" in own}
     config = _norm_config(description, tensors)
     names = [
         name for name, own in modules.items() if could_be_norm(own) and not _is_other_vector(name, modules, description)
     ]
-    return known + [_from_keys(name, modules[name], config) for name in sorted(names, key=natural_order)]
+    layers = sorted(_with_aliases(names, modules), key=lambda paths: natural_order(paths[0]))
+    return known + [_from_keys(name, tuple(aliases), modules[name], config) for name, *aliases in layers]
+
+
+def _under_usual_names(record: NormRecord, own: Tensors) -> Tensors:
+    """Return a layer's tensors with its registered statistics as `running_mean` and `running_var`."""
+    usual = dict(zip(record.statistics or STATISTICS, STATISTICS, strict=True))
+    return {usual.get(leaf, leaf): tensor for leaf, tensor in own.items()}
+
+
+def _with_aliases(names: list[str], modules: Mapping[str, Tensors]) -> list[list[str]]:
+    """Group the paths whose tensors are the very same bytes of the file, as those of a shared layer are."""
+    groups: dict[object, list[str]] = {}
+    for name in names:
+        places = {leaf: tensor.place for leaf, tensor in modules[name].items()}
+        # Bytes inside a pickle have no position, and compare by value.
+        located = all(isinstance(place, Place) and place.storage.pickled is None for place in places.values())
+        groups.setdefault(frozenset(places.items()) if located else name, []).append(name)
+    return list(groups.values())
 
 
 def _from_pickle(record: NormRecord, module: PickledModule) -> StoredNorm:
@@ -55,7 +73,7 @@ def _from_pickle(record: NormRecord, module: PickledModule) -> StoredNorm:
     if record.kind == "unknown":
         tracked = "track_running_stats" in module.settings
         candidates = ("batch", "instance") if tracked else ("layer", "rms", "other")
-    info, tensors, _ = stored_norm(record, module.tensors, candidates)
+    info, tensors, *_ = stored_norm(record, module.tensors, candidates)
     training = module.settings.get("training")
     return StoredNorm(replace(info, mode="train" if training else "eval") if type(training) is bool else info, tensors)
 
@@ -95,10 +113,10 @@ def inspect_contents(source: str, contents: Contents) -> InspectionReport:
     return InspectionReport(source, "file", layers, tuple(check_buffers(norms)), architecture, tuple(notes))
 
 
-def _from_keys(name: str, own: Tensors, config: dict[str, Any]) -> StoredNorm:
+def _from_keys(name: str, aliases: tuple[str, ...], own: Tensors, config: dict[str, Any]) -> StoredNorm:
     shape = next(own[leaf].shape for leaf in ("running_var", "running_mean", "weight") if leaf in own)
     if all(leaf in own for leaf in STATISTICS):
-        record = NormRecord(name, "batch", channels=math.prod(shape), centered=True)
+        record = NormRecord(name, "batch", aliases=aliases, channels=math.prod(shape), centered=True)
         return stored_norm(record, own, ("batch", "frozen_batch", "instance"))
     candidates: tuple[Kind, ...] = ("batch", "other")
     kind: Kind = "unknown"
@@ -109,9 +127,8 @@ def _from_keys(name: str, own: Tensors, config: dict[str, Any]) -> StoredNorm:
         if len(shape) == 1 and config:
             ((key, eps),) = config.items()
             kind = _kind_from_config(key, has_bias="bias" in own)
-    record = NormRecord(
-        name, kind, channels=shape[-1] if shape else None, eps=eps, centered={"layer": True, "rms": False}.get(kind)
-    )
+    centered = {"layer": True, "rms": False}.get(kind)
+    record = NormRecord(name, kind, aliases=aliases, channels=shape[-1] if shape else None, eps=eps, centered=centered)
     return stored_norm(record, own, candidates if kind == "unknown" else ())
 
 

@@ -26,6 +26,7 @@ CODES: dict[str, Severity] = {
     "statistics-still-move": "warning",
     "fp16-overflow": "warning",
     "few-values": "warning",
+    "shared-statistics": "warning",
     "ambiguous-axis": "warning",
     "dropout-before-batchnorm": "warning",
     "catalog-mismatch": "warning",
@@ -42,6 +43,7 @@ _KERAS_LIKE = 0.8
 _USUAL_MOMENTUM = 0.1
 _MOST_INITIAL_WEIGHT = 0.05
 _RECALIBRATE = "'normtools recalibrate' measures them afresh."
+_UNREACHED = "Only data that reaches the layer can measure them afresh. If it is unused, reset or remove it."
 
 
 def finding(code: str, layer: str | None, message: str, step: int | None = None) -> Finding:
@@ -53,11 +55,13 @@ class StoredNorm(NamedTuple):
 
     Attributes:
         moves: Its parameters are frozen, and yet a call would update its statistics.
+        unreached: The model ran on an example, and did not use it.
     """
 
     info: LayerInfo
     tensors: Mapping[str, StoredTensor]
     moves: bool = False
+    unreached: bool = False
 
     def values(self, name: str) -> Sequence[float] | None:
         return self.tensors[name].values() if name in self.tensors else None
@@ -95,16 +99,16 @@ def _buffer_state(tensors: Mapping[str, StoredTensor]) -> BufferState | None:
 
 
 def check_buffers(norms: Sequence[StoredNorm]) -> list[Finding]:
-    affine = [(norm.values("weight") or (), norm.values("bias") or ()) for norm in norms]
-    # Initialisers give a norm one constant weight and bias; training does not keep them so.
-    trained = any(len(set(values)) > 1 for pair in affine for values in pair)
+    trained = any(map(_has_trained_affine, norms))
     trained |= any(norm.info.buffers and norm.info.buffers.state == "updated" for norm in norms)
+    counted = any(norm.info.buffers and norm.info.buffers.batches_tracked for norm in norms)
     findings = []
-    for norm, (weight, bias) in zip(norms, affine, strict=True):
+    for norm in norms:
+        weight, bias = norm.values("weight") or (), norm.values("bias") or ()
         problems = [
             *_shapes(norm),
             *_broken(norm),
-            *_unfinished(norm.info, trained),
+            *_unfinished(norm, trained, counted),
             *_extremes(norm),
             *_settings(norm),
         ]
@@ -116,20 +120,34 @@ def check_buffers(norms: Sequence[StoredNorm]) -> list[Finding]:
     return findings
 
 
+def _has_trained_affine(norm: StoredNorm) -> bool:
+    """Return True if the weight or bias varies. Initialisers make each constant, and training does not keep it so."""
+    return any(len(set(norm.values(name) or ())) > 1 for name in ("weight", "bias"))
+
+
 def _shapes(norm: StoredNorm) -> Iterator[tuple[str, str]]:
     absent = [name for name in STATISTICS if name not in norm.tensors]
-    expected = norm.info.kind == "frozen_batch" or COUNTER in norm.tensors or len(absent) == 1
+    is_module = norm.info.mode is not None  # There, both statistics may be None on purpose, and the counter stays.
+    expected = norm.info.kind == "frozen_batch" or (COUNTER in norm.tensors and not is_module) or len(absent) == 1
     if (
         absent
         and expected
         and norm.info.kind != "other"
         and (absent != ["running_mean"] or norm.info.kind != "unknown")
     ):
-        yield missing_buffers(absent)
+        names = [(norm.info.statistics or STATISTICS)[STATISTICS.index(name)] for name in absent]
+        yield _missing_in_module(names) if is_module else missing_buffers(names)
     sizes = {name: math.prod(t.shape) for name, t in norm.tensors.items() if name in (*STATISTICS, "weight", "bias")}
     if not absent and len(set(sizes.values()) - {1}) > 1:
         found = ", ".join(f"{name} {size}" for name, size in sizes.items())
         yield "mismatched-shapes", f"Its tensors differ in size ({found}). Prune all of them alike."
+
+
+def _missing_in_module(names: Sequence[str]) -> tuple[str, str]:
+    return "missing-buffers", (
+        f"It has no {' or '.join(names)}. Give it both statistics or, if it keeps them under other names, "
+        "give those to nt.register as statistics=."
+    )
 
 
 def missing_buffers(names: Sequence[str]) -> tuple[str, str]:
@@ -144,13 +162,14 @@ def _broken(norm: StoredNorm) -> Iterator[tuple[str, str]]:
     if norm.info.buffers is None or (norm.info.buffers.state != "invalid" and norm.info.eps != 0):
         return
     mean, var = norm.values("running_mean") or (), norm.values("running_var") or ()
+    remedy = _UNREACHED if norm.unreached else _RECALIBRATE
     if broken := sum(not math.isfinite(v) for v in (*mean, *var)):
         yield (
             "non-finite-statistics",
-            f"Its statistics hold NaN or infinity ({count(broken, 'value')}). {_RECALIBRATE}",
+            f"Its statistics hold NaN or infinity ({count(broken, 'value')}). {remedy}",
         )
     if negative := sum(v < 0 for v in var):
-        yield ("negative-variance", f"Its statistics hold {count(negative, 'negative variance')}. {_RECALIBRATE}")
+        yield ("negative-variance", f"Its statistics hold {count(negative, 'negative variance')}. {remedy}")
     if norm.info.eps == 0 and (zeros := _underflowing(norm, var)):
         yield (
             "zero-variance",
@@ -159,12 +178,20 @@ def _broken(norm: StoredNorm) -> Iterator[tuple[str, str]]:
         )
 
 
-def _unfinished(info: LayerInfo, trained: bool) -> Iterator[tuple[str, str]]:
+def _unfinished(norm: StoredNorm, trained: bool, others_counted: bool) -> Iterator[tuple[str, str]]:
     """Yield findings for statistics that saw too few batches. After n at momentum m, (1 − m)ⁿ is still initial."""
-    if info.buffers is None:
+    info = norm.info
+    if info.buffers is None or norm.unreached:
         return
     state, batches = info.buffers.state, info.buffers.batches_tracked or 0
-    if state == "initial" and trained:
+    untouched = info.buffers.batches_tracked == 0 and not _has_trained_affine(norm)
+    if state == "initial" and untouched and others_counted and not info.calls:
+        yield (
+            "never-updated",
+            "It is as initialised, and counted no batch while other layers did, so the model may never call it. "
+            "Inspecting with an example (--deep) shows whether it does.",
+        )
+    elif state == "initial" and trained:
         yield (
             "never-updated",
             f"Its statistics were never updated: they are 0 and 1 beside trained weights. {_RECALIBRATE}",
@@ -227,7 +254,8 @@ def _settings(norm: StoredNorm) -> Iterator[tuple[str, str]]:
             "It is frozen but in train mode, so its statistics still move, unless the model's forward switches it "
             "to eval (inspecting with an example checks that). nt.freeze(model) stops them.",
         )
-    if info.kind == "batch" and info.class_name and not any((info.buffers, info.channels is None)):
+    by_batch = info.behaviour is None or info.behaviour.mixes_samples_in_eval is not False
+    if info.kind == "batch" and info.class_name and by_batch and not any((info.buffers, info.channels is None)):
         yield (
             "no-running-statistics",
             "It holds no running statistics, so eval outputs depend on the batch. Swap it if that is unwanted.",

@@ -18,6 +18,8 @@ from normtools.running.devices import Device, resolve_device
 from normtools.running.sandbox import sandbox
 from normtools.running.undo import interruptible
 
+_NONE_KNOWN = "Hand-written norms may be found only by their behaviour; inspect with an example (--deep)."
+
 
 def describe(norm: Norm, node: GraphNorm | None = None) -> StoredNorm:
     """Return a live norm's description and tensors. For a layer of a graph, `node` has the settings."""
@@ -25,7 +27,7 @@ def describe(norm: Norm, node: GraphNorm | None = None) -> StoredNorm:
     if node:
         settings = replace(settings, class_name=node.operator, momentum=node.momentum, groups=node.groups)
         training = node.training
-    info, tensors, _ = stored_norm(settings, own_tensors(norm.module))
+    info, tensors, *_ = stored_norm(settings, own_tensors(norm.module))
     flags = [parameter.requires_grad for parameter in norm.module.parameters(recurse=False)]
     info = replace(
         info,
@@ -80,12 +82,17 @@ def inspect_module(model: nn.Module, example: Any, forward: Forward | None, devi
     in_graphs = {node.module: node for node in graph_norms(model)}
     if example is None:
         described = [_in_model(model, norm, in_graphs.get(norm.module)) for norm in known]
-        return InspectionReport(source, "module", tuple(d.info for d in described), tuple(check_buffers(described)))
+        layers, notes = tuple(d.info for d in described), () if known else (_NONE_KNOWN,)
+        return InspectionReport(source, "module", layers, tuple(check_buffers(described)), notes=notes)
     seen = observe(model, known, example, forward, device)
     described = [_in_model(model, norm, in_graphs.get(norm.module)) for norm in seen.norms]
     suspects = [norm for norm, d in zip(seen.norms, described, strict=True) if d.moves and norm.module not in in_graphs]
     still = _left_alone(model, suspects, example, forward, device) if suspects else []
     described = [d._replace(moves=False) if n in still else d for n, d in zip(seen.norms, described, strict=True)]
     pairs = [seen.complete(norm, d.info) for norm, d in zip(seen.norms, described, strict=True)]
+    described = [
+        d._replace(info=replace(d.info, calls=info.calls, behaviour=info.behaviour), unreached=not seen.uses(norm))
+        for norm, d, (info, _) in zip(seen.norms, described, pairs, strict=True)
+    ]
     findings = (*check_buffers(described), *(finding for _, found in pairs for finding in found))
     return InspectionReport(source, "behaviour", tuple(info for info, _ in pairs), findings)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from normtools.formats.atomic import atomic
-from normtools.formats.keys import STATISTICS
+from normtools.layers.catalog import statistics_keys
 from normtools.layers.walk import derives_from
 
 _PREFIX = "base_model.model."
@@ -63,11 +63,13 @@ class _Save:
 
 
 def _statistics(model: nn.Module) -> State:
+    state = model.state_dict()
+    statistics = statistics_keys(model, state)
     return {
         key if key.startswith(_PREFIX) else _PREFIX + key: tensor.detach().to("cpu", copy=True)
-        for key, tensor in model.state_dict().items()
+        for key, tensor in state.items()
         # PEFT saves the copies in `modules_to_save` itself.
-        if key.endswith(STATISTICS) and not {"modules_to_save", "original_module"} & set(key.split("."))
+        if key in statistics and not {"modules_to_save", "original_module"} & set(key.split("."))
     }
 
 

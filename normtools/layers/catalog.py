@@ -1,13 +1,15 @@
 """Look a module up among the known and the registered norm classes."""
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import get_args
 
 from torch import Tensor, nn
 
-from normtools.errors import ArgumentError
+from normtools.errors import ArgumentError, ModelError, some
 from normtools.formats.classes import USUAL, Entry, Reduces, built_in, declared_channels
+from normtools.formats.keys import STATISTICS, join
 from normtools.reports.inspection import Kind
 
 _registered: dict[type, Entry] = {}
@@ -23,6 +25,7 @@ def register(
     eps: str | float | None = None,
     groups: str | None = None,
     fused: bool = False,
+    statistics: tuple[str, str] = STATISTICS,
 ) -> None:
     """Teach the catalog a norm class and its subclasses.
 
@@ -37,6 +40,7 @@ def register(
         eps: The name of the attribute that holds eps, or eps itself.
         groups: The name of the attribute that holds the number of groups.
         fused: It applies its child modules `drop` and `act` after normalising.
+        statistics: The names of the attributes that hold its running mean and its running variance, in that order.
 
     Example:
         >>> class Scale(torch.nn.Module): ...
@@ -48,9 +52,19 @@ def register(
         raise ArgumentError(f"kind is {kind!r}; choose from {', '.join(USUAL)}")
     if reduces not in (None, *get_args(Reduces)):
         raise ArgumentError(f"reduces is {reduces!r}; choose from {', '.join(get_args(Reduces))}")
+    if not _are_two_names(statistics):
+        raise ArgumentError(f"statistics is {statistics!r}; name the mean and the variance, as in ('mean', 'var')")
     usual = USUAL[kind]
     centered = usual.centered if centered is None else centered
-    _registered[cls] = Entry(kind, reduces or usual.reduces, centered, rank, eps, groups or usual.groups, fused)
+    entry = Entry(kind, reduces or usual.reduces, centered, rank, eps, groups or usual.groups, fused)
+    _registered[cls] = replace(entry, statistics=(statistics[0], statistics[1]))
+
+
+def _are_two_names(names: object) -> bool:
+    match names:
+        case [str() as first, str() as second]:
+            return first != second
+    return False
 
 
 def lookup(module: nn.Module) -> Entry | None:
@@ -58,12 +72,34 @@ def lookup(module: nn.Module) -> Entry | None:
     overridden = has_own_forward(module)
     for cls in type(module).__mro__:
         if entry := _registered.get(cls) or built_in(cls.__module__, cls.__name__):
+            _require_statistics(module, entry)
             # A base class proves nothing about a new forward: LayerNorm2d reduces C, not the last axis.
             return replace(entry, reduces=None, centered=None, rank=None, trusted=False) if overridden else entry
         overridden |= "forward" in vars(cls)
     if running_statistics(module):
         return Entry("frozen_batch" if "weight" in module._buffers else "batch", trusted=False)
     return None
+
+
+def _require_statistics(module: nn.Module, entry: Entry) -> None:
+    """Raise ModelError for a misspelt name, since the layer would pass as one without statistics."""
+    if entry.statistics != STATISTICS and (absent := [name for name in entry.statistics if not hasattr(module, name)]):
+        held = some([*module._buffers, *module._parameters]) or "no tensors"
+        raise ModelError(
+            f"{type(module).__name__} has no {some(absent)}, but holds {held}; correct statistics= in nt.register"
+        )
+
+
+def statistics_names(module: nn.Module) -> tuple[str, str]:
+    """Return the names under which the module would keep a running mean and variance."""
+    return next((_registered[cls].statistics for cls in type(module).__mro__ if cls in _registered), STATISTICS)
+
+
+def statistics_keys(model: nn.Module, keys: Iterable[str]) -> set[str]:
+    """Return those of the model's state dict keys that name running statistics."""
+    modules = model.named_modules(remove_duplicate=False)
+    named = {join(path, name) for path, module in modules for name in statistics_names(module)}
+    return {key for key in keys if key in named or key.endswith(STATISTICS)}
 
 
 def accelerate_hook(module: nn.Module) -> object:
@@ -83,8 +119,12 @@ def has_own_forward(module: nn.Module) -> bool:
 
 
 def own_tensor(module: nn.Module, *names: str) -> Tensor | None:
-    """Return the first named tensor that the module itself holds. Wrappers that forward attributes hold none."""
-    for name in names:
+    """Return the first named tensor that the module itself holds. Wrappers that forward attributes hold none.
+
+    `running_mean` and `running_var` stand for the module's statistics, under whatever names they were registered.
+    """
+    registered = dict(zip(STATISTICS, statistics_names(module), strict=True))
+    for name in (registered.get(name, name) for name in names):
         for store in (module._parameters, module._buffers, vars(module), vars(type(module))):
             if name in store and isinstance(value := getattr(module, name, None), Tensor):
                 return value

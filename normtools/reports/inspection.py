@@ -64,7 +64,11 @@ class Behaviour:
 
 @dataclass(frozen=True)
 class NormRecord:
-    """A layer's settings. Manifests store them in this form."""
+    """A layer's settings. Manifests store them in this form.
+
+    Attributes:
+        statistics: The names of its running mean and variance, if other names than torch's were registered.
+    """
 
     name: str
     kind: Kind
@@ -79,6 +83,7 @@ class NormRecord:
     momentum: Finite | None = None
     activation: str | None = None
     recalibrated: bool | None = None
+    statistics: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)

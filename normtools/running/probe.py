@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from normtools.formats.classes import FUSED
-from normtools.layers.catalog import own_tensor, running_statistics
+from normtools.layers.catalog import own_tensor, running_statistics, statistics_names
 from normtools.reports.inspection import Behaviour, Kind
 from normtools.running.devices import CPU
 from normtools.running.sandbox import sandbox, set_mode, substitute
@@ -25,13 +25,14 @@ def probe(module: nn.Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]) 
     """Probe a scratch copy with inputs shaped like these arguments.
 
     Returns:
-        The measurements, and whether the module normalises at all.
+        The measurements, and whether the module is a norm: it normalises, or keeps running statistics.
     """
     with sandbox(module, CPU), CPU, torch.autocast("cpu", enabled=False):
         prober = _Prober(module, arguments)
         for shape in prober.shapes():
             if _attempt(partial(prober.accepts, shape)):
-                return _attempt(prober.measure) or (Behaviour(), False)
+                found, normalises = _attempt(prober.measure) or (Behaviour(), False)
+                return found, normalises or bool(found.running_state)
     return Behaviour(), False
 
 
@@ -79,8 +80,8 @@ class _Prober:
     def run(self, x: Tensor, train: bool = True) -> Tensor:
         return self._call(x, train)[0]
 
-    def _call(self, x: Tensor, train: bool) -> tuple[Tensor, bool]:
-        """Return the output, and whether the call changed the module's tensors."""
+    def _call(self, x: Tensor, train: bool) -> tuple[Tensor, list[Tensor]]:
+        """Return the output, and the module's tensors as the call left them."""
 
         def fill(tensor: Tensor) -> Tensor:
             if tensor is self.seen:
@@ -88,20 +89,13 @@ class _Prober:
             shape = x.shape if tensor.shape == self.seen.shape else tensor.shape  # A gate, for example.
             return torch.ones(shape, dtype=self.dtype if tensor.is_floating_point() else tensor.dtype, device=CPU)
 
-        def state() -> list[Tensor]:
-            return [
-                *self.module.state_dict().values(),
-                *self.module.buffers(),
-                *tensors(vars(self.module).get("running_mean")),
-            ]
-
-        before = state()
         with sandbox(self.module):
             set_mode(self.module, training=train)
             torch.default_generator.manual_seed(0)  # The same noise in every call, if it draws any.
             args, kwargs = map_tensors(fill, self.arguments)
             output = tensors(self.module.forward(*args, **kwargs))[0]
-            return output, not all(map(torch.equal, before, state()))
+            plain_attribute = vars(self.module).get(statistics_names(self.module)[0])
+            return output, tensors([*self.module.parameters(), *self.module.buffers(), plain_attribute])
 
     def reach(self, train: bool) -> Tensor:
         """Return which outputs react to the first input element, with either sign, since a ReLU hides one."""
@@ -120,8 +114,10 @@ class _Prober:
         found = Behaviour(mixes_samples_in_train=mixes(reached), mixes_samples_in_eval=mixes(self.reach(train=False)))
         if reached is None:
             return found, False
-        found = replace(found, running_state=self._call(self.x + 1, train=True)[1])
-        return self._classify(found, reached)
+        # A counter ends up the same whatever the input, and statistics do not.
+        first, second = (self._call(x, train=True)[1] for x in (self.x + 1, 2 * self.x + 3))
+        found = replace(found, running_state=not all(map(torch.equal, first, second)))
+        return _attempt(lambda: self._classify(found, reached)) or (found, False)
 
     def _classify(self, found: Behaviour, reached: Tensor) -> tuple[Behaviour, bool]:
         """Find the axes and groups from the outputs that one input reaches, which share its statistics."""

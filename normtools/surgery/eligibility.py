@@ -25,6 +25,7 @@ from normtools.running.sandbox import sandbox, substitute
 
 Objection = Callable[[Norm], str | None]
 _WELL_KNOWN = ("torch.", "torchvision.", "timm.", "normtools.")
+_TRIAL_SAMPLES = 512  # More than a ghost BatchNorm puts in one chunk.
 
 
 def replaceable(
@@ -52,13 +53,58 @@ def without_statistics(norm: Norm) -> str | None:
     return None if running_statistics(norm.module) else "it has no running statistics (track_running_stats=False)"
 
 
+def with_other_keys(norm: Norm) -> str | None:
+    """Return why an edit that promises to keep state dict keys must skip the layer, or None."""
+    if norm.entry.statistics == STATISTICS:
+        return None
+    return f"a replacement would rename its {' and '.join(norm.entry.statistics)}, so checkpoints would no longer fit"
+
+
+def without_synchronisation(norm: Norm) -> str | None:
+    """Return why `unsync` must skip the layer, or None for a SyncBatchNorm or what may be a hand-written one."""
+    if isinstance(norm.module, nn.SyncBatchNorm):
+        return None
+    if norm.entry.kind != "batch" or norm.is_plain_batch_norm:
+        return "not synchronised"
+    # In a process group, a trial could wait forever for the other ranks.
+    in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if norm.entry.trusted and not in_group and _trains_otherwise(norm):
+        return "in train mode it is no plain BatchNorm, and a replacement would lose the difference"
+    return None
+
+
+def _trains_otherwise(norm: Norm) -> bool:
+    """Return True if the layer runs in train mode, and gives other outputs than BatchNorm does."""
+    weight, bias = (own_tensor(norm.module, name) for name in ("weight", "bias"))
+    weight, bias = (None if t is None else t.detach().flatten().to(CPU, torch.float32) for t in (weight, bias))
+    with sandbox(norm.module, CPU), CPU:
+        substitute(norm.module, lambda t: t.float() if t.is_floating_point() else t)
+        norm.module.training = True
+        for rank in [norm.entry.rank] if norm.entry.rank else [4, 2, 3, 5]:
+            x = 2 * torch.randn(_TRIAL_SAMPLES, norm.size, *[1] * (rank - 2)) + 1
+            try:
+                actual = norm.module.forward(x.clone())
+            except Exception:  # It takes another rank, or needs a process group.
+                continue
+            expected = F.batch_norm(x, None, None, weight, bias, training=True, eps=norm.eps or 1e-30)
+            return not _gives(norm, actual, expected, tolerance=2e-3)
+    return False
+
+
+def _gives(norm: Norm, actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Return True if the layer's output is the expected one, once that has passed its fused children."""
+    for child in norm.fused_children.values():
+        expected = child(expected)
+    return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=tolerance, atol=tolerance / 10)
+
+
 def _not_understood(norm: Norm) -> str | None:
     module, name = norm.module, type(norm.module).__name__
     if not norm.entry.trusted:
         return f"the forward of {name} is not understood; if it is a plain norm, say so with nt.register"
     if norm.eps is None:
         return f"the eps of {name} is unknown; name it with nt.register"
-    allowed = {"weight", "bias", *STATISTICS, COUNTER, *(FUSED if norm.entry.fused else ())}
+    allowed = {"weight", "bias", *norm.entry.statistics, COUNTER, *(FUSED if norm.entry.fused else ())}
     if extra := sorted({*module._parameters, *module._buffers, *module._modules} - allowed):
         return f"it also holds {', '.join(extra)}, which would be lost; make pruning or parametrisations permanent"
     if not type(module).__module__.startswith(_WELL_KNOWN) and not _acts_as_catalogued(norm):
@@ -90,9 +136,6 @@ def _acts_as_catalogued(norm: Norm) -> bool:
                 actual = norm.module.forward(x.clone())
             except Exception:  # Its way of saying that it takes another rank.
                 continue
-            expected = as_catalogued(norm, x)
-            for child in norm.fused_children.values():
-                expected = child(expected)
-            if actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-4, atol=1e-5):
+            if _gives(norm, actual, as_catalogued(norm, x), tolerance=1e-4):
                 return True
     return False

@@ -8,7 +8,13 @@ from normtools.layers.walk import Norm, Patterns
 from normtools.reports.surgery import LayerEdit, SurgeryReport
 from normtools.running.transaction import transaction
 from normtools.running.undo import interruptible
-from normtools.surgery.eligibility import Objection, replaceable, without_statistics
+from normtools.surgery.eligibility import (
+    Objection,
+    replaceable,
+    with_other_keys,
+    without_statistics,
+    without_synchronisation,
+)
 from normtools.surgery.replace import apply_edit
 
 _STILL_LEARNING = (
@@ -71,13 +77,13 @@ def sync(model: nn.Module, *, layers: Patterns = None, process_group: object = N
 def unsync(model: nn.Module, *, layers: Patterns = None) -> SurgeryReport:
     """Replace SyncBatchNorm layers by plain BatchNorm, keeping fused activations.
 
+    A class of your own is replaced too, once it is registered as `batch`, unless it trains otherwise than BatchNorm.
+
     Example:
         >>> _ = nt.sync(model)
         >>> report = nt.unsync(model)
     """
-    return _edit(
-        model, layers, Edit("unsync"), lambda n: None if isinstance(n.module, nn.SyncBatchNorm) else "not synchronised"
-    )
+    return _edit(model, layers, Edit("unsync"), without_synchronisation)
 
 
 def _edit(
@@ -88,7 +94,7 @@ def _edit(
     notes: tuple[str, ...] = (),
     process_group: object = None,
 ) -> SurgeryReport:
-    norms, skipped = replaceable(model, layers, edit.op, objection)
+    norms, skipped = replaceable(model, layers, edit.op, lambda norm: objection(norm) or with_other_keys(norm))
     done = []
     with transaction(model) as changes:
         for norm in norms:

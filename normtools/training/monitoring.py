@@ -234,7 +234,7 @@ class _Layer:
             return
         module, values, counter = self._module, None, None
         if args and isinstance(args[0], Tensor):
-            values = args[0].numel() // max(module.running_mean.numel(), 1) * self._ranks()
+            values = args[0].numel() // max(getattr(module, self.norm.entry.statistics[0]).numel(), 1) * self._ranks()
         # A plain layer with a momentum updates once in each call. For any other, its counter tells.
         if args is None or not self._plain or module.momentum is None:
             counter = getattr(module, COUNTER, None)
@@ -259,7 +259,7 @@ class _Layer:
         buffers = self._module._buffers  # A module's attribute look-up is slow, and this runs twice in each call.
         if self._plain and "running_mean" in buffers:
             return torch.cat((buffers["running_mean"], buffers["running_var"]))
-        return torch.stack((self._module.running_mean, self._module.running_var)).detach()
+        return torch.stack(self.norm.statistics).detach()
 
     def _ranks(self) -> int:
         if isinstance(self._module, nn.SyncBatchNorm) and torch.distributed.is_initialized():
@@ -283,11 +283,10 @@ class _Layer:
     def _undo_if_broken(self, before: Tensor, after: Tensor, count: Tensor | None) -> None:
         if after.is_cpu and math.isfinite(after.sum()):  # There, looking costs no wait.
             return
-        module = self._module
+        module, buffers = self._module, self.norm.statistics
         broken = (after - after).sum().isnan()
-        mean, var = torch.where(broken, before, after).view(2, *module.running_mean.shape)
         # Through .data, since autograd has saved these buffers and would refuse a changed version.
-        module.running_mean.data.copy_(mean)
-        module.running_var.data.copy_(var)
+        for buffer, values in zip(buffers, torch.where(broken, before, after).view(2, *buffers[0].shape), strict=True):
+            buffer.data.copy_(values)
         if (counter := getattr(module, COUNTER, None)) is not None:
             counter.data.copy_(torch.where(broken, counter - 1 if count is None else count, counter))
