@@ -10,7 +10,7 @@ from normtools.formats.keys import STATISTICS
 from normtools.formats.locate import Source, locate
 from normtools.formats.manifest import Manifest, read_manifest
 from normtools.formats.safetensors_file import read_header, read_index
-from normtools.formats.sniff import sniff
+from normtools.formats.sniff import CONTAINERS, container_kind, sniff
 from normtools.formats.stamps import Stamps, stamps_of
 from normtools.formats.storage import StoredTensor
 from normtools.formats.weight_sets import Weights, choose
@@ -21,7 +21,7 @@ class Checkpoint(NamedTuple):
 
     path: Path
     files: list[Path]
-    is_torch: bool
+    is_torch: bool  # Whether pickles describe its tensors, as they also do in a container.
     sets: list[Weights]
     manifest: Manifest | None
     stamps: Stamps  # From before anything was read.
@@ -45,7 +45,12 @@ class Checkpoint(NamedTuple):
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    shards = read_index(path) if sniff(path) == "index" else {path: []}
+    if (kind := sniff(path)) in CONTAINERS:
+        from normtools.formats.containers import weights_in_container
+
+        stamps = stamps_of([path])
+        return Checkpoint(path, [path], True, weights_in_container(path, kind), None, stamps)
+    shards = read_index(path) if kind == "index" else {path: []}
     stamps = stamps_of([path, *shards])
     formats = {sniff(shard) for shard in shards}
     if formats not in ({"torch"}, {"safetensors"}):
@@ -90,8 +95,15 @@ def open_edits(source: Source) -> tuple[Manifest, Weights]:
     return manifest, checkpoint.sets[0]
 
 
+def require_no_container(path: Path) -> None:
+    """Raise CheckpointError if the file is a container, whose other contents saving over it would lose."""
+    if kind := container_kind(path):
+        raise CheckpointError(f"{path} is {kind}, and saving over it would lose what it holds; name another output")
+
+
 def require_no_weights(path: Path) -> None:
     """Raise CheckpointError if the file holds a model, which writing statistics over it would destroy."""
+    require_no_container(path)
     try:
         checkpoint = open_checkpoint(path)
     except CheckpointError:

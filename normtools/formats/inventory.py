@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from normtools.errors import CheckpointError, some
-from normtools.formats.checkpoint import Checkpoint, open_checkpoint
+from normtools.formats.checkpoint import Checkpoint, open_checkpoint, require_no_container
 from normtools.formats.keys import COUNTER, join
 from normtools.formats.manifest import KEY
 from normtools.formats.safetensors_file import read_header
@@ -34,7 +34,11 @@ class Inventory(NamedTuple):
 
 
 def inventory(path: Path) -> Inventory:
-    """Return what the file holds. That is nothing if it is missing or broken, as a killed run may leave it."""
+    """Return what the file holds. That is nothing if it is missing or broken, as a killed run may leave it.
+
+    A container raises CheckpointError, since nothing may replace one.
+    """
+    require_no_container(path)
     if not path.is_file():
         return Inventory()
     try:

@@ -12,7 +12,7 @@ from normtools.formats.safetensors_file import read_index
 WEIGHTS = "model.safetensors"
 STANDARD_NAMES = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".json")
-_OTHER_SUFFIXES = (".onnx", ".pt2")
+_OTHER_SUFFIXES = (".onnx", ".pt2", ".zip", ".nemo", ".pkl", ".gz", ".tgz")
 _HUB_ID = re.compile(r"(?:hf[-_]hub:)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 
 Source = str | os.PathLike[str]

@@ -9,7 +9,7 @@ from normtools.errors import CheckpointError
 from normtools.formats.checkpoint import open_checkpoint, require_no_weights
 from normtools.formats.listing import is_image_name
 from normtools.formats.locate import WEIGHTS, Source, locate, names_a_folder, require_not_outranked
-from normtools.formats.sniff import sniff
+from normtools.formats.sniff import container_kind, sniff
 
 _DATA_SUFFIXES = (".npy", ".npz", ".tar", ".gz", ".tgz", ".bz2", ".xz")
 _TORCH_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar")
@@ -28,6 +28,8 @@ def check_name(path: Source, *, stats_only: bool = False, original: Path | None 
     suffix, as_torch = Path(path).suffix.lower(), names_a_torch_file(path)
     if stats_only and (as_torch or names_a_folder(path)):
         raise BadOutput(f"{path} cannot hold statistics alone; give a file name that ends in .safetensors")
+    if original:
+        _require_copyable(original)
     if not suffix or names_a_folder(path):
         return
     if not (as_torch or suffix == ".safetensors"):
@@ -41,6 +43,14 @@ def check_name(path: Source, *, stats_only: bool = False, original: Path | None 
         raise BadOutput(
             f"a copy of {original} is {kind}, which {path} does not say; end the name in {ending}, "
             "or save without --keep-format (like= in Python)"
+        )
+
+
+def _require_copyable(original: Path) -> None:
+    if kind := container_kind(original):
+        raise BadOutput(
+            f"{original} is {kind}, which normtools reads but does not write; "
+            "save to a .safetensors or .pt file, without --keep-format (like= in Python)"
         )
 
 
@@ -58,6 +68,7 @@ def check_model(output: str, source: str, inputs: Sequence[Path], *, keep_format
     """Raise an error if the output is misnamed, or would destroy data, a part of `source` or one of the `inputs`."""
     target, original = Path(output).expanduser(), locate(source) if keep_format else None
     if original:
+        _require_copyable(original)
         require_not_outranked(target, original.name)
     elif keep_format:
         raise BadOutput(f"{source} is no file or folder whose format can be kept; drop --keep-format")

@@ -7,7 +7,7 @@ from typing import Any
 from normtools.errors import CheckpointError
 from normtools.formats.keys import join
 from normtools.formats.storage import StoredTensor
-from normtools.formats.torch_archive import Archive
+from normtools.formats.torch_archive import PLAIN_PICKLE, Archive, NoWeights
 from normtools.formats.torch_tensors import tensor_in
 from normtools.formats.unpickling import MAX_NESTING, Global, Instance, as_mapping, attributes, class_of
 from normtools.formats.weight_sets import PREFERRED, PickledModule, Weights
@@ -23,13 +23,17 @@ _NOT_WEIGHTS = re.compile(
 def find_weights(archive: Archive) -> list[Weights]:
     """Return the file's sets of weights, the likeliest first.
 
-    Lists and other objects are searched only if no mapping leads to any weights.
+    Lists and other objects are searched only if no mapping leads to any weights. In a plain pickle they never are,
+    since any object may hold numpy arrays.
     """
     found = _Search(archive, False).at(archive.content, ())
-    if all(len(each.tensors) == 1 for each in found):  # Perhaps only a score.
+    if archive.plain:
+        if not found or any(each.modules for each in found):
+            raise NoWeights(f"{archive.path} {PLAIN_PICKLE}")
+    elif all(len(each.tensors) == 1 for each in found):  # Perhaps only a score.
         found = _Search(archive, True).at(archive.content, ()) or found
     if not found:
-        raise CheckpointError(f"{archive.path} holds no state dict; save model.state_dict() to it")
+        raise NoWeights(f"{archive.path} holds no state dict; save model.state_dict() to it")
     return sorted(found, key=lambda each: PREFERRED.index(each.name) if each.name in PREFERRED else len(PREFERRED))
 
 

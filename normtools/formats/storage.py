@@ -4,11 +4,12 @@ The safetensors package needs numpy or torch to return values. Importing either 
 a file inspection, and its numpy backend cannot read bfloat16.
 """
 
+import io
 import math
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from normtools.errors import CheckpointError, brief
 
@@ -39,8 +40,9 @@ class Storage(NamedTuple):
     """A run of bytes that one or more tensors view.
 
     Attributes:
-        start: Its position in the file. None for a compressed member of a zip, and for bytes in a pickle.
-        pickled: The bytes, if a pickle holds them. Protocol 2 stores them as Latin-1 text.
+        start: Its position in the file. None if the bytes cannot be changed in place.
+        pickled: The bytes, if a pickle holds them or they were unpacked. Protocol 2 stores them as Latin-1 text.
+        reader: For bytes inside another storage, a function that returns them by their offset and size.
     """
 
     path: Path
@@ -48,28 +50,73 @@ class Storage(NamedTuple):
     size: int
     member: str | None = None
     big_endian: bool = False
-    pickled: bytes | str | None = None
+    pickled: bytes | bytearray | str | None = None
+    reader: Callable[[int, int], bytes] | None = None
 
     def read(self, offset: int, size: int) -> bytes:
         try:
             if self.pickled is not None:
                 part = self.pickled[offset : offset + size]
-                raw = part.encode("latin-1") if isinstance(part, str) else part
-            elif self.start is None:
-                import zipfile
-
-                with zipfile.ZipFile(self.path) as archive, archive.open(self.member or "") as member:
-                    member.seek(offset)
-                    raw = member.read(size)
+                raw = part.encode("latin-1") if isinstance(part, str) else bytes(part)
+            elif self.reader:
+                raw = self.reader(offset, size)
             else:
                 with self.path.open("rb") as file:
-                    file.seek(self.start + offset)
+                    file.seek((self.start or 0) + offset)
                     raw = file.read(size)
+        except CheckpointError:
+            raise
         except Exception as error:  # Each decompressor has errors of its own.
             raise CheckpointError(f"cannot read {self.path} ({brief(error)}); download or save it again") from None
         if len(raw) != size:
             raise CheckpointError(f"{self.path} is truncated; download or save it again")
         return raw
+
+    def part(self, offset: int, size: int) -> "Storage":
+        """Return a run of this storage's bytes. Raises ValueError if it does not lie within."""
+        if offset + size > self.size:
+            raise ValueError("a part of it ends outside the file")
+        if self.start is not None:
+            return Storage(self.path, self.start + offset, size)
+        return Storage(self.path, None, size, reader=lambda at, count: self.read(offset + at, count))
+
+    def open(self) -> IO[bytes]:
+        """Open a storage that is a whole file, whether on disk or inside another."""
+        return io.BufferedReader(_Stream(self)) if self.start is None else self.path.open("rb")
+
+
+class _Stream(io.RawIOBase):
+    """A storage as a read-only file."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._position = storage, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._storage.size)[whence]
+        if position < 0:
+            raise OSError("a position lies before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(0, min(len(buffer), self._storage.size - self._position))
+        buffer[:size] = self._storage.read(self._position, size)
+        self._position += size
+        return size
+
+
+def on_disk(path: Path) -> Storage:
+    return Storage(path, 0, path.stat().st_size)
+
+
+def in_memory(path: Path, content: bytes | bytearray | str) -> Storage:
+    return Storage(path, None, len(content), pickled=content)
 
 
 class Place(NamedTuple):

@@ -1,18 +1,25 @@
-"""The two containers of torch.save: a zip, and the older run of pickles. Each holds a pickle and raw storages."""
+"""The two layouts of torch.save, a zip and the older run of pickles, and plain pickles, which hold their own arrays."""
 
 import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from normtools.errors import CheckpointError, brief
-from normtools.formats.storage import DTYPES, Storage
+from normtools.formats.sniff import container_kind
+from normtools.formats.storage import DTYPES, Storage, on_disk
 from normtools.formats.unpickling import MAX_PICKLE_BYTES, Global, LimitError, Reference, unpickle
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+PLAIN_PICKLE = (
+    "is a plain pickle, which needs code to load, and not a file of torch.save; "
+    "if you trust it, load it yourself and save it with torch.save"
+)
+_DAMAGE = (ValueError, OSError, OverflowError, NotImplementedError, struct.error, zipfile.BadZipFile)
 _AGAIN = "download or save it again"
 _STORAGE_DTYPES = {
     "Double": "float64",
@@ -44,6 +51,10 @@ _OTHER_ARCHIVES = {
 }
 
 
+class NoWeights(CheckpointError):
+    """The file is sound, but holds something else than weights."""
+
+
 class TypedStorage(NamedTuple):
     """A storage with its dtype. `offset` counts values, and is 0 except in views in the earliest torch files."""
 
@@ -53,11 +64,15 @@ class TypedStorage(NamedTuple):
 
 
 class Archive(NamedTuple):
-    """An opened torch file: its content as inert records, and the storage behind each reference in that."""
+    """An opened torch file: its content as inert records, and the storage behind each reference in that.
+
+    A `plain` pickle has no references. Its numpy arrays count as tensors, and its storages are kept by their bytes.
+    """
 
     path: Path
     content: Any
-    storages: dict[Reference, TypedStorage]
+    storages: dict[Reference | bytes | str, TypedStorage]
+    plain: bool = False
 
 
 class _Declared(NamedTuple):
@@ -69,39 +84,65 @@ class _Declared(NamedTuple):
 
 def open_archive(path: Path) -> Archive:
     """Read the pickle, and check every storage against the file. No tensor is read."""
-    try:
-        with path.open("rb") as file:
-            zipped = file.read(2) == b"PK"
+    if kind := container_kind(path):
+        raise NoWeights(f"{path} is {kind}, and not a file of torch.save; save its tensors with torch.save")
+    with reading(path):
+        return read_archive(on_disk(path))
+
+
+def read_archive(source: Storage) -> Archive:
+    """Open a torch file as `open_archive` does, whether it is on disk or inside another file."""
+    with reading(source.path), source.open() as file:
+        zipped = file.read(2) == b"PK"
+        file.seek(0)
+        return _open_zip(source, file) if zipped else _open_legacy(source, file)
+
+
+def read_plain_pickle(source: Storage) -> Archive:
+    with reading(source.path), source.open() as file:
+        if b"joblib.numpy_pickle" not in file.read(2**16):  # It puts raw arrays between the opcodes.
             file.seek(0)
-            return _open_zip(path, file) if zipped else _open_legacy(path, file)
+            content, references = unpickle(file, plain=True)
+            if not references:  # Only its writer knows where those lead.
+                return Archive(source.path, content, {}, plain=True)
+    raise NoWeights(f"{source.path} {PLAIN_PICKLE}")
+
+
+@contextmanager
+def reading(path: Path, *others: type[Exception]) -> Iterator[None]:
+    """Turn the errors of parsing a file, and those of the `others` classes, into CheckpointError."""
+    damage: tuple[type[Exception], ...] = (*_DAMAGE, *others)
+    try:
+        yield
     except LimitError as error:
         raise CheckpointError(f"{path} is over a limit: it has {error}; save the state_dict() by itself") from None
-    except (ValueError, OSError, OverflowError, NotImplementedError, struct.error, zipfile.BadZipFile) as error:
+    except damage as error:
         raise CheckpointError(f"{path} is truncated or damaged ({brief(error)[:100]}); {_AGAIN}") from None
 
 
-def _open_zip(path: Path, file: IO[bytes]) -> Archive:
+def _open_zip(source: Storage, file: IO[bytes]) -> Archive:
+    path = source.path
     with zipfile.ZipFile(file) as archive:
-        everything = archive.infolist()
+        everything = listed_members(archive)
     pickles = [info.filename for info in everything if info.filename.rpartition("/")[2] == "data.pkl"]
     root = min(pickles, key=len, default="").removesuffix("data.pkl")
     members = {info.filename.removeprefix(root): info for info in everything}
     for names, problem in _OTHER_ARCHIVES.items():
         if any(member.rpartition("/")[2] in names for member in members):
-            raise CheckpointError(f"{path} {problem}")
+            raise NoWeights(f"{path} {problem}")
     if not pickles:
-        raise CheckpointError(f"{path} is a zip archive but not a torch file; unpack it, and name the checkpoint in it")
+        raise NoWeights(f"{path} is a zip archive but not a torch file; unpack it, and name the checkpoint in it")
 
     def stored(name: str, big_endian: bool = False) -> Storage:
         if name not in members:
             raise ValueError(f"it lacks {name}")
         info = members[name]
-        start = _data_start(file, info) if info.compress_type == zipfile.ZIP_STORED else None
-        if start is not None and start + info.file_size > length:
-            raise ValueError(f"{name} ends outside the file")
-        return Storage(path, start, info.file_size, info.filename, big_endian)
+        if info.compress_type == zipfile.ZIP_STORED:
+            found = source.part(data_start(file, info), info.file_size)
+        else:
+            found = Storage(path, None, info.file_size, reader=partial(_read_compressed, source, info.filename))
+        return found._replace(member=info.filename, big_endian=big_endian)
 
-    length = file.seek(0, io.SEEK_END)
     if (pickled := stored("data.pkl")).size > MAX_PICKLE_BYTES:
         raise LimitError(f"more than {MAX_PICKLE_BYTES:,} bytes besides its tensors")
     content, references = unpickle(io.BytesIO(pickled.read(0, pickled.size)))
@@ -111,7 +152,22 @@ def _open_zip(path: Path, file: IO[bytes]) -> Archive:
     return Archive(path, content, _typed(declared, found))
 
 
-def _data_start(file: IO[bytes], info: zipfile.ZipInfo) -> int:
+def listed_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    """Return a zip's members. Raises ValueError if it was cut off, and zipfile found the index of a zip inside it."""
+    members = archive.infolist()
+    if all(info.header_offset for info in members):
+        raise ValueError("its index is missing")
+    return members
+
+
+def _read_compressed(source: Storage, name: str, offset: int, size: int) -> bytes:
+    with source.open() as file, zipfile.ZipFile(file) as archive, archive.open(name) as member:
+        member.seek(offset)
+        return member.read(size)
+
+
+def data_start(file: IO[bytes], info: zipfile.ZipInfo) -> int:
+    """Return the position of a zip member's bytes."""
     file.seek(info.header_offset)
     signature, name, extra = struct.unpack("<4s22xHH", file.read(30))
     if signature != b"PK\x03\x04":
@@ -119,26 +175,18 @@ def _data_start(file: IO[bytes], info: zipfile.ZipInfo) -> int:
     return info.header_offset + 30 + int(name + extra)
 
 
-def _open_legacy(path: Path, file: IO[bytes]) -> Archive:
-    magic = unpickle(file).content
-    if type(magic) is not int or magic != _LEGACY_MAGIC:
-        raise CheckpointError(
-            f"{path} is a plain pickle, which needs code to load, and not a file of torch.save; "
-            "if you trust it, load it yourself and save it with torch.save"
-        )
-    _version, _system, (content, references), (keys, _) = (unpickle(file) for _ in range(4))
+def _open_legacy(source: Storage, file: IO[bytes]) -> Archive:
+    _magic, _version, _system, (content, references), (keys, _) = (unpickle(file) for _ in range(5))
     declared = _declarations(references)
     widths = {each.key: DTYPES[each.dtype][0] for each in declared.values()}
-    found, position, length = {}, file.tell(), path.stat().st_size
+    found, position = {}, file.tell()
     for key in keys if isinstance(keys, list) else ():
         if type(key) is not str or key not in widths:
             raise ValueError("it lists a storage that nothing uses")
         file.seek(position)
         size = struct.unpack("<Q", file.read(8))[0] * widths[key]
-        found[key], position = Storage(path, position + 8, size), position + 8 + size
-        if position > length:
-            raise ValueError("a storage ends outside the file")
-    return Archive(path, content, _typed(declared, found))
+        found[key], position = source.part(position + 8, size), position + 8 + size
+    return Archive(source.path, content, _typed(declared, found))
 
 
 def _declarations(references: list[Reference]) -> dict[Reference, _Declared]:
@@ -157,7 +205,7 @@ def _declarations(references: list[Reference]) -> dict[Reference, _Declared]:
     return found
 
 
-def _typed(declared: dict[Reference, _Declared], found: dict[str, Storage]) -> dict[Reference, TypedStorage]:
+def _typed(declared: dict[Reference, _Declared], found: dict[str, Storage]) -> dict[Any, TypedStorage]:
     for each in declared.values():
         if each.key not in found or found[each.key].size < each.size:
             raise ValueError(f"storage {each.key} is missing, or shorter than it is said to be")
@@ -180,7 +228,7 @@ def repair_checksums(path: Path, changed: Collection[str | None]) -> None:
 
 def _checksum_fields(file: IO[bytes], info: zipfile.ZipInfo, entry: int) -> list[tuple[int, int]]:
     """Return where a member's checksum is stored, with its new value: in the index, and beside the member."""
-    start, checksum = _data_start(file, info), 0
+    start, checksum = data_start(file, info), 0
     file.seek(start)
     for offset in range(0, info.file_size, 2**20):
         checksum = zlib.crc32(file.read(min(2**20, info.file_size - offset)), checksum)

@@ -1,4 +1,4 @@
-"""Recognise the calls by which a torch file rebuilds its tensors."""
+"""Recognise the calls by which a pickle rebuilds its tensors and numpy arrays."""
 
 import math
 from typing import Any
@@ -8,14 +8,14 @@ from normtools.formats.storage import (
     DTYPES,
     Packed,
     Place,
-    Storage,
     StoredTensor,
     are_sizes,
     contiguous_strides,
+    in_memory,
     tensor_at,
     undecoded,
 )
-from normtools.formats.torch_archive import Archive
+from normtools.formats.torch_archive import Archive, TypedStorage, read_archive
 from normtools.formats.unpickling import Global, Instance, Reference
 
 MAX_EXPANDED_VALUES = 2**22  # For a view that repeats values, and so costs more to read than it does to store.
@@ -24,7 +24,7 @@ _NUMPY_DTYPES = {
     "b1": "bool",
     **{f"f{width}": f"float{8 * width}" for width in (2, 4, 8)},
     **{f"i{width}": f"int{8 * width}" for width in (1, 2, 4, 8)},
-    "u1": "uint8",
+    **{f"u{width}": f"uint{8 * width}" for width in (1, 2, 4, 8)},
 }
 
 
@@ -35,6 +35,9 @@ def tensor_in(archive: Archive, value: object, depth: int = 0) -> StoredTensor |
             if depth > _MOST_WRAPPERS:
                 raise _damaged(archive)
             return _rebuilt(archive, name.removeprefix("_rebuild_"), args, depth + 1)
+        case Instance(maker=Global(module=module)) if archive.plain and module.startswith("numpy."):
+            place = _array_place(archive, value)
+            return tensor_at(place) if place else None
     return None
 
 
@@ -52,7 +55,12 @@ def _rebuilt(archive: Archive, kind: str, args: tuple[Any, ...], depth: int) -> 
         case (("parameter" | "parameter_with_state" | "device_tensor_from_cpu_tensor"), [data, *_]):
             return tensor_in(archive, data, depth)
         case (("device_tensor_from_numpy" | "xla_tensor"), [array, Global(name=dtype), *_]) if dtype in DTYPES:
-            values = tensor_at(_array_place(archive, array))  # float32 for bfloat16, which numpy lacks.
+            if (place := _array_place(archive, array)) is None:
+                raise CheckpointError(
+                    f"{archive.path} holds a tensor from an XLA device in a form that cannot be read; "
+                    "move the model to the CPU and save it again"
+                )
+            values = tensor_at(place)  # float32 for bfloat16, which numpy lacks.
             return values._replace(dtype=dtype, place=Packed("numpy", (values,)))
         case (("from_type" | "from_type_v2"), [function, _, tuple() as arguments, *_]):  # A subclass, or attributes.
             return tensor_in(archive, Instance(function, arguments), depth)
@@ -74,7 +82,7 @@ def _rebuilt(archive: Archive, kind: str, args: tuple[Any, ...], depth: int) -> 
 
 
 def _place(archive: Archive, reference: Any, offset: Any, shape: Any, strides: Any, dtype: str | None = None) -> Place:
-    typed = archive.storages.get(reference) if isinstance(reference, Reference) else None
+    typed = _storage(archive, reference)
     if typed is None or not all(map(are_sizes, (shape, strides, [offset]))) or len(shape) != len(strides):
         raise _damaged(archive)
     place = Place(typed.storage, dtype or typed.dtype, tuple(shape), typed.offset + offset, tuple(strides))
@@ -84,23 +92,57 @@ def _place(archive: Archive, reference: Any, offset: Any, shape: Any, strides: A
     return place
 
 
-def _array_place(archive: Archive, array: object) -> Place:
-    """Return the place of a numpy array's values in the pickle. Tensors on XLA devices were saved as such arrays."""
+def _storage(archive: Archive, value: object) -> TypedStorage | None:
+    """Return the storage that a value stands for. In a plain pickle, each is a small torch file of its own."""
+    match value:
+        case Reference():
+            return archive.storages.get(value)
+        case Instance(maker=Global(name="_load_from_bytes"), args=[argument]):
+            if not isinstance(raw := _bytes(argument), (bytes, str)):
+                return None
+            if raw not in archive.storages:
+                inner = read_archive(in_memory(archive.path, raw))
+                if len(inner.storages) != 1:
+                    return None
+                (archive.storages[raw],) = inner.storages.values()
+            return archive.storages[raw]
+    return None
+
+
+def _bytes(value: object) -> object:
+    """Return the Latin-1 text from which protocols before 3 make bytes by a call, or else the value itself."""
+    if isinstance(value, Instance):
+        return value.args[0] if value.args else b""
+    return value
+
+
+def _array_place(archive: Archive, array: object) -> Place | None:
+    """Return the place of a numpy array's values in the pickle. None for anything but an array of real numbers."""
+    axes = None
     match array:
-        case Instance(state=[_, shape, Instance(args=[str() as code, *_], state=[_, order, *_]), fortran, raw]):
-            if isinstance(raw, Instance):  # Protocol 2 makes bytes by a call.
-                raw = raw.args[0] if raw.args else b""
-            if code in _NUMPY_DTYPES and are_sizes(shape) and isinstance(raw, (bytes, str)):
-                storage = Storage(archive.path, None, len(raw), big_endian=order == ">", pickled=raw)
-                strides = contiguous_strides(shape[::-1])[::-1] if fortran else contiguous_strides(shape)
-                place = Place(storage, _NUMPY_DTYPES[code], tuple(shape), 0, strides)
-                if place.span.stop != storage.size:
-                    raise _damaged(archive)
-                return place
-    raise CheckpointError(
-        f"{archive.path} holds a tensor from an XLA device in a form that cannot be read; "
-        "move the model to the CPU and save it again"
-    )
+        case Instance(state=[_, shape, dtype, fortran, raw]):
+            pass
+        case Instance(maker=Global(name="_frombuffer"), args=[raw, dtype, shape, order, *rest]):  # Protocol 5.
+            fortran, axes = order == "F", rest[0] if rest and order == "K" else None
+        case _:
+            return None
+    match dtype:
+        case Instance(args=[str() as code, *_], state=[_, byte_order, *_]) if code in _NUMPY_DTYPES:
+            pass
+        case _:
+            return None
+    if not are_sizes(shape) or not isinstance(raw := _bytes(raw), (bytes, bytearray, str)):
+        raise _damaged(archive)
+    strides = contiguous_strides(shape[::-1])[::-1] if fortran else contiguous_strides(shape)
+    if axes is not None:
+        if not are_sizes(axes) or sorted(axes) != list(range(len(shape))):
+            raise _damaged(archive)
+        shape, strides = [shape[axis] for axis in axes], tuple(strides[axis] for axis in axes)
+    storage = in_memory(archive.path, raw)._replace(big_endian=byte_order == ">")
+    place = Place(storage, _NUMPY_DTYPES[code], tuple(shape), 0, strides)
+    if place.span.stop != storage.size:
+        raise _damaged(archive)
+    return place
 
 
 def _damaged(archive: Archive) -> CheckpointError:

@@ -4,17 +4,20 @@ pickletools parses the opcodes, and this builds inert records from them. Python'
 with a harmless `find_class`: it hashes, calls and allocates as the file says.
 """
 
+import codecs
+import io
 import pickletools
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 MAX_PICKLE_BYTES = 256_000_000
+MAX_PLAIN_PICKLE_BYTES = 4_000_000_000  # Its arrays are inside it.
 MAX_OPCODES = 5_000_000
 MAX_NESTING = 1_000
 
 
 class LimitError(ValueError):
-    """The pickle is larger than any that we read."""
+    """The pickle or archive is larger than any that we read."""
 
 
 @dataclass(frozen=True)
@@ -48,22 +51,32 @@ class Unpickled(NamedTuple):
     references: list[Reference]
 
 
-def unpickle(file: IO[bytes]) -> Unpickled:
-    """Read one pickle from where the file stands. Raises ValueError for a damaged one."""
+def unpickle(file: IO[bytes], plain: bool = False) -> Unpickled:
+    """Read one pickle from where the file stands. Raises ValueError for a damaged one.
+
+    A `plain` pickle is a file by itself and not a part of a torch file, so it may be larger.
+    """
     start = file.tell()
-    _require_small(file)
+    _require_small(file, MAX_PLAIN_PICKLE_BYTES if plain else MAX_PICKLE_BYTES)
     file.seek(start)
     machine = _Machine()
     try:
-        for opcode, argument, _ in pickletools.genops(file):
-            machine.step(opcode, argument)
+        while (opcode := _OPCODES[file.read(1)]).name != "STOP":
+            machine.step(opcode, _argument(opcode, file))
         return Unpickled(machine.take(1)[0], machine.references)
     except (IndexError, KeyError, DeprecationWarning):  # The last, for a bad escape, if warnings are errors.
         raise ValueError("its opcodes do not fit together") from None
 
 
+def _argument(opcode: pickletools.OpcodeInfo, file: IO[bytes]) -> Any:
+    if opcode.name == "STRING":  # pickletools takes it for ASCII, but Python 2 wrote the bytes of arrays so.
+        return codecs.decode(file.readline().rstrip(b"\r\n")[1:-1], "unicode_escape")
+    return opcode.arg.reader(file) if opcode.arg else None
+
+
+_OPCODES = {op.code.encode("latin-1"): op for op in pickletools.opcodes}
 # The bytes of each opcode's argument. A negative number is pickletools' code for a width that varies.
-_WIDTHS = {op.code.encode("latin-1"): op.arg.n if op.arg else 0 for op in pickletools.opcodes if op.name != "STOP"}
+_WIDTHS = {code: op.arg.n if op.arg else 0 for code, op in _OPCODES.items() if op.name != "STOP"}
 _LENGTH_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
     pickletools.TAKEN_FROM_ARGUMENT4: 4,
@@ -73,13 +86,13 @@ _LENGTH_BYTES = {
 _TWO_LINES = (b"c", b"i")  # GLOBAL and INST have a line for the module and one for the name.
 
 
-def _require_small(file: IO[bytes]) -> None:
+def _require_small(file: IO[bytes], most_bytes: int) -> None:
     """Refuse a pickle with too many opcodes or bytes. Skipping over it is far quicker than building its records."""
-    read, left = file.read, MAX_PICKLE_BYTES - 1  # Less one for the STOP.
+    read, left = file.read, most_bytes - 1  # Less one for the STOP.
     for _ in range(MAX_OPCODES):
         code = read(1)
         width = _WIDTHS.get(code)
-        if width is None:  # The end, or damage that pickletools will name.
+        if width is None:  # The end, or damage that building will find.
             return
         left -= 1
         if width < 0:
@@ -92,8 +105,12 @@ def _require_small(file: IO[bytes]) -> None:
                 width = int.from_bytes(read(_LENGTH_BYTES[width]), "little")
         left -= width
         if left < 0:
-            raise LimitError(f"more than {MAX_PICKLE_BYTES:,} bytes besides its tensors")
-        if width:
+            raise LimitError(f"a pickle of more than {most_bytes:,} bytes")
+        if width > io.DEFAULT_BUFFER_SIZE:  # An array. Reading it would allocate what the file only claims to hold.
+            file.seek(width - 1, io.SEEK_CUR)
+            if not read(1):
+                raise ValueError("its pickle ends early")
+        elif width:
             read(width)
     raise LimitError(f"more than {MAX_OPCODES:,} objects and steps")
 
@@ -127,7 +144,7 @@ class _Machine:
                 self._stack.append(self._stack[-1])
             case "POP" | "POP_MARK":
                 self._operands(opcode.name)
-            case "PROTO" | "FRAME" | "STOP":
+            case "PROTO" | "FRAME":
                 pass
             case name:
                 value = self._build(name, argument, self._operands(name))
