@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from normtools.checkpoints import torchvision_models
-from normtools.checkpoints.weights import State, find_tensor
-from normtools.data.model_info import for_channels, timm_config
+from normtools.checkpoints.backbones import own_tensors, remove_absent_classifier, timm_layers
+from normtools.checkpoints.pruning import narrow
+from normtools.checkpoints.weights import State
+from normtools.data.model_info import for_channels
 from normtools.errors import CheckpointError, NormToolsError, brief, some, warn
 from normtools.formats.config import Description
 from normtools.formats.keys import COUNTER
@@ -99,6 +101,7 @@ def sized_for(description: Description, architecture: Architecture, state: State
         return architecture, description._replace(architecture=architecture)
     args = {key: value for key, value in architecture.args.items() if key != "in_chans"}
     default = skeleton(Description(), replace(architecture, args={k: v for k, v in args.items() if k != "num_classes"}))
+    state = own_tensors(default, state)
     args, settings = _with_head_size(args, default, state), description.preprocessing
     if channels := _input_channels(default, state, architecture.args.get("in_chans")):
         args["in_chans"] = channels
@@ -108,10 +111,19 @@ def sized_for(description: Description, architecture: Architecture, state: State
     return architecture, description._replace(architecture=architecture, preprocessing=settings)
 
 
+def reshape(model: nn.Module, architecture: Architecture, state: State) -> list[str]:
+    """Make the changes to a new model that the file shows and no argument can. Return the pruned layers' paths."""
+    if architecture.library == "transformers":
+        return []
+    if architecture.library == "torchvision" and torchvision_models.is_classifier(architecture.name):
+        remove_absent_classifier(model, state)
+    return narrow(model, state)
+
+
 def _with_head_size(args: dict[str, Any], default: nn.Module, state: State) -> dict[str, Any]:
     """Add `num_classes` to the arguments, from the classifier's weights. It is 0 if the file has none."""
     key = _weight_key(default, "classifier")
-    if key and (head := find_tensor(state, key)) is not None and head.ndim:
+    if key and (head := state.get(key)) is not None and head.ndim:
         return args | {"num_classes": len(head)}
     return {"num_classes": 0} | args if key in default.state_dict() else args
 
@@ -123,7 +135,7 @@ def _input_channels(default: nn.Module, state: State, declared: int | None) -> i
     """
     key = _weight_key(default, "first_conv")
     own = default.state_dict().get(key)
-    if own is None or (stem := find_tensor(state, key)) is None or stem.ndim < 2:
+    if own is None or (stem := state.get(key)) is None or stem.ndim < 2:
         return declared
     usual: int = getattr(default, "in_chans", 3)
     return None if stem.shape[1] == own.shape[1] else int(usual * stem.shape[1] // own.shape[1])
@@ -131,7 +143,7 @@ def _input_channels(default: nn.Module, state: State, declared: int | None) -> i
 
 def _weight_key(model: nn.Module, part: str) -> str:
     """Return the weight key of the layer that timm's config names as `part`, or an empty string."""
-    names = _names(timm_config(model).get(part))
+    names = timm_layers(model, part)
     return f"{names[0]}.weight" if names else ""
 
 
@@ -217,7 +229,3 @@ def _safe(args: dict[str, Any]) -> dict[str, Any]:
 def _unsafe(key: object) -> bool:
     name = str(key).lstrip("_")
     return name.startswith(_UNSAFE) and not name.startswith("pretrained_window")
-
-
-def _names(value: object) -> list[str]:
-    return [value] if isinstance(value, str) else list(value) if isinstance(value, (list, tuple)) else []

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from normtools.checkpoints.architectures import sized_for, skeleton
+from normtools.checkpoints.architectures import reshape, sized_for, skeleton
 from normtools.checkpoints.replaying import replay
 from normtools.checkpoints.weights import State, plain_keys
 from normtools.data.model_info import class_names, head_size, image_processor, preprocessing_of, timm_config
@@ -23,9 +23,9 @@ from normtools.layers.records import record
 from normtools.layers.walk import is_transformers, norms, unwrap, walk
 from normtools.running.transaction import transaction
 
-# Settings that do not change what the network computes in eval mode.
+# Settings that do not change what the network computes in eval mode. A file does not show a folded norm's num_features.
 _IRRELEVANT = re.compile(
-    r"training|momentum|inplace|fused_attn|name_or_path|num_classes|num_labels|.*(drop|checkpointing).*"
+    r"training|momentum|inplace|fused_attn|name_or_path|num_(classes|labels|features)|.*(drop|checkpointing).*"
 )
 _IDLE_IN_EVAL = re.compile(r"Identity|\w*Drop(out|Path|Block)\w*")
 
@@ -58,6 +58,7 @@ def build_manifest(model: nn.Module, state: State) -> Manifest:
         try:
             architecture, description = sized_for(Description(guess, settings), guess, state)
             rebuilt = skeleton(description, architecture)
+            reshape(rebuilt, architecture, state)
             with transaction(rebuilt) as changes:
                 replay(changes, rebuilt, manifest, momentum=True)
         except NormToolsError:
@@ -65,6 +66,14 @@ def build_manifest(model: nn.Module, state: State) -> Manifest:
         if _same_network(rebuilt, model, state):
             return replace(manifest, architecture=architecture)
     return manifest
+
+
+def is_pruned(manifest: Manifest, state: State) -> bool:
+    """Return True if the tensors are narrower than the manifest's architecture."""
+    architecture = manifest.architecture
+    if architecture is None or architecture.library == "transformers":
+        return False
+    return bool(reshape(skeleton(Description(), architecture), architecture, state))
 
 
 def transformers_architecture(model: Any) -> Architecture:

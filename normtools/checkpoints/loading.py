@@ -8,13 +8,21 @@ from typing import NamedTuple
 
 from torch import nn
 
-from normtools.checkpoints.architectures import build, load_with_transformers, named, sized_for, timm_pretrained
+from normtools.checkpoints.architectures import (
+    build,
+    load_with_transformers,
+    named,
+    reshape,
+    sized_for,
+    timm_pretrained,
+)
 from normtools.checkpoints.origins import remember_origin
+from normtools.checkpoints.pruning import require_widths_agree
 from normtools.checkpoints.restoring import SavedModel, require_complete, restore
 from normtools.checkpoints.unpickled import TRUST, unpickled_module
-from normtools.checkpoints.weights import FileState, read_state
+from normtools.checkpoints.weights import FileState, SeveralCopiesError, read_state
 from normtools.data.model_info import timm_config, timm_preprocessing
-from normtools.errors import ArgumentError, CheckpointError, warn
+from normtools.errors import ArgumentError, CheckpointError, some, warn
 from normtools.formats.checkpoint import Checkpoint, open_checkpoint, open_edits
 from normtools.formats.config import Description
 from normtools.formats.locate import Source, locate
@@ -50,8 +58,8 @@ def load(
 
     Args:
         source: A safetensors or torch file, a model folder, a hub id, or the name of a pretrained timm model.
-        arch: A timm architecture or `torchvision:NAME`, for a file that names none. The head size comes from
-            the weights.
+        arch: A timm architecture or `torchvision:NAME`, for a file that names none. The head and the widths of
+            pruned layers come from the weights.
         model: Load into this model instead. It keeps its device, dtype and mode, and is unchanged after an error.
         factory: A function that builds the model, for any other architecture.
         weights: Which state dict of a checkpoint to take: `ema`, `model`, its key, or a prefix with its dot.
@@ -102,7 +110,13 @@ def open_model(
             return Opened(_network(unpickled_module(path, chosen)).eval(), [], chosen.name)
         description = _description(checkpoint, own_model=model is not None or factory is not None)
         contents = SavedModel(read_state(checkpoint, chosen), own, description, chosen)
-    return _put_into_model(_with_edits(contents, repeated), source, arch, model, factory, lenient)
+    try:
+        return _put_into_model(_with_edits(contents, repeated), source, arch, model, factory, lenient)
+    except SeveralCopiesError as error:
+        if path is None or len(checkpoint.sets) == 1:
+            raise
+        # Another state dict of the file may have the same prefixes.
+        raise SeveralCopiesError([f"{chosen.place}.{prefix}" for prefix in error.args[0]]) from None
 
 
 def _choose_weights(path: Path, source: Source, name: str | None, prefer_modules: bool) -> tuple[Checkpoint, Weights]:
@@ -140,7 +154,7 @@ def _put_into_model(
         contents = contents._replace(description=description)
         model, missing = _build(architecture, contents, source, lenient)
         if arch:
-            _warn_of_guesses(architecture, source)
+            _warn_of_guesses(model, architecture, source)
     if any(contents.description):
         set_description(model, contents.description)
     return Opened(model, missing, contents.weights and contents.weights.name)
@@ -183,9 +197,9 @@ def _choose_architecture(contents: SavedModel, arch: str | None, source: Source)
     return sized_for(description, description.architecture, contents.state)
 
 
-def _warn_of_guesses(architecture: Architecture, source: Source) -> None:
-    if architecture.args.get("num_classes") == 0:
-        warn(f"{source} has no classifier, so the model is built without one and returns features")
+def _warn_of_guesses(model: nn.Module, architecture: Architecture, source: Source) -> None:
+    if architecture.args.get("num_classes") == 0 or getattr(model, "num_classes", None) == 0:
+        warn(f"{source} has no classifier of {architecture.name}, so the model has none and returns features")
     if architecture.args.get("transform_input"):
         warn(f"{architecture.name} gets transform_input=True, as its published weights do; otherwise use --factory")
 
@@ -202,10 +216,17 @@ def _build(
         model, missing = load_with_transformers(architecture, contents.state, source)
         require_complete(missing, source, lenient)
         remember_origin(model, contents.state.stamps if isinstance(contents.state, FileState) else {})
-    else:
-        model = build(contents.description, architecture)
-        missing = restore(model, contents, source, built=True, lenient=lenient)
-    return model.eval(), missing
+        return model.eval(), missing
+    model = build(contents.description, architecture)
+    pruned = reshape(model, architecture, contents.state)
+    missing = restore(model, contents, source, built=True, lenient=lenient)
+    model.eval()
+    if pruned:
+        set_description(model, contents.description)  # It has the input size.
+        require_widths_agree(model, architecture.name, source)
+        if not (contents.manifest and contents.manifest.architecture == architecture):
+            warn(f"took {source} as a pruned {architecture.name}, since it has fewer channels in {some(pruned)}")
+    return model, missing
 
 
 def _from_factory(factory: Factory) -> nn.Module:

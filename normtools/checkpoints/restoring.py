@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normtools.checkpoints.architectures import load_with_transformers
+from normtools.checkpoints.backbones import as_saved, projection_head
 from normtools.checkpoints.build_manifest import transformers_architecture
 from normtools.checkpoints.origins import remember_origin
 from normtools.checkpoints.replaying import replay
@@ -60,19 +61,21 @@ def restore(model: nn.Module, contents: SavedModel, source: Source, *, built: bo
             replay(changes, model, contents.manifest, momentum=built)
         state = _converted(model, contents, source)
         _size_quantisers(model, state)
-        plain = plain_state(model)
-        keys, missing, unused = fit_keys(state, plain, source, _CHECK)
+        layout, head = as_saved(model, state), projection_head(model, state)
+        plain = plain_state(layout)
+        keys, missing, unused = fit_keys({k: t for k, t in state.items() if k not in head}, plain, source, _CHECK)
         require_complete(missing, source, lenient)
-        _warn_of_losses(unused, [name for name in plain if name.endswith(EXTRA_STATE) and name not in keys], source)
+        extra_state = [name for name in plain if name.endswith(EXTRA_STATE) and name not in keys]
+        _warn_of_losses(head + unused, extra_state, source)
         if contents.weights and keys:
-            require_same_layers(model, contents.weights, next(iter(keys.items())), source)
-        _load(changes, {name: state[key] for name, key in keys.items()}, source, built)
+            require_same_layers(layout, contents.weights, next(iter(keys.items())), source)
+        _load(changes, layout, {name: state[key] for name, key in keys.items()}, source, built)
         stamps = contents.state.stamps if isinstance(contents.state, FileState) else {}
         require_unchanged(stamps)  # Until here, the tensors of a safetensors file were only mapped.
         sizes = contents.manifest.values if contents.manifest else {}
         for norm in norms(model):
             set_measured_values(norm.module, sizes.get(norm.name))
-    remember_origin(model, stamps)
+    remember_origin(model, stamps, contents.weights)
     return missing
 
 
@@ -83,9 +86,8 @@ def _warn_of_losses(unused: list[str], extra_state: list[str], source: Source) -
         warn(f"{some(extra_state)} in {source} is no tensor and was not loaded; set it yourself if the model needs it")
 
 
-def _load(changes: Transaction, values: State, source: Source, built: bool) -> None:
-    """Load `values`, which are keyed as `plain_keys` gives, into the transaction's model."""
-    model = changes.model
+def _load(changes: Transaction, model: nn.Module, values: State, source: Source, built: bool) -> None:
+    """Load `values`, which are keyed as `plain_keys` gives, into the model."""
     fitted = model.state_dict(keep_vars=True)  # It carries the versions that some layers' loading code asks for.
     names = {key: name for key, name in plain_keys(model, fitted).items() if name in values}
     own = {key: fitted[key] for key in names if not nn.parameter.is_lazy(fitted[key])}

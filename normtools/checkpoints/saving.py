@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from normtools.checkpoints.build_manifest import build_manifest
+from normtools.checkpoints.build_manifest import build_manifest, is_pruned
 from normtools.checkpoints.folders import Configs, config_files, write_configs
 from normtools.checkpoints.running_statistics import statistics_file
 from normtools.checkpoints.transformers_keys import file_paths, with_file_keys
@@ -115,7 +115,7 @@ def write(model: nn.Module, path: Source, stats_only: bool, dtypes: Dtypes, over
     metadata = {**inventory(target / WEIGHTS if folder else target).metadata, KEY: manifest.dumps()}
     metadata |= {"format": "pt"} if is_transformers(model) else {}
     configs = config_files(model, manifest, target) if folder else None
-    if folder and (not configs or manifest.changes_tensors):
+    if folder and (not configs or manifest.changes_tensors or is_pruned(manifest, state)):
         warn(
             f"a config cannot describe this model's layers, so open {target} with normtools rather than timm or "
             "transformers"

@@ -3,14 +3,14 @@
 import difflib
 import inspect
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from normtools.checkpoints.weights import find_tensor
+from normtools.checkpoints.backbones import own_tensors
+from normtools.checkpoints.weights import State
 from normtools.errors import CheckpointError, some
 from normtools.formats.keys import COUNTER
 from normtools.formats.manifest import Architecture, Preprocessing
@@ -65,13 +65,14 @@ def _freeze(backbone: nn.Module) -> None:
                 setattr(parent, name, FrozenBatchNorm2d(child.num_features))
 
 
-def fitted_to(architecture: Architecture, state: Mapping[str, Tensor]) -> Architecture:
+def fitted_to(architecture: Architecture, state: State) -> Architecture:
     """Return the architecture with the classes, input channels, auxiliary heads and frozen layers of `state`."""
     args = _with_optional_parts(architecture, {part for key in state for part in key.split(".")})
     # A head's length is a multiple of the class count, such as four coordinates for each.
-    two, three = (_shapes(replace(architecture, args=args | {"num_classes": classes})) for classes in (2, 3))
+    models = [_skeleton(replace(architecture, args=args | {"num_classes": classes})) for classes in (2, 3)]
+    two, three = ({key: tensor.shape for key, tensor in model.state_dict().items()} for model in models)
     heads = [key for key in two if two[key][:1] != three[key][:1] and key.endswith("weight")]
-    found = _stored_shapes(state, [*heads, *[key for key in two if len(two[key]) > 3][:1]])
+    found = _stored_shapes(own_tensors(models[0], state), [*heads, *[key for key in two if len(two[key]) > 3][:1]])
     if main := min((key for key in heads if key in found), key=lambda key: "aux" in key.lower(), default=None):
         args["num_classes"] = 2 + (found[main][0] - two[main][0]) // (three[main][0] - two[main][0])
     # Fine-tuning often replaces the main head alone, or the first convolution.
@@ -97,17 +98,22 @@ def _with_optional_parts(architecture: Architecture, segments: set[str]) -> dict
     return args
 
 
-def _shapes(architecture: Architecture) -> dict[str, torch.Size]:
+def _skeleton(architecture: Architecture) -> nn.Module:
     try:
         with torch.device("meta"):
-            model = build_torchvision(architecture)
+            return build_torchvision(architecture)
     except (RuntimeError, NotImplementedError):  # Its constructor computes with tensors.
-        model = build_torchvision(architecture)
-    return {key: tensor.shape for key, tensor in model.state_dict().items()}
+        return build_torchvision(architecture)
 
 
-def _stored_shapes(state: Mapping[str, Tensor], keys: list[str]) -> dict[str, torch.Size]:
-    return {key: tensor.shape for key in keys if (tensor := find_tensor(state, key)) is not None and tensor.ndim > 1}
+def _stored_shapes(state: State, keys: list[str]) -> dict[str, torch.Size]:
+    return {key: state[key].shape for key in keys if key in state and state[key].ndim > 1}
+
+
+def is_classifier(name: str) -> bool:
+    from torchvision import models
+
+    return name in models.list_models(models)
 
 
 def preprocessing(name: str) -> Preprocessing | None:

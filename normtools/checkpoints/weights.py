@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from normtools.data.file_tensors import read_tensor
-from normtools.errors import CheckpointError, ModelError, brief, some
+from normtools.errors import CheckpointError, ModelError, brief, printable, some
 from normtools.formats.checkpoint import Checkpoint
 from normtools.formats.keys import COUNTER, STATISTICS, canonical, join, unwrapped, wrapper_prefixes
 from normtools.formats.stamps import Stamps, require_unchanged
@@ -30,6 +30,16 @@ class FileState(dict[str, Tensor]):
     def __init__(self, tensors: State, stamps: Stamps) -> None:
         super().__init__(tensors)
         self.stamps = stamps
+
+
+class SeveralCopiesError(CheckpointError):
+    """A state dict holds the model under several prefixes. Its one argument lists them."""
+
+    def __str__(self) -> str:
+        return printable(
+            f"the checkpoint holds the model more than once, under {some(self.args[0], 8)}; "
+            "give one of those, with its dot, as --weights (weights= in Python)"
+        )
 
 
 def read_state(checkpoint: Checkpoint, weights: Weights) -> FileState:
@@ -103,18 +113,16 @@ def _likeliest_prefix(keys: Collection[str], targets: Counter[str]) -> str:
         key[:cut] for key in keys for cut in (0, *(m.end() for m in re.finditer(r"\.", key))) if key[cut:] in targets
     )
     ranking = sorted(prefixes, key=lambda prefix: (-prefixes[prefix], len(prefix)))
-    if len(ranking) > 1 and ranking[0] and prefixes[ranking[0]] == prefixes[ranking[1]] >= targets.total() / 2:
-        raise CheckpointError(
-            f"the checkpoint holds the model twice, under {ranking[0]} and {ranking[1]}; "
-            "give one of those, with its dot, as --weights (weights= in Python)"
-        )
-    return ranking[0] if ranking else ""
+    best = ranking[0] if ranking else ""
+    rivals = [prefix for prefix in ranking if prefixes[prefix] == prefixes[best] and not prefix.startswith(best)]
+    if rivals and prefixes[best] >= targets.total() / 2:
+        raise SeveralCopiesError([best, *rivals])
+    return best
 
 
-def find_tensor(state: Mapping[str, Tensor], key: str) -> Tensor | None:
-    """Return the tensor with this key under whatever prefix the file uses."""
-    found = [name for name in state if f".{canonical(name)}".endswith(f".{key}")]
-    return state[min(found, key=len)] if found else None
+def prefix_of(keys: Mapping[str, str]) -> str:
+    """Return the file's prefix, without wrapper segments, from the result of `match_keys`."""
+    return next((canonical(key).removesuffix(canonical(name)) for name, key in keys.items()), "")
 
 
 class Fit(NamedTuple):
@@ -138,7 +146,7 @@ def fit_keys(stored: Mapping[str, Tensor | StoredTensor], own: Mapping[str, Any]
     for name, key in keys.items():
         if problem := _misshapen(name, stored[key], own[name]):
             raise CheckpointError(f"{source} does not fit the model: {problem}; {remedy}")
-    prefix = next((canonical(key).removesuffix(canonical(name)) for name, key in keys.items()), "")
+    prefix = prefix_of(keys)
     by_tensor = {id(own[name]): key for name, key in keys.items()}  # Savers may drop tied aliases.
     keys |= {name: by_tensor[id(t)] for name, t in own.items() if name not in keys and id(t) in by_tensor}
     missing = [name for name in own if name not in keys and not name.endswith(COUNTER)]

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normtools.checkpoints.backbones import as_saved, projection_head
 from normtools.checkpoints.build_manifest import build_manifest
 from normtools.checkpoints.folders import config_files, write_configs
 from normtools.checkpoints.origins import origin_in, remember_origin
@@ -89,7 +90,7 @@ def write_back(model: nn.Module, path: Source, like: Source, weights: str | None
             write_configs(config_files(model, described, home), scratch)
         require_unchanged(checkpoint.stamps)  # In place, a newer epoch must not be overwritten either.
     if origin_in(model, target / checkpoint.path.name if folder else target):
-        remember_origin(model, stamps_of(checkpoint.stamps))
+        remember_origin(model, stamps_of(checkpoint.stamps), chosen)
     beside = [name for name in STANDARD_NAMES if whole and (home / name).is_file() and name != checkpoint.path.name]
     unchanged = (*(each.name for each in others if each.name not in also), *beside)
     return SaveReport(os.fspath(path), os.fspath(like), chosen.name, tuple(changes), also, unchanged)
@@ -102,10 +103,11 @@ def _plan(model: nn.Module, path: Source, like: Source, weights: str | None) -> 
     if (original := locate(like)) is None:
         raise CheckpointError(f"{like} is no file or folder whose format could be kept; save without it")
     checkpoint = open_checkpoint(original)
-    chosen = checkpoint.weights(weights or _closest(model, checkpoint))
+    origin = origin_in(model, original)
+    chosen = checkpoint.weights(weights or (origin and origin.part) or _closest(model, checkpoint))
     changes = _changes(model, checkpoint, chosen, like)
     # If the file was saved again with the model's own weights, new statistics still belong in it.
-    if (origin := origin_in(model, original)) and not all(key.endswith(STATISTICS) for key in changes):
+    if origin and not all(key.endswith(STATISTICS) for key in changes):
         require_unchanged(origin.stamps)
     folder, files = _files(checkpoint, like, path)
     target = Path(path).expanduser()
@@ -209,12 +211,14 @@ def _closest(model: nn.Module, checkpoint: Checkpoint) -> str | None:
 
 
 def _under_file_keys(model: nn.Module, chosen: Weights, like: object) -> State:
-    state = plain_state(model)
+    state = plain_state(as_saved(model, chosen.tensors))
     state = max(state, with_file_keys(model, state), key=lambda each: len(each.keys() & chosen.tensors.keys()))
     remedy = f"if layers were swapped, folded or resized, {ALTERNATIVE}"
     # Tensors that the model does not use stay as they are. Only spare statistics show that a layer is gone.
     used = set(match_keys(chosen.tensors, list(state)).values())
-    stored = {key: tensor for key, tensor in chosen.tensors.items() if key in used or key.endswith(STATISTICS)}
+    statistics = {key for key in chosen.tensors if key.endswith(STATISTICS)}
+    used |= statistics.difference(projection_head(model, chosen.tensors))
+    stored = {key: tensor for key, tensor in chosen.tensors.items() if key in used}
     keys, missing, _ = fit_keys(stored, state, like, remedy)
     if missing:
         raise CheckpointError(f"{like} has no place for {some(missing)}; {remedy}")

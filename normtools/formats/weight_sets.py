@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from normtools.errors import CheckpointError, some, warn
-from normtools.formats.keys import canonical, join
+from normtools.formats.keys import canonical, join, unwrapped
 from normtools.formats.storage import StoredTensor
 
 if TYPE_CHECKING:
@@ -42,8 +43,21 @@ class Weights(NamedTuple):
     prefix: str = ""
 
     @property
+    def place(self) -> str:
+        """The name of the whole state dict."""
+        return join(*map(str, self.route)) or "model"
+
+    @property
     def name(self) -> str:
-        return self.prefix or join(*map(str, self.route)) or "model"
+        return self.prefix or self.place
+
+
+class _QualifiedPart(Weights):
+    """A part whose prefix needs the name of its state dict too, since another may have the same."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.place}.{self.prefix}"
 
 
 def choose(found: list[Weights], name: str | None, source: object) -> Weights:
@@ -52,9 +66,8 @@ def choose(found: list[Weights], name: str | None, source: object) -> Weights:
     if name is not None:
         averaged = [each for each in found if _AVERAGED.search(each.name)]
         short = {"ema": averaged, "model": [each for each in found if not _AVERAGED.search(each.name)]}
-        matches = (
-            [each for each in found if each.name == (name or "model")] or short.get(name) or _under_prefix(found, name)
-        )
+        matches = [each for each in found if each.name == (name or "model")] or short.get(name)
+        matches = matches or _under_prefix(found, name.removesuffix(".") + ".", source)
         if not matches:
             raise CheckpointError(f"{source} has no weights called {name}; it holds {some(names, 8)}")
         return matches[0]
@@ -77,9 +90,29 @@ def _are_rivals(first: Weights, other: Weights) -> bool:
     return other.name in PREFERRED or bool(_AVERAGED.search(other.name)) or 2 * len(own & theirs) > len(own)
 
 
-def _under_prefix(found: list[Weights], name: str) -> list[Weights]:
-    """Return each set's tensors under a key prefix, as when one state dict holds a network and its average."""
-    prefix = name.removesuffix(".") + "."
-    parts = [each._replace(prefix=prefix) for each in found]
-    parts = [each._replace(tensors={k: t for k, t in each.tensors.items() if k.startswith(prefix)}) for each in parts]
-    return [each for each in parts if each.tensors]
+def _under_prefix(found: list[Weights], prefix: str, source: object) -> list[Weights]:
+    """Return each set's tensors under a key prefix, as when one state dict holds a network and its average.
+
+    The prefix may begin with the name of its set, as `teacher.backbone.` does.
+    """
+    inside = [(each, prefix.removeprefix(f"{each.place}.")) for each in found if prefix.startswith(f"{each.place}.")]
+    parts = [part for each in found if (part := _part(each, prefix))]
+    parts = parts or [_QualifiedPart(*part) for each, rest in inside if (part := _part(each, rest))]
+    if any(_are_rivals(parts[0], other) for other in parts[1:]):
+        choices = [f"{each.place}.{prefix}" for each in parts]
+        raise CheckpointError(
+            f"{source} has {prefix} in several state dicts; choose among {some(choices, 8)} with --weights or weights="
+        )
+    return parts
+
+
+def _part(weights: Weights, prefix: str) -> Weights | None:
+    """Return the tensors under a prefix, which may leave out the segments that wrappers add. None if there are none."""
+    tensors = {key: tensor for key, tensor in weights.tensors.items() if key.startswith(prefix)}
+    if tensors:
+        return weights._replace(tensors=tensors, prefix=prefix)
+    tensors = {key: tensor for key, tensor in weights.tensors.items() if unwrapped(key).startswith(prefix)}
+    if not tensors:
+        return None
+    beginnings = accumulate(f"{segment}." for segment in next(iter(tensors)).split("."))
+    return weights._replace(tensors=tensors, prefix=next(each for each in beginnings if unwrapped(each) == prefix))
