@@ -183,12 +183,6 @@ def test_y_train_is_labels():
         nt.arrays("both.npz", network())
 
 
-def test_masks_beside_images_are_no_samples():
-    class_folders(["images", "masks"])
-    with pytest.raises(nt.DataError, match=r"masks would be read as samples.*images"):
-        labels_of("set", 2)
-
-
 def test_one_bad_cell_among_numeric_labels():
     Image.new("L", (8, 8)).save("a.png")
     Path("list.csv").write_text("".join(f"a.png,{label}\n" for label in ("n/a", *range(2, 12))))

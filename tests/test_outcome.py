@@ -327,9 +327,9 @@ def test_two_classes_are_never_better():
     assert nt.recalibrate(model, 0.1 * torch.randn(200, 2) + torch.tensor([0.03, 0]), keep=0).outcome == "unknown"
 
 
-def test_several_labels_for_a_sample_are_refused():
+def test_top1_refuses_several_labels_for_a_sample():
     with pytest.raises(nt.DataError, match="several labels"):
-        nt.recalibrate(cnn(), pictures(), validate=[(pictures(), torch.ones(40, 4))])
+        nt.recalibrate(cnn(), pictures(), validate=[(pictures(), torch.ones(40, 4))], metric="top1")
 
 
 @pytest.mark.parametrize(
@@ -448,7 +448,7 @@ def test_no_suggestion_needs_scores_that_the_model_does_not_give():
         return nn.Sequential(*cnn(), nn.Linear(4, 1))
 
     x = pictures(64) + 2
-    assert nt.recalibrate(model(), x).suggestion == nt.swap(model(), data=x).suggestion == {}
+    assert nt.recalibrate(model(), x).suggestion == nt.swap(model(), data=x).suggestion == {"validate": "LABELLED_DATA"}
 
 
 def test_ending_nan_is_better_for_outputs_that_cannot_be_scored():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import normtools as nt
-from normtools.scoring.outcome import by_score
+from normtools.scoring.outcome import Scale, by_score
 from support import Net, cnn, outputs, pictures, unchanged
 
 
@@ -51,7 +51,7 @@ def test_a_scoring_function_may_mistreat_the_model():
 
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [(None, "no labels"), (torch.full((40,), 9), "not class indices"), (torch.rand(40), "not class indices")],
+    [(None, "no labels"), (torch.full((40,), 9), "two classes"), (torch.rand(40), "no usual metric")],
 )
 def test_unusable_labels(labels, message):
     x = pictures()
@@ -87,4 +87,4 @@ def test_a_winner_on_the_sample_must_also_win_on_all_the_data():
 @pytest.mark.parametrize(("lost", "gained", "outcome"), [(10, 6, "unknown"), (16, 2, "worse"), (2, 16, "better")])
 def test_a_change_of_accuracy_must_stand_out_from_chance(lost, gained, outcome):
     gains = torch.tensor([-1.0] * lost + [1.0] * gained + [0.0] * (100 - lost - gained))
-    assert by_score("accuracy", 0.8, 0.8 + float(gains.mean()), 0.02, gains).outcome == outcome
+    assert by_score(Scale("accuracy"), 0.8, 0.8 + float(gains.mean()), 0.02, gains, 100).outcome == outcome

@@ -1,4 +1,4 @@
-"""Turn --factory and --factory-arg into a function that builds the model."""
+"""Import the functions that options name, and give --factory its --factory-arg values."""
 
 import ast
 import inspect
@@ -11,13 +11,19 @@ from normtools import ArgumentError
 from normtools.errors import brief
 
 
-def factory_from(spec: str, arguments: tuple[str, ...]) -> Any:
+def imported(spec: str, option: str) -> Any:
+    """Return the callable that an option names as module:callable."""
     try:
-        factory = pkgutil.resolve_name(spec)
+        found = pkgutil.resolve_name(spec)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ArgumentError(f"cannot import {spec} ({brief(error)}); write --factory package.module:callable") from None
-    if not callable(factory):
-        raise ArgumentError(f"{spec} is not callable; write --factory package.module:callable")
+        raise ArgumentError(f"cannot import {spec} ({brief(error)}); write {option} package.module:callable") from None
+    if not callable(found):
+        raise ArgumentError(f"{spec} is not callable; write {option} package.module:callable")
+    return found
+
+
+def factory_from(spec: str, arguments: tuple[str, ...]) -> Any:
+    factory = imported(spec, "--factory")
     values = dict(map(_argument, arguments))
     try:
         inspect.signature(factory).bind(**values)

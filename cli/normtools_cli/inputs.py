@@ -15,7 +15,7 @@ import torch.distributed as dist
 import normtools as nt
 from normtools.checkpoints.loaded_model import LoadedModel
 from normtools.data.array_files import holds_arrays
-from normtools_cli.factory import factory_from
+from normtools_cli.factory import factory_from, imported
 from normtools_cli.options import DataOptions, ModelOptions
 
 _PIXEL_OPTIONS = ("mean", "std", "pixel_max")
@@ -28,8 +28,8 @@ def load(source: ModelOptions, device: str = "cpu", *, inspecting: bool = False)
         raise click.UsageError("--arch and --factory both say what the network is; give one of them")
     if source.factory_arg and not source.factory:
         raise click.UsageError("--factory-arg needs --factory")
-    if (source.factory or source.trust_pickle) and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # For the user's own modules.
+    if source.factory or source.trust_pickle:
+        _find_own_modules()
     return LoadedModel(
         source.model,
         device,
@@ -40,6 +40,20 @@ def load(source: ModelOptions, device: str = "cpu", *, inspecting: bool = False)
         trust_pickle=source.trust_pickle,
         edits=source.edits,
     )
+
+
+def metric(spec: str | None) -> Any:
+    """Return a metric's name as it is, or the function that module:function names."""
+    if spec is None or ":" not in spec:
+        return spec
+    _find_own_modules()
+    found = imported(spec, "--metric")
+    return found() if isinstance(found, type) else found
+
+
+def _find_own_modules() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def dataset(loaded: LoadedModel, options: DataOptions, paths: tuple[str, ...], max_samples: int | None = None) -> Any:

@@ -129,6 +129,12 @@ layers_option = click.option(
 check_option = click.option(
     "--check", is_flag=True, help="Unless the outcome is better or same, write nothing and exit with 3."
 )
+metric_option = click.option(
+    "--metric",
+    metavar="NAME|MODULE:FUNCTION",
+    help="For --validate: top1, knn, mse, auroc, map, dice, iou, or your function of outputs and labels. "
+    "Default: the one that suits them.",
+)
 input_shape_option = click.option(
     "--input-shape", type=Numbers(int), help="Shape of one sample, as in 3,224,224, if the model does not declare it."
 )

@@ -41,5 +41,9 @@ def trial(candidate: Candidate, score: float) -> Trial:
     return Trial(candidate.keep, score, candidate.rule.name if isinstance(candidate.rule, Guard) else None)
 
 
-def as_validation(metric: str, samples: int | None, trials: Sequence[Trial], chosen: Trial) -> Validation:
-    return Validation(metric, samples, tuple(Trial(t.keep, t.score, t.guard, t is chosen) for t in trials))
+def as_validation(
+    metric: str, samples: int | None, trials: Sequence[Trial], chosen: Trial, lower_is_better: bool = False
+) -> Validation:
+    """Return the report's record of trials whose scores are higher when they are better."""
+    shown = (Trial(t.keep, -t.score if lower_is_better else t.score, t.guard, t is chosen) for t in trials)
+    return Validation(metric, samples, tuple(shown), lower_is_better)

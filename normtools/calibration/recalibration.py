@@ -26,6 +26,7 @@ from normtools.reports.calibration import LARGE_ERROR, CalibrationReport, LayerM
 from normtools.running.devices import Device, resolve_device
 from normtools.running.modes import watch_mode_switch
 from normtools.running.undo import interruptible
+from normtools.scoring.tasks import MetricOption, require_metric
 from normtools.scoring.validation import Validate, validator_for
 
 Keep = float | Literal["auto"] | None
@@ -46,6 +47,7 @@ def recalibrate(
     method: Method = "auto",
     keep: Keep = None,
     validate: Validate | None = None,
+    metric: MetricOption = None,
     forward: Forward | None = None,
     mask: Mask = None,
     layers: Patterns = None,
@@ -70,6 +72,8 @@ def recalibrate(
             default, except that a named `method` without `validate` has a default of 0.
         validate: Labelled data, or a function from the model to a score (higher is better). It chooses `keep`, and
             the model changes only if that improves the score.
+        metric: How labelled data is scored: `top1`, `knn`, `mse`, `auroc`, `map`, `dice`, `iou`, or a function of all
+            the outputs and labels. By default it is the only one that suits them.
         forward: `forward(model, batch)` replaces the usual call.
         mask: `mask(batch)` gives a boolean (N, L) or (N, H, W) tensor, true for real positions. By default a
             mapping's `attention_mask`, `decoder_attention_mask` and `pixel_mask` are used; False turns that off.
@@ -91,6 +95,7 @@ def recalibrate(
         home = None if device is None else resolve_device(None, model)
         communicator.device = resolve_device(device, model)
         _check(method, keep, max_samples, communicator)
+        require_metric(metric, validate)
         share = _stated_share(method, keep, validate)
         norms, skipped = with_statistics(model, layers, frozen, "recalibrate")
         overlaps = overlapping(norms)  # Only the real buffers show it.
@@ -109,10 +114,10 @@ def recalibrate(
                 judge = ByPredictions(engine, calibrator, share)
             else:
                 engine.allow_rereading()
-                judge = ByValidation(engine, calibrator, validator_for(engine, validate, data, home), share)
+                judge = ByValidation(engine, calibrator, validator_for(engine, validate, metric, data, home), share)
             candidate = calibrator.measure(judge.choose())
             decision = judge.decide(candidate)
-            if not candidate.layers or candidate.keep == 1:
+            if not candidate.layers or (candidate.keep == 1 and decision.accepted):
                 decision = decision._replace(accepted=False, verdict=UNCHANGED)
             candidate.skipped[:0] = [*skipped, *switch.skipped]
             candidate.caveats += _naming(_STILL_TRAINING, switch.still_training)

@@ -6,8 +6,9 @@ from normtools.calibration.guard import BOLD, CAUTIOUS, Rule
 from normtools.calibration.stored import as_stored
 from normtools.engine.engine import Engine
 from normtools.reports.calibration import Trial
+from normtools.scoring.outcome import unknown
 from normtools.scoring.unlabelled import SEARCH_SAMPLES
-from normtools.scoring.validation import Validator
+from normtools.scoring.validator import Validator
 
 _SEARCHED: tuple[Rule, ...] = (0.95, 0.9, 0.8, 0.6, 0.3, 0.0, CAUTIOUS, BOLD)
 _NO_GAIN = "No new statistics scored better than the stored ones."
@@ -42,11 +43,14 @@ class ByValidation:
             self._trials.append(trial(candidate, after.value))
         repairs = any(layer.invalid and layer.norm in candidate.layers for layer in self._calibrator.stored)
         best = self._trials[self._best()]
-        accepted = repairs or (best.score > self._trials[0].score and after.value > self._before.value)
-        trials = as_validation(
-            self._validator.metric, self._samples, self._trials, best if accepted else self._trials[0]
-        )
-        notes = self._validator.notes()
+        validator, doubt = self._validator, self._validator.doubt(self._before, after)
+        gained = best.score > self._trials[0].score and after.value > self._before.value
+        accepted = repairs or (gained and not doubt)
+        chosen = best if accepted else self._trials[0]
+        trials = as_validation(validator.metric, self._samples, self._trials, chosen, validator.lower_is_better)
+        notes = validator.notes()
+        if doubt and not accepted:
+            return Decision(False, unknown(doubt), notes, trials, {"metric": "knn"})
         if not accepted:
             return Decision(False, UNCHANGED, [_NO_GAIN, *notes], trials)
         return Decision(True, self._validator.judge(self._before, after), notes, trials)

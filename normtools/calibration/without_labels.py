@@ -36,10 +36,9 @@ _CONFIDENT = 0.6  # The mean entropy, as a share of the most.
 _MOST_LOST, _FEW_STAY, _CLASS_GAIN, _BOXES_LEFT = 0.3, 0.4, 0.15, 0.9
 _UNSURE = "no correction makes the outputs as sure as a trained classifier's"
 _METRIC = "information less twice the entropy"
-_SETTLE = (
-    "If the data stands for all that the model will meet, --keep 0 (keep=0) replaces the statistics whole. "
-    "With labels, --validate (validate=) settles it."
-)
+_SETTLE = "If the data stands for all that the model will meet, --keep 0 (keep=0) replaces the statistics whole."
+_BY_LABELS = "With labels, --validate (validate=) settles it."
+_BY_FUNCTION = "In Python, validate= with your own function from the model to a score settles it."
 
 
 class ByPredictions:
@@ -99,8 +98,9 @@ class ByPredictions:
         before, after = self._before, self._predictor.predict()
         verdict = self._verdict(before, after)
         if self._keep is not None:
-            retry = self._predictor.gives_logits and verdict.outcome in ("worse", "unknown")
-            return Decision(True, verdict, (), None, {"keep": "auto"} if retry else {}, _count_changes(before, after))
+            retry: dict[str, str | int] = {"keep": "auto"} if self._predictor.gives_logits else self._with_labels()
+            doubtful = verdict.outcome in ("worse", "unknown")
+            return Decision(True, verdict, (), None, retry if doubtful else {}, _count_changes(before, after))
         objection = self._objection(before, after, verdict)
         if any((x.invalid or x.initial) and x.norm in candidate.layers for x in self._calibrator.stored):
             objection = None  # Such statistics are no yardstick.
@@ -113,10 +113,11 @@ class ByPredictions:
             validation = as_validation(_METRIC, len(after.predictions), [stored, *self._trials.values()], chosen)
         notes = self._explain(candidate, objection)
         verdict, changes = (verdict, _count_changes(before, after)) if accepted else (UNCHANGED, None)
-        labels_help = self._predictor.gives_logits and (objection or verdict.outcome == "unknown")
-        return Decision(
-            accepted, verdict, notes, validation, {"validate": "LABELLED_DATA"} if labels_help else {}, changes
-        )
+        suggestion = self._with_labels() if objection or verdict.outcome == "unknown" else {}
+        return Decision(accepted, verdict, notes, validation, suggestion, changes)
+
+    def _with_labels(self) -> dict[str, str | int]:
+        return {"validate": "LABELLED_DATA"} if self._predictor.takes_labels else {}
 
     def _try(self, rule: Rule) -> list[Prediction]:
         """Score a rule by the outputs of the very pass that measures it, which halves the cost."""
@@ -168,7 +169,7 @@ class ByPredictions:
         else:
             return []
         doubt = f" Nothing shows that the data is representative: {self._why_cautious}." if self._why_cautious else ""
-        return [f"{kept}{doubt} {_SETTLE}"]
+        return [f"{kept}{doubt} {_SETTLE} {_BY_LABELS if self._predictor.takes_labels else _BY_FUNCTION}"]
 
 
 def _score(predictions: list[Prediction]) -> float:

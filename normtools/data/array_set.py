@@ -114,12 +114,12 @@ class ArraySet(Samples):
         x = x.movedim(-1, 0) if self._channels_last else x[None] if self._add_channel else x
         values[self._main] = normalise(x, self._pixels, self._white) if self._pixels else x
         inputs = values if len(values) > 1 else values[self._main]
-        return (inputs,) if self._labels is None else (inputs, _tensor(self._labels[row]))
+        labels = self._labels if self.labels is None else self.labels
+        return (inputs,) if labels is None else (inputs, _tensor(labels[row]))
 
     def _from_folder(self, rows: SampleFiles, model: nn.Module, chosen: list[int], order: LabelOrder | None) -> None:
         files = [(str(file), classes) for file, classes in zip(rows.files, rows.classes, strict=True)]
-        labels = self.match_labels(files, model, True, order)
-        self._labels = None if labels is None else np.array(labels)
+        self.match_labels(files, model, True, order)
         self.identities = {str(rows.files[index].resolve()) for index in chosen}
         if not rows.alike and self.batch_size > 1:
             self.batch_size = 1

@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from normtools.data.bit_depth import White, require_white
 from normtools.data.image_reader import ImageReader
+from normtools.data.label_masks import MaskReader, paired
 from normtools.data.labels import LabelOrder
+from normtools.data.model_info import head_size
 from normtools.data.picture_files import find_pictures
 from normtools.data.samples import BATCH_SIZE, Guess, Samples, require_positive, shard_of, shuffled
 from normtools.data.transforms import Transform, described, guesses_in, resolve_preprocessing
@@ -21,7 +24,7 @@ from normtools.errors import DataError
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Preprocessing
 
-NO_LABEL = -1
+NO_LABEL, _NO_CLASS = -1, 255
 
 
 def images(
@@ -45,7 +48,8 @@ def images(
 ) -> "ImageSet":
     """Open images as a Dataset of `(image, label)` pairs, preprocessed as the model expects.
 
-    The label is -1 where neither folders nor a CSV give one. Unreadable images are named in a warning
+    The label comes from class folders, a CSV, or `masks/` beside `images/`, and is otherwise -1.
+    Unreadable images are named in a warning
     and left out; more than a tenth of them is an error. Settings that neither you nor the checkpoint has stated are
     guesses, which an operation uses only if the model's first norm confirms them.
 
@@ -66,13 +70,19 @@ def images(
     overrides = {"input_size": input_size, "mean": mean, "std": std, "interpolation": interpolation}
     settings = resolve_preprocessing(model, overrides | {"crop_pct": crop_pct, "crop_mode": crop_mode})
     transform, (pictures, problem) = Transform(model, settings), find_pictures(path)
+    pictures, masks, unpaired = paired(pictures)
     wanted = min(max_samples or len(pictures), len(pictures))
     white = White(pixel_max, settings.pixel_max)
     reader = ImageReader(pictures, shuffled(len(pictures), seed), wanted, transform, white, progress)
     dataset = ImageSet(reader, settings, seed, batch_size, shard)
-    by_folder = all(picture.by_folder for picture in pictures)
-    files = [(picture.name, picture.classes) for picture in pictures]
-    dataset.labels = dataset.match_labels(files, model, by_folder, label_order, problem)
+    if masks:
+        dataset.masks = MaskReader(masks, settings, binary=head_size(model) in (1, 2))
+        dataset.label_note = "Labels were read from the masks."
+    elif unpaired:
+        dataset.label_problem = unpaired
+    else:
+        files = [(picture.name, picture.classes) for picture in pictures]
+        dataset.match_labels(files, model, all(picture.by_folder for picture in pictures), label_order, problem)
     # Shards must agree on which files are readable, and pixel_max is warned of if no file needs it.
     if not lazy or tuple(shard) != (0, 1) or pixel_max is not None:
         dataset.check_now()
@@ -89,7 +99,7 @@ class ImageSet(Samples):
     ) -> None:
         super().__init__(seed, batch_size)
         self.preprocessing, self.identities = preprocessing, reader.digests
-        self.labels: list[int] | None = None
+        self.masks: MaskReader | None = None
         self._reader, self._shard = reader, shard
         self._order = reader.order
         self._rows: list[int] | None = None  # In the order of the listing, once `check_now` has run.
@@ -112,17 +122,18 @@ class ImageSet(Samples):
     def __len__(self) -> int:
         return self._reader.wanted if self._rows is None else len(self._rows)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, int]]:
+    def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, Any]]:
         """Return several samples. DataLoader calls this with a whole batch, which lets all cores decode."""
         if self._rows is None:  # Which files are readable, and so which has each index, is not known yet.
             raise DataError(
                 "lazy images can only go straight to an operation; leave out lazy=True to index or wrap them"
             )
         decoded = list(self._reader.read([self._rows[index] for index in indices], len(indices), sys.maxsize))
-        return [(self._reader.transform.finish([image])[0], self._label(row)) for row, image in decoded]
+        finished = ((row, self._reader.transform.finish([image])[0]) for row, image in decoded)
+        return [(image, self._label(row, image)) for row, image in finished]
 
     def batches(self, ahead_bytes: int = 0, limit: int | None = None) -> Iterable[Any]:
         return _Batches(self, ahead_bytes, min(limit or len(self), len(self)))
@@ -137,18 +148,23 @@ class ImageSet(Samples):
         mask = pixels.new_zeros(len(items), height, width, dtype=torch.long)
         for i, ((image, _), (h, w)) in enumerate(zip(items, sizes, strict=True)):
             pixels[i, :, :h, :w], mask[i, :h, :w] = image, 1
-        return {"pixel_values": pixels, "pixel_mask": mask}, torch.tensor([label for _, label in items])
+        labels = [label for _, label in items]
+        if self.masks:
+            labels = [F.pad(x, (0, width - x.shape[1], 0, height - x.shape[0]), value=_NO_CLASS) for x in labels]
+        return {"pixel_values": pixels, "pixel_mask": mask}, super().collate(labels)
 
-    def _label(self, row: int) -> int:
+    def _label(self, row: int, image: Tensor) -> Any:
+        if self.masks:
+            return self.masks.read(row, image.shape[1:])
         return self.labels[row] if self.labels else NO_LABEL
 
     def _read(self, ahead_bytes: int, samples: int) -> Generator[Any, None, None]:
         with closing(self._reader.read(self._order, samples, ahead_bytes)) as decoded:
             while found := list(islice(decoded, self.batch_size)):
                 pixels = self._reader.transform.finish([image for _, image in found])
-                labels = [self._label(row) for row, _ in found]
+                labels = [self._label(row, image) for (row, _), image in zip(found, pixels, strict=True)]
                 if isinstance(pixels, Tensor):
-                    yield pixels, torch.tensor(labels, device="cpu")
+                    yield pixels, torch.stack([torch.as_tensor(label, device="cpu") for label in labels])
                 else:
                     yield self.collate(list(zip(pixels, labels, strict=True)))
 

@@ -24,18 +24,25 @@ LabelOrder = Literal["numeric", "from-1", "text"]
 Index = dict[str, int]  # From a plain name to an output.
 
 
+class OwnClasses(DataError):
+    """The labels are classes, but none of them is one of the model's."""
+
+
 def match_labels(
     names: Sequence[str], model: nn.Module, by_folder: bool, order: LabelOrder | None
-) -> tuple[list[int], str]:
-    """Return each name's output index, and a phrase for how they were read."""
+) -> tuple[Sequence[float], str, bool]:
+    """Return each name's output index or target, a phrase for how they were read, and whether names settled it."""
     head, distinct = head_size(model), sorted(set(names))
+    if head == 1 and not by_folder and all(_NUMBER.fullmatch(_plain(name)) for name in distinct):
+        return [float(_plain(name).replace(",", ".")) for name in names], "numbers", False
+    head = 2 if head == 1 else head  # One logit tells two classes apart.
     plain, numbers = list(map(_plain, distinct)), _numbers(distinct)
     named = list(_named_classes(model, head, numbers))
     if by_folder and len(distinct) > 1 and are_splits(distinct):
         raise DataError(f"{some(distinct)} are splits, and not classes; give class folders, or a CSV of labels")
     for how, index in named:
         if index.keys() >= set(plain) and not (order and numbers):
-            return [index[_plain(name)] for name in names], how
+            return [index[_plain(name)] for name in names], how, True
     known = max((index for _, index in named), key=lambda index: len(index.keys() & set(plain)), default={})
     if len(numbers) == len(distinct):
         how, index = _by_number(distinct, numbers, head, by_folder, order)
@@ -47,12 +54,13 @@ def match_labels(
     if not index or unrelated or (not order and any(known[name] != index[name] for name in matching)):
         unknown = [name for name in distinct if _plain(name) not in known]
         names_it_has = f" ({some(class_names(model) or ())})" if class_names(model) else ""
-        raise DataError(
+        foreign = len(unknown) == len(distinct) and not (order or any("." in name for name in distinct))
+        raise (OwnClasses if foreign else DataError)(
             f"cannot match the classes {some(unknown)} to the model's {head or 'unknown number of'} outputs; use its "
             f"label names{names_it_has}, WordNet ids or indices from 0. Without label names, one name for every "
             "output is taken in sorted order"
         )
-    return [index[_plain(name)] for name in names], how
+    return [index[_plain(name)] for name in names], how, False
 
 
 def are_splits(folders: Iterable[str]) -> bool:

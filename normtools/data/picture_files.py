@@ -168,7 +168,7 @@ def open_image(name: str, raw: bytes) -> Image.Image:
 
 def in_mode(image: Image.Image, mode: str, scale: Scale) -> Image.Image:
     """Return the image upright and in this Pillow mode, with 8 bits in each channel."""
-    image = _upright(image)
+    image = upright(image)
     if is_deep(image):  # convert() would clip these to white.
         image = scale.to_8_bits(image)
     elif image.mode == "P":
@@ -176,7 +176,7 @@ def in_mode(image: Image.Image, mode: str, scale: Scale) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
     """Apply the EXIF rotation. Pillow's exif_transpose fails on any other tag that a camera wrote badly."""
     image.load()  # This turns a TIFF, and drops its tag.
     try:

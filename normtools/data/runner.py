@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from normtools.data.batches import Batch
 from normtools.data.counting import Count, count, count_fields, count_graphs
 from normtools.data.masks import Offered, given_masks, names_padding, with_offered
-from normtools.data.signature import LABEL_KEYS, MASK_KEYS, Signature
+from normtools.data.signature import LABEL_KEYS, LABEL_MASK_KEYS, MASK_KEYS, Signature
 from normtools.errors import DataError, some
 from normtools.running.devices import copy_to
 from normtools.running.process import without_compiling
@@ -98,7 +98,8 @@ class ModelRunner:
 
     def _labels(self, raw: Any, head: Any) -> object:
         if isinstance(raw, Mapping):
-            return next((raw[key] for key in LABEL_KEYS if key in raw), None)
+            keys = (*LABEL_KEYS, *(key for key in LABEL_MASK_KEYS if not self._signature.takes(key)))
+            return next((raw[key] for key in keys if key in raw), None)
         if head is raw:
             return getattr(raw, "y", None) if count_graphs(raw) else None
         inputs = 1 if self._forward or isinstance(head, Mapping) else max(1, len(self._signature.required))

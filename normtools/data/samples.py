@@ -1,19 +1,17 @@
 """The base of the datasets that normtools opens itself."""
 
+import copy
 import random
-import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, get_args
 
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from normtools.data.labels import LabelOrder, are_splits, match_labels
-from normtools.errors import ArgumentError, DataError, capitalised, some, warn
+from normtools.data.labels import LabelOrder, OwnClasses, are_splits, match_labels
+from normtools.errors import ArgumentError, DataError, capitalised, warn
 
 BATCH_SIZE = 32
-_ANNOTATIONS = re.compile(r"(masks|labels|annotations|segmentations)(tr|ts)?", re.IGNORECASE)
-_PICTURES = re.compile(r"(jpeg)?(images|imgs?)(tr|ts)?", re.IGNORECASE)
 
 
 class Guess(NamedTuple):
@@ -32,6 +30,10 @@ class Samples(Dataset[Any]):
         identities: A value for each sample read, which is equal for the same sample in two datasets.
         label_note: How the labels were understood.
         label_problem: Why there are no labels.
+        labels: Each file's output index or target, if it has one.
+        named_labels: Names have shown that the labels are the model's own classes.
+        classes: Each file's class, numbered without regard to the model.
+        has_own_classes: None of those is a class of the model's.
         decodes_ahead: Whether `batches` uses its `ahead_bytes`.
     """
 
@@ -45,6 +47,9 @@ class Samples(Dataset[Any]):
         self.identities: set[Hashable] = set()
         self.label_note: str | None = None
         self.label_problem: str | None = None
+        self.labels: Sequence[float] | None = None
+        self.classes: list[int] | None = None
+        self.named_labels = self.has_own_classes = False
 
     @property
     def notes(self) -> list[str]:
@@ -82,8 +87,8 @@ class Samples(Dataset[Any]):
         by_folder: bool,
         order: LabelOrder | None,
         problem: str | None = None,
-    ) -> list[int] | None:
-        """Return each file's class index, or None after setting `label_problem`.
+    ) -> None:
+        """Set `labels`, or else `label_problem`.
 
         Args:
             files: Each file's name, with the texts that may be its label.
@@ -93,24 +98,29 @@ class Samples(Dataset[Any]):
         """
         if order not in (None, *get_args(LabelOrder)):
             raise ArgumentError(f"label_order is {order!r}; choose from {', '.join(get_args(LabelOrder))}")
-        folders = {folder for _, classes in files for folder in classes} if by_folder else set()
-        pictures, masks = (sorted(filter(kind.fullmatch, folders)) for kind in (_PICTURES, _ANNOTATIONS))
-        if pictures and masks:
-            raise DataError(f"the files in {some(masks)} would be read as samples too; name the folder {pictures[0]}")
         if loose := [name for name, classes in files if not classes]:
             problem = f"{loose[0]} is in no class folder; use class folders, or a CSV of paths and labels"
         # The top folder, then the one around the file.
         levels = [] if loose else [[classes[level] for _, classes in files] for level in (0, -1)]
         for names in levels[1:] if levels and by_folder and are_splits(levels[0]) else levels:
             try:
-                labels, how = match_labels(names, model, by_folder, order)
+                self.labels, how, self.named_labels = match_labels(names, model, by_folder, order)
             except DataError as error:
                 problem = problem or str(error)
+                numbers = {name: number for number, name in enumerate(sorted(set(names)))}
+                if self.classes is None and len(numbers) > 1 and not (by_folder and are_splits(numbers)):
+                    self.classes, self.has_own_classes = [numbers[x] for x in names], isinstance(error, OwnClasses)
             else:
                 self.label_note = f"Labels were read as {how}."
-                return labels
+                return
         self.label_problem = problem
-        return None
+
+    def by_own_classes(self) -> "Samples":
+        """Return the same samples with their `classes` as labels."""
+        twin = copy.copy(self)
+        twin.labels, twin.label_problem = self.classes, None
+        twin.label_note = "The classes are not the model's, so it was scored on its features."
+        return twin
 
 
 def shuffled(size: int, seed: int) -> list[int]:

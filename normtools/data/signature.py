@@ -15,6 +15,7 @@ from normtools.running.trees import tensors
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+LABEL_MASK_KEYS = ("mask", "masks")  # Labels too, unless the forward takes them.
 MASK_KEYS = ("pixel_mask", "attention_mask", "decoder_attention_mask")
 
 
@@ -98,7 +99,7 @@ class Signature:
 
     def _only_input(self, batch: Mapping[str, Any], rest: dict[str, Any]) -> Any:
         """Return the one entry that can be meant for a first parameter of another name, or refuse."""
-        others = [value for key, value in rest.items() if key not in MASK_KEYS and key not in self._names]
+        others = [value for key, value in rest.items() if key not in (*MASK_KEYS, *LABEL_MASK_KEYS, *self._names)]
         candidates = [value for value in others if isinstance(value, Tensor) and value.is_floating_point()] or others
         if len(candidates) != 1:
             raise DataError(

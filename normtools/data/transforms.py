@@ -137,6 +137,25 @@ def normalise(pixels: Tensor, settings: Preprocessing, white: float = 255) -> Te
     return pixels.float().div(white).sub_(mean).div_(std)
 
 
+def resizing(settings: Preprocessing) -> Any:
+    """Return timm's function from an image to its resized and cropped bytes, with the channels first."""
+    from timm.data import create_transform
+
+    interpolation = caseless(settings.interpolation or "bicubic").strip(" .")
+    crop_mode = caseless(settings.crop_mode or "center").strip(" .")
+    for value, choices in ((interpolation, INTERPOLATIONS), (crop_mode, CROP_MODES)):
+        if value not in choices:
+            raise ArgumentError(f"the preprocessing setting {value!r} is unknown; choose from {', '.join(choices)}")
+    return create_transform(
+        settings.input_size,
+        mean=settings.mean,
+        interpolation=interpolation,
+        crop_pct=settings.crop_pct,
+        crop_mode=crop_mode,
+        use_prefetcher=True,
+    )
+
+
 class Transform:
     """Preprocesses images in two steps: `resize` runs in threads, and `finish` uses torch, which has its own."""
 
@@ -148,23 +167,7 @@ class Transform:
             raise DataError(f"the model takes {channels} channels, which image files do not have; give an array file")
         self.mode = _MODES[channels]
         if self._processor is None:
-            from timm.data import create_transform
-
-            interpolation = caseless(settings.interpolation or "bicubic").strip(" .")
-            crop_mode = caseless(settings.crop_mode or "center").strip(" .")
-            for value, choices in ((interpolation, INTERPOLATIONS), (crop_mode, CROP_MODES)):
-                if value not in choices:
-                    raise ArgumentError(
-                        f"the preprocessing setting {value!r} is unknown; choose from {', '.join(choices)}"
-                    )
-            self._resize = create_transform(
-                settings.input_size,
-                mean=settings.mean,
-                interpolation=interpolation,
-                crop_pct=settings.crop_pct,
-                crop_mode=crop_mode,
-                use_prefetcher=True,
-            )
+            self._resize = resizing(settings)
 
     def resize(self, image: Image.Image) -> Any:
         return image if self._processor is not None else self._resize(image)

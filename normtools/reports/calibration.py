@@ -42,6 +42,7 @@ class Validation:
     metric: str
     samples: int | None
     trials: tuple[Trial, ...]
+    lower_is_better: bool = False
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,7 +15,7 @@ class Evidence:
 
     Attributes:
         reason: The grounds, as a sentence.
-        metric: What `before` and `after` measure. Higher is better.
+        metric: What `before` and `after` measure.
         agreement: The share of predictions that stayed.
     """
 
@@ -25,6 +25,7 @@ class Evidence:
     before: float | None = None
     after: float | None = None
     agreement: float | None = None
+    lower_is_better: bool = False
 
 
 class Verdict(NamedTuple):

@@ -61,6 +61,12 @@ class SwapTrial:
     metric: str
     score: float
     chosen: bool = False
+    lower_is_better: bool = False
+
+    @property
+    def gain(self) -> float:
+        """The score, negated if lower is better."""
+        return -self.score if self.lower_is_better else self.score
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,5 +126,5 @@ class SurgeryReport(Report):
     def _trials(self) -> Table | None:
         if not self.trials:
             return None
-        rows = [(t.groups, t.rebalance, f"{t.score:.3f}", "chosen" if t.chosen else "") for t in self.trials]
+        rows = [(t.groups, t.rebalance, f"{t.score:.4g}", "chosen" if t.chosen else "") for t in self.trials]
         return table(f"Trials, by {self.trials[0].metric}", ["groups", "rebalanced", "score", ""], rows)

@@ -54,4 +54,6 @@ def _from_a_layer(value: Value, classes: int) -> bool:
     if _QUANTISERS.search(value.op or ""):  # Its other inputs are its range.
         return bool(value.inputs) and _from_a_layer(value.inputs[0], classes)
     computed = [source for source in value.inputs if source.op and source.layout.shape]
+    if value.op in ("add", "add_") and any("conv" in (x.op or "") and _from_a_layer(x, classes) for x in computed):
+        return True  # A residual head, as in MONAI's UNet.
     return value.op in _KEEP_LOGITS and bool(computed) and all(_from_a_layer(source, classes) for source in computed)

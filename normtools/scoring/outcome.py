@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,14 +39,28 @@ def unknown(reason: str) -> Verdict:
     return Verdict("unknown", Evidence(reason))
 
 
-def by_score(metric: str, before: float, after: float, margin: float, gains: Tensor | None) -> Verdict:
-    """Judge by a score. `gains` has each sample's change of it, where known. A loss within `margin` is none."""
-    samples, change = None if gains is None else len(gains), 0.0 if after == before else after - before
-    shown = "{:.4g}" if samples is None else "{:.1%}"
-    text = f"{capitalised(metric)} went from {shown.format(before)} to {shown.format(after)}"
+class Scale(NamedTuple):
+    """How a metric is named and shown."""
+
+    metric: str
+    is_share: bool = True
+    lower_is_better: bool = False
+
+
+def by_score(
+    scale: Scale, before: float, after: float, margin: float, gains: Tensor | None = None, samples: int | None = None
+) -> Verdict:
+    """Judge by a score in which higher is better. A loss within `margin` is none.
+
+    `gains` has the changes of its independent parts, such as its samples, where those are known.
+    """
+    change = 0.0 if after == before else after - before
+    old, new = (-before, -after) if scale.lower_is_better else (before, after)
+    shown = "{:.1%}" if scale.is_share else "{:.4g}"
+    text = f"{capitalised(scale.metric)} went from {shown.format(old)} to {shown.format(new)}"
     text += "" if samples is None else f" on {count(samples, 'sample')}"
     # As in McNemar's test: the error that the change would have if gains and losses were equally likely.
-    noise = margin if gains is None else _STANDARD_ERRORS * float(gains.norm()) / len(gains)
+    noise = margin if gains is None else _STANDARD_ERRORS * float(gains.nan_to_num(math.inf).norm()) / len(gains)
     outcome: Outcome
     if change > noise or (math.isinf(change) and change > 0):
         outcome = "better"
@@ -55,7 +70,9 @@ def by_score(metric: str, before: float, after: float, margin: float, gains: Ten
         outcome = "same"
     else:
         outcome, text = "unknown", f"{text}, which are too few to tell that from chance"
-    return Verdict(outcome, Evidence(f"{text}.", metric, samples, before, after))
+    return Verdict(
+        outcome, Evidence(f"{text}.", scale.metric, samples, old, new, lower_is_better=scale.lower_is_better)
+    )
 
 
 def by_information(before: list[Prediction], after: list[Prediction], representative: bool = False) -> Verdict:

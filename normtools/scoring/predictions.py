@@ -82,6 +82,10 @@ def is_detections(output: object) -> bool:
     return isinstance(output, (list, tuple)) and all(map(fits, output))
 
 
+def has_boxes(output: object) -> bool:
+    return is_detections(output) or _named(output, ["pred_boxes"]) is not None
+
+
 def read(output: Any, samples: int) -> list[Prediction] | None:
     """Return a prediction for each sample of one output, or None if it has no shape that predictions come in."""
     if is_detections(output):
@@ -93,8 +97,7 @@ def read(output: Any, samples: int) -> list[Prediction] | None:
     others = [t for t in tensors(output) if t is not main and t.is_floating_point() and t.shape[:1] == (samples,)]
     flat = [t.reshape(samples, -1) for t in others if t.layout == torch.strided and t.numel()]
     thinned = [float64(t[:, :: t.shape[1] // _MOST_OTHER_VALUES | 1]).cpu().clone() for t in flat]
-    has_boxes = scores.ndim == 3 and _named(output, ["pred_boxes"]) is not None
-    confident = _confident_queries(scores) if has_boxes else [None] * samples
+    confident = _confident_queries(scores) if scores.ndim == 3 and has_boxes(output) else [None] * samples
     return [
         prediction._replace(others=tuple(t[i] for t in thinned), confident=confident[i])
         for i, prediction in enumerate(_from_scores(scores))

@@ -9,7 +9,7 @@ from normtools.engine.engine import Engine
 from normtools.running.trees import tensors
 from normtools.scoring.logits import count_logits
 from normtools.scoring.outcome import LEAST_SAMPLES
-from normtools.scoring.predictions import MOST_LOGITS, Prediction, read
+from normtools.scoring.predictions import MOST_LOGITS, Prediction, has_boxes, main_tensor, read
 
 SEARCH_SAMPLES = 200
 NOT_LOGITS = "The outputs do not look like logits or detections, and only those can be scored without labels."
@@ -28,12 +28,13 @@ class Predictor:
 
     Attributes:
         gives_logits: The model gives logits or detections.
+        takes_labels: Labelled data can score its output, as far as that has been seen. It cannot score detections.
     """
 
     def __init__(self, engine: Engine, size: int) -> None:
         self._engine = engine
         counts = engine.communicator.exchange(count_logits(engine.runner, engine.example) if engine.example else 0)
-        self.gives_logits = None not in counts
+        self.gives_logits, self.takes_labels = None not in counts, True
         logits = min(max(count or 1 for count in counts), MOST_LOGITS)
         self.batches = engine.sample(min(size, max(engine.room // (_BYTES_PER_LOGIT * logits), LEAST_SAMPLES)))
         self._predictions: list[list[Prediction] | None] = []
@@ -46,6 +47,8 @@ class Predictor:
     def add(self, batch: Batch, output: object) -> None:
         """Read one forward's output."""
         self._predictions.append(read(output, batch.samples) if self.gives_logits else None)
+        main = main_tensor(output)
+        self.takes_labels &= main is not None and len(main) == batch.samples and not has_boxes(output)
         dense = (t for t in tensors(output) if t.is_floating_point() and t.layout == torch.strided and not t.is_nested)
         self._has_nan = self._has_nan or any(bool(t.isnan().any()) for t in dense)
 

@@ -18,7 +18,7 @@ from normtools.running.transaction import rehearsal
 from normtools.scoring.outcome import AGREEMENT, by_agreement, unknown
 from normtools.scoring.predictions import Prediction, agreement, main_tensor
 from normtools.scoring.unlabelled import NOT_LOGITS, Predictor
-from normtools.scoring.validation import MARGIN, Validator
+from normtools.scoring.validator import MARGIN, Validator
 from normtools.surgery.fitting import Target, fit
 from normtools.surgery.proposal import Proposal
 
@@ -37,13 +37,17 @@ class Judge:
     def __init__(self, engine: Engine, predictor: Predictor, validator: Validator | None) -> None:
         self._engine, self._predictor, self._validator = engine, predictor, validator
         self._baseline = validator.baseline()[0] if validator else None
-        self._predictions = predictor.predict().predictions if predictor.gives_logits and not validator else []
+        self._predictions = [] if validator else predictor.predict().predictions
         self._values: Tensor | None = None
 
     @property
     def needs_labels(self) -> bool:
-        """True if it goes by predictions alone, so that labelled data would tell more."""
-        return bool(self._predictions)
+        """True if labelled data would tell more."""
+        return self._validator is None and self._predictor.takes_labels
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self._validator is not None and self._validator.lower_is_better
 
     def verdict(self) -> Verdict:
         if self._validator and self._baseline:
@@ -116,9 +120,10 @@ def choose_groups(
         with rehearsal(engine.runner.model) as changes:
             proposal.carry_out(changes)
             metric, score = judge.score()
-        trials.append(SwapTrial(groups, proposal.rebalance, metric, -math.inf if math.isnan(score) else score))
-        best = max(trial.score for trial in trials)
-        if trials[-1].score < best - judge.margin(best):  # Still more groups would keep still less.
+        score, lower = -math.inf if math.isnan(score) else score, judge.lower_is_better
+        trials.append(SwapTrial(groups, proposal.rebalance, metric, -score if lower else score, lower_is_better=lower))
+        best = max(trial.gain for trial in trials)
+        if score < best - judge.margin(best):  # Still more groups would keep still less.
             break
         chosen = groups
     return tuple(replace(trial, chosen=trial.groups == chosen) for trial in reversed(trials))

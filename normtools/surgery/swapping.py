@@ -25,8 +25,10 @@ from normtools.running.devices import Device, resolve_device
 from normtools.running.transaction import rehearsal, transaction
 from normtools.running.undo import interruptible
 from normtools.scoring.outcome import AGREEMENT, unknown
+from normtools.scoring.tasks import MetricOption, require_metric
 from normtools.scoring.unlabelled import SEARCH_SAMPLES, Predictor
-from normtools.scoring.validation import Validate, Validator, validator_for
+from normtools.scoring.validation import Validate, validator_for
+from normtools.scoring.validator import Validator
 from normtools.surgery.checking import EditCheck, require_running
 from normtools.surgery.deriving import derive, has_seen_data
 from normtools.surgery.eligibility import replaceable
@@ -62,6 +64,7 @@ def swap(
     groups: int | Literal["auto"] | None = None,
     data: Any = None,
     validate: Validate | None = None,
+    metric: MetricOption = None,
     rebalance: bool | None = None,
     layers: Patterns = None,
     example: Any = None,
@@ -99,6 +102,7 @@ def swap(
     """
     _check(to, groups, rebalance, data)
     require_positive("max_samples", max_samples)
+    require_metric(metric, validate)
     norms, skipped = replaceable(model, layers, "swap", lambda _: None, to_batch=to == "batch")
     if groups in (None, "auto") and (data is None or to != "group"):
         groups = 1 if any(map(has_seen_data, norms)) else _USUAL_GROUPS
@@ -112,7 +116,7 @@ def swap(
         with engine_for(model, () if data is None else data, memory=memory, progress=progress, **options) as engine:
             engine.allow_rereading()
             confirm_guesses(engine)
-            validator = None if validate is None else validator_for(engine, validate, data, home)
+            validator = None if validate is None else validator_for(engine, validate, metric, data, home)
             job.work_out(engine, validator, with_data=data is not None)
             job.notes += [*engine.source.notes, *engine.notes, *(validator.notes() if validator else ())]
     # Before the edit, so that the model stays as it was if warnings are errors.
@@ -310,7 +314,7 @@ def _advice(job: _Swap) -> tuple[dict[str, str | int], str]:
     if not job.report.fitted:
         return {"data": "DATA"}, "Give data to fit it on."
     if job.verdict.outcome == "worse" and job.to != "batch":
-        best = max(job.report.trials, key=lambda trial: (trial.score, -trial.groups), default=None)
+        best = max(job.report.trials, key=lambda trial: (trial.gain, -trial.groups), default=None)
         if best is None and (job.to, job.groups) != ("group", 1):
             auto: dict[str, str | int] = {"groups": "auto"} if job.to == "group" else {"to": "group", "groups": "auto"}
             return auto, 'On the original, try --groups auto (groups="auto").'

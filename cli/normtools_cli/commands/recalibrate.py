@@ -12,6 +12,7 @@ from normtools_cli.options import (
     check_option,
     data_options,
     layers_option,
+    metric_option,
     model_options,
     output_options,
 )
@@ -38,6 +39,7 @@ from normtools_cli.results import finish, stop_if_refused, with_command
     default="auto",
     help="Default: auto, which streams. Naming another makes 0 the default of --keep.",
 )
+@metric_option
 @layers_option
 @click.option("--frozen", is_flag=True, help="Include frozen layers.")
 @click.option("--stats-only", is_flag=True, help="Write only the statistics, for 'normtools apply'.")
@@ -66,6 +68,7 @@ def command(
         check_outputs(out, source, (*data.data, validate), stats_only)
     from normtools_cli import inputs
 
+    options["metric"] = inputs.metric(options["metric"])
     with inputs.process_group(data.device) as distributed:
         loaded = inputs.load(source, data.device)
         check_saving(loaded, out, stats_only)

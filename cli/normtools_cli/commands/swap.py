@@ -13,6 +13,7 @@ from normtools_cli.options import (
     data_options,
     input_shape_option,
     layers_option,
+    metric_option,
     model_options,
     output_options,
 )
@@ -40,6 +41,7 @@ from normtools_cli.results import finish, stop_if_refused, with_command
     default=None,
     help="Also standardise channels inside the layer before each norm. Default: on.",
 )
+@metric_option
 @layers_option
 @input_shape_option
 @click.option("--keep-inplace", is_flag=True, help="Leave in-place activations alone, though Opacus rejects them.")
@@ -72,6 +74,7 @@ def command(
     check_outputs(out, source, (*data.data, validate))
     from normtools_cli import inputs
 
+    options["metric"] = inputs.metric(options["metric"])
     loaded = inputs.load(source, data.device)
     check_saving(loaded, out)
     if options["to"] != "batch":
