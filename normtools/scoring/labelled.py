@@ -196,7 +196,7 @@ def _head(engine: Engine, outputs: Tensor) -> nn.Module | None:
 
 
 def _require_classes(labels: Tensor) -> None:
-    if not 1 < len(labels.unique(dim=0)) and len(labels.unique()) < len(labels):
+    if len(labels.unique(dim=0)) < 2 or len(labels.unique()) == len(labels):
         raise DataError(f"the labels need two classes or more, and samples that share one; add some, {OTHER_METRICS}")
 
 

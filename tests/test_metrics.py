@@ -190,7 +190,7 @@ def test_folders_of_images_and_masks(white, name, run):
         write(f"{'ab'[number % 2]}/images/{number}.png", pixels[number, 0])
         write(f"{'ab'[number % 2]}/masks/{name.format(number)}", masks[number] * white)
     torch.save(model.state_dict(), "m.pth")
-    line = f"recalibrate m.pth --factory test_tasks:segmenter --data a --validate b {PIXELS}"
+    line = f"recalibrate m.pth --factory test_metrics:segmenter --data a --validate b {PIXELS}"
     report = command(run, line)
     assert (report["outcome"], report["samples"]) == ("better", 32)
     assert report["evidence"]["before"] == pytest.approx(dice(outputs(model, pixels[1::2] / 255), masks[1::2]))
@@ -224,7 +224,7 @@ def test_folders_of_the_users_own_classes_and_a_listing_of_targets(run):
         (1, "targets.csv", "mean squared error"),
     ]:
         torch.save((model := classifier(size)).state_dict(), "m.pth")
-        options = f"--factory test_tasks:classifier --factory-arg size={size} --data unlabelled {PIXELS}"
+        options = f"--factory test_metrics:classifier --factory-arg size={size} --data unlabelled {PIXELS}"
         report = command(run, f"recalibrate m.pth {options} --validate {labels} --keep 0")
         assert report["validation"]["metric"] == metric
     expected = F.mse_loss(outputs(model, pixels[:8] / 255)[:, 0], torch.arange(8) / 8)
@@ -236,7 +236,7 @@ def test_a_regression_and_its_own_metric_from_the_command_line(run):
     np.savez("labelled.npz", x=x, y=stale(model, x))
     np.save("x.npy", x)
     torch.save(model.state_dict(), "m.pth")
-    line = "recalibrate m.pth --factory test_tasks:mlp --data x.npy"
+    line = "recalibrate m.pth --factory test_metrics:mlp --data x.npy"
     following = command(run, f"{line} --keep 0")["command"].replace("LABELLED_DATA", "labelled.npz")
     assert (
         json.loads(run(shlex.split(following.replace("--keep auto", "--validate labelled.npz"))[1:]).stdout)["outcome"]
