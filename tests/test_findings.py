@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import normtools as nt
+from normtools.integrations.results import LatestResult
 from support import Net, Whitener, cnn, pictures, unchanged
 
 NAMES = ("ra_mean", "ra_var")
@@ -70,12 +71,21 @@ def test_registered_statistics_are_saved_and_applied():
     model = around(renorm())
     before, kept = copy.deepcopy(model.state_dict()), nt.statistics(model)
     assert list(kept.tensors) == ["1.ra_mean", "1.ra_var"]
-    nt.save(model, "statistics.safetensors", stats_only=True)
+    for _ in range(2):  # The second replaces the first.
+        nt.save(model, "statistics.safetensors", stats_only=True)
     torch.save(before | {"input.ra_mean": torch.zeros(3)}, "whole.pt")
     for source in (kept, "statistics.safetensors", "whole.pt"):
         model[1].ra_mean += 1
         nt.apply(model, source)
         torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_the_callbacks_restore_registered_statistics():
+    model, latest = around(renorm()), LatestResult()
+    before = model[1].ra_mean.clone()
+    latest.remember(model)
+    model[1].ra_mean += 1
+    assert latest.restore(model, distributed=False) and model[1].ra_mean.equal(before)
 
 
 def test_the_monitor_guards_registered_statistics():

@@ -76,6 +76,34 @@ def test_transform_input_is_a_guess(transform_input):
         assert not nt.drift(nt.load("m.pth", arch="torchvision:googlenet"), x, layers="conv1*").drifted
 
 
+@pytest.mark.parametrize("side", [80, 40])
+def test_large_files_for_a_network_of_smaller_images(side):
+    x = scenes(16, 160)
+    as_files(x)
+    model = timm.create_model("test_resnet")
+    trained_on(model, torch.stack([image for image, _ in nt.images("images", model, input_size=side, crop_pct=1)]))
+    with pytest.raises(nt.DataError, match="--input-size 160,160"):
+        nt.drift(model, nt.images("images", model))
+
+
+def test_images_of_the_models_size_are_cropped_only_if_that_is_stated():
+    as_files(x := scenes(1))
+    options = {"input_size": 32, "mean": 0, "std": 1}
+    for model in (cnn(), timm.create_model("test_resnet")):
+        torch.testing.assert_close(nt.images("images", model, **options)[0][0], x[0])
+        assert not torch.allclose(nt.images("images", model, crop_pct=0.875, **options)[0][0], x[0], atol=0.01)
+
+
+def test_pixels_of_another_size_than_the_model_states_need_theirs(run):
+    x = scenes()
+    nt.save(declaring((x - MEAN) / STD, input_size=(3, 96, 96)), "m.safetensors")
+    np.save("x.npy", (x * 255).byte().numpy())
+    assert "--input-size 32,32" in run("drift m.safetensors --data x.npy", 1).stderr
+    assert "not resized" in run("drift m.safetensors --data x.npy --input-size 96", 1).stderr
+    run("recalibrate m.safetensors --data x.npy --input-size 32 -o out.safetensors")
+    run("drift out.safetensors --data x.npy")
+
+
 def test_a_default_is_still_a_guess_after_saving_and_a_statement_is_not(run):
     x = scenes()
     nt.save(trained_on(timm.create_model("test_resnet"), x), "m.safetensors")
@@ -128,7 +156,7 @@ def test_validation_data_is_confirmed_too():
     x = scenes()
     model = declaring((x - MEAN) / STD)
     np.savez("labelled.npz", x=x.numpy(), y=np.zeros(len(x), int))
-    with pytest.raises(nt.DataError, match="pixel-max"):
+    with pytest.raises(nt.DataError, match="--pixel-max"):
         nt.recalibrate(model, (x - MEAN) / STD, validate=nt.arrays("labelled.npz", model))
 
 
@@ -148,19 +176,26 @@ def test_floats_go_as_they_are_where_nothing_speaks_against_it():
     np.save("faded.npy", x.numpy() / 5)
     np.save("normalised.npy", 3 * (x.numpy() - 0.5))
     np.save("x.npy", x.numpy())
-    cases = [(cnn(), "faded"), (declaring(x, mean=(0,) * 3, std=(1,) * 3), "faded"), (declaring(x), "normalised")]
+    untrained = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+    cases = [
+        (untrained, "faded"),
+        (trained_on(cnn(), x), "x"),
+        (declaring(x, mean=(0,) * 3, std=(1,) * 3), "faded"),
+        (declaring(x), "normalised"),
+    ]
     for model, name in [*cases, (declaring(x), "x")]:
         assert "as they are" in " ".join(nt.drift(model, nt.arrays(f"{name}.npy", model)).notes)
 
 
-def test_floats_to_255_are_doubted_without_a_declaration_and_the_printed_remedy_keeps_them(run):
+@pytest.mark.parametrize("white", [1, 255])
+def test_raw_floats_are_doubted_without_a_declaration_and_the_printed_remedy_keeps_them(white, run):
     x = scenes()
-    torch.save(trained_on(model := cnn(), x).state_dict(), "m.pth")
-    np.save("x.npy", 255 * x.numpy())
+    torch.save(trained_on(model := cnn(), (x - MEAN) / STD).state_dict(), "m.pth")
+    np.save("x.npy", white * x.numpy())
     command = "recalibrate m.pth --factory support:cnn --data x.npy --keep 0 -o out.safetensors"
     remedy = run(command, 1).stderr.partition("With ")[2].partition(",")[0]
     run([*shlex.split(command), *remedy.split()])
-    assert_statistics(nt.load("out.safetensors", factory=cnn)[1], model[0](255 * x).movedim(1, -1).flatten(0, 2))
+    assert_statistics(nt.load("out.safetensors", factory=cnn)[1], model[0](white * x).movedim(1, -1).flatten(0, 2))
 
 
 def test_the_mean_that_is_given_for_arrays_is_saved(run):

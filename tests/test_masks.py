@@ -434,6 +434,14 @@ def test_others_need_the_users_word(parameter, mark, forward):
     assert_statistics(model[0], x.mT.flatten(0, 1))
 
 
+@pytest.mark.parametrize("pack", [lambda x, y: (x, y, LENGTHS), lambda x, y: (x, LENGTHS.tolist(), y)])
+@pytest.mark.parametrize("forward", [None, lambda model, batch: model(batch[0])])
+def test_lengths_behind_the_labels_or_in_a_list(pack, forward):
+    model, (x, mask) = taking("input_sizes=None"), padded(0)
+    nt.recalibrate(model, [pack(x, LENGTHS % 3)], forward=forward, keep=0)
+    assert_statistics(model[0], x.mT[mask])
+
+
 def test_a_second_mask_is_not_dropped():
     x, mask = padded(0)
     batch = {"x": x, "attention_mask": mask, "doc_attention_mask": mask.roll(1, 0)}

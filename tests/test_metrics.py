@@ -124,6 +124,16 @@ def test_identities_are_not_taken_for_the_argmax_of_a_projection():
     assert (report.outcome, report.suggestion) == ("unknown", {"metric": "knn"})
 
 
+def test_labels_in_another_order_than_the_heads_are_noticed():
+    model, x = mlp(4), torch.randn(400, 6)
+    torch.optim.swa_utils.update_bn([x], model)
+    model[3].bias.data -= outputs(model, x).mean(0)
+    y = torch.tensor([0, 2, 3, 1])[outputs(model, x).argmax(1)]
+    with unchanged(model), pytest.raises(nt.DataError, match="100% with the classes in another order"):
+        nt.recalibrate(model, x, validate=[(x, y)])
+    assert nt.recalibrate(model, x, validate=[(x, y)], metric="top1").validation.trials[0].score < 0.5
+
+
 def test_soft_labels_need_the_users_word():
     model, x = mlp(), torch.randn(200, 6)
     y = stale(model, x).softmax(1)

@@ -18,9 +18,9 @@ from normtools.data.array_files import holds_arrays
 from normtools_cli.factory import factory_from, imported
 from normtools_cli.options import DataOptions, ModelOptions
 
-_PIXEL_OPTIONS = ("mean", "std", "pixel_max")
+_PIXEL_OPTIONS = ("input_size", "mean", "std", "pixel_max")
 _COMMON_OPTIONS = ("seed", "batch_size", "label_order", *_PIXEL_OPTIONS)
-_IMAGE_OPTIONS = ("input_size", "interpolation", "crop_pct", "crop_mode")
+_IMAGE_OPTIONS = ("interpolation", "crop_pct", "crop_mode")
 
 
 def load(source: ModelOptions, device: str = "cpu", *, inspecting: bool = False) -> LoadedModel:
@@ -64,7 +64,7 @@ def dataset(loaded: LoadedModel, options: DataOptions, paths: tuple[str, ...], m
     if any(holds_arrays(Path(path).expanduser()) for path in paths):
         if len(paths) > 1 or geometry:
             raise click.UsageError(
-                "an array file stands alone and is not resized; leave out other data and the image size options"
+                "an array file stands alone and is not resized; leave out other data and the options for cropping"
             )
         return nt.arrays(paths[0], loaded.model, **common)
     return nt.images(paths, loaded.model, progress=_progress(options), lazy=True, **common, **geometry)

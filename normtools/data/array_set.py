@@ -1,6 +1,7 @@
 """Datasets from array files, for any kind of model."""
 
 import inspect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from normtools.data.labels import LabelOrder
 from normtools.data.model_info import first_layer, image_channels, preprocessing_of
 from normtools.data.samples import BATCH_SIZE, Guess, Samples, require_positive, shard_of, shuffled
 from normtools.data.signature import LABEL_KEYS, MASK_KEYS
-from normtools.data.transforms import described, guesses_in, normalise, resolve_preprocessing
+from normtools.data.transforms import NOTICEABLY_LARGER, described, guesses_in, normalise, resolve_preprocessing
 from normtools.errors import DataError, some
 from normtools.formats.listing import LABEL_NAMES
 from normtools.formats.locate import Source
@@ -23,7 +24,7 @@ from normtools.layers.walk import is_transformers, unwrap
 
 _INPUT_KEYS = ("x", "images", "image", "pixel_values", "inputs", "input", "data", "features", "arr_0")
 _RAW_FLOATS = 100  # Floats that are never negative and reach beyond this may be pixels, whatever the model declares.
-_GIVE_WHITE = "for pixels, give the value of white, as in --pixel-max 1 or 255 (pixel_max= in Python)"
+_GIVE_WHITE = "for pixels, give the value of white, as in --pixel-max 1 or 255, with any --mean and --std of training"
 _AS_THEY_ARE = "With --pixel-max 1 --mean 0 --std 1, floats stay as they are"
 
 
@@ -35,6 +36,7 @@ def arrays(
     seed: int = 0,
     batch_size: int = BATCH_SIZE,
     shard: tuple[int, int] = (0, 1),
+    input_size: int | Sequence[int] | None = None,
     mean: float | tuple[float, ...] | None = None,
     std: float | tuple[float, ...] | None = None,
     pixel_max: float | None = None,
@@ -49,6 +51,7 @@ def arrays(
     arrays, `y` or `labels` holds the labels, and the others are named as the model's arguments.
     With `pixel_max`, pixels of any type are divided by it and then normalised. Floats that look like raw pixels
     need it, unless the model's first norm confirms that they are ready as they are.
+    Arrays are never resized: `input_size` says that theirs is meant, where the model states another.
     The other options are those of `images`.
 
     Example:
@@ -64,6 +67,7 @@ def arrays(
     main = next((key for key in inputs if key.lower() in _INPUT_KEYS), inputs[0])
     dataset = ArraySet(named, main, labels, seed, batch_size)
     dataset._fit(file, model, {"mean": mean, "std": std}, pixel_max)
+    dataset._check_size(file, model, input_size)
     chosen = shuffled(length, seed)[:max_samples]
     dataset.identities = {(str(file.resolve()), index) for index in chosen}
     dataset._rows = shard_of(chosen, shard)
@@ -137,23 +141,37 @@ class ArraySet(Samples):
         low, high = float(first.double().min()), float(first.double().max())
         if pixel_max is None and images and first.dtype != torch.uint8 and low >= 0 and settings and settings.pixel_max:
             pixel_max = settings.pixel_max
-            self._guesses.append(Guess(f"--pixel-max {pixel_max:g}", _GIVE_WHITE))
+            changes_them = pixel_max != 1 or not _is_identity(settings)
+            self._guesses += [Guess(f"--pixel-max {pixel_max:g}", _GIVE_WHITE)] if changes_them else []
         if images and (first.dtype == torch.uint8 or pixel_max is not None) and (settings or given):
             self._pixels = resolve_preprocessing(model, overrides | {"input_size": (channels, 1, 1)}, image_files=False)
             self._white = float(pixel_max or 255)
             self._note_pixels(file, low, high, self._pixels)
         elif given:
-            raise DataError(
-                f"mean and std apply to uint8 images, which {file} does not hold; "
-                "leave them out, or for other images give pixel_max too"
-            )
+            raise DataError(f"mean and std apply to pixels, and {file} holds no uint8 images; {_GIVE_WHITE}")
         elif not first.is_floating_point():
             _require_embedding(model, file, first.dtype, images=bool(channels))
         elif images:
             self._notes.append(f"{file.name} was not normalised: its floats went to the model as they are.")
-            if low >= 0 and (high > _RAW_FLOATS or _normalises(model, settings)):
+            suspect = high > _RAW_FLOATS or _normalises(model, settings)
+            if low >= 0 and (suspect or not (settings and settings.std)):
                 what = f"that the floats from {low:.3g} to {high:.3g} in {file.name} are normalised already"
-                self._guesses.append(Guess(what, f"{_GIVE_WHITE}. {_AS_THEY_ARE}"))
+                self._guesses.append(Guess(what, f"{_GIVE_WHITE}. {_AS_THEY_ARE}", is_users_word=not suspect))
+
+    def _check_size(self, file: Path, model: nn.Module, given: int | Sequence[int] | None) -> None:
+        """Refuse a size that the array does not have, and doubt pixels of another size than the model states."""
+        shape = tuple(self._named[self._main].shape)
+        size = shape[-3:-1] if self._channels_last else shape[-2:]
+        listed, settings = ",".join(map(str, size)), preprocessing_of(model)
+        if given is not None and not np.array_equal(np.resize(np.atleast_1d(given)[-2:], 2), size):
+            raise DataError(f"{file} has a size of {listed}, and arrays are not resized; resize it, or give that size")
+        stated = settings.input_size if settings and "input_size" not in settings.assumed else None
+        if self._pixels and stated and given is None:
+            own, usual = min(size), min(stated[1:])
+            if max(own, usual) > NOTICEABLY_LARGER * min(own, usual):
+                remedy = f"resize them, or give --input-size {listed} (input_size= in Python) if that size is meant"
+                what = f"that the pixels in {file.name} are meant at {listed}"
+                self._guesses.append(Guess(what, remedy, doubt=f"the model states {stated[1]},{stated[2]}"))
 
     def _note_pixels(self, file: Path, low: float, high: float, settings: Preprocessing) -> None:
         if (low < 0 or high > 1.05 * self._white) and (self._white != 1 or not _is_identity(settings)):

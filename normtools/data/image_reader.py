@@ -1,7 +1,9 @@
 """Decode a dataset's image files, and tell the user which are unreadable or may be misread."""
 
 import hashlib
+import math
 import re
+import statistics
 import sys
 import warnings
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
@@ -30,12 +32,14 @@ class _Facts(NamedTuple):
     Attributes:
         value_range: Only for float and 16-bit greyscale images.
         dark_colour: It is 16-bit colour, and uses few of the upper 8 bits, which are all that Pillow keeps.
+        side: Its shorter side.
     """
 
     digest: bytes
     value_range: ValueRange | None
     several_pages: bool
     dark_colour: bool
+    side: int
 
     @property
     def is_ordinary(self) -> bool:
@@ -84,6 +88,11 @@ class ImageReader:
     def notes(self) -> list[str]:
         skipped = [self._skipped(self._unreadable)] if self._unreadable else []
         return [f"{capitalised(text)}." for text in (*skipped, *self._remarks)]
+
+    @property
+    def usual_side(self) -> float:
+        """The median shorter side of the readable images met so far."""
+        return statistics.median([facts.side for facts in self._readable.values()] or [math.inf])
 
     def read(self, rows: Sequence[int], wanted: int, ahead_bytes: int) -> Generator[tuple[int, Any], None, None]:
         """Yield the row and resized image of the first `wanted` readable files among `rows`."""
@@ -200,6 +209,7 @@ def _decode(picture: Picture, *, quickly: bool) -> _Decoded:
         raw = picture.read()
         image = open_image(picture.name, raw)
         truncated, pages = loses_low_bits(image), image.format == "TIFF" and getattr(image, "is_animated", False)
+        side = min(image.size)
         if quickly:
             image.draft(None, (1, 1))
         image.load()
@@ -208,7 +218,8 @@ def _decode(picture: Picture, *, quickly: bool) -> _Decoded:
     except Exception:  # Pillow's decoders raise many types.
         return _Decoded(None)
     dark = truncated and int(np.asarray(image.convert("RGB")).max()) < 64
-    return _Decoded(_Facts(hashlib.blake2b(raw, digest_size=12).digest(), value_range(image), pages, dark), image)
+    digest = hashlib.blake2b(raw, digest_size=12).digest()
+    return _Decoded(_Facts(digest, value_range(image), pages, dark, side), image)
 
 
 @contextmanager

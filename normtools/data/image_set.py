@@ -19,7 +19,7 @@ from normtools.data.labels import LabelOrder
 from normtools.data.model_info import head_size
 from normtools.data.picture_files import find_pictures
 from normtools.data.samples import BATCH_SIZE, Guess, Samples, require_positive, shard_of, shuffled
-from normtools.data.transforms import Transform, described, guesses_in, resolve_preprocessing
+from normtools.data.transforms import NOTICEABLY_LARGER, Transform, described, guesses_in, resolve_preprocessing
 from normtools.errors import DataError
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Preprocessing
@@ -110,7 +110,11 @@ class ImageSet(Samples):
 
     @property
     def guesses(self) -> list[Guess]:
-        return [*guesses_in(self.preprocessing), *self._reader.guesses]
+        guesses, side = guesses_in(self.preprocessing), self._reader.usual_side
+        if side * NOTICEABLY_LARGER < min((self.preprocessing.input_size or (0, 0))[1:]):
+            doubt = f"most images have only {side:g} px, and enlarged ones look alike to a norm at any size"
+            guesses = [guess._replace(doubt=doubt) if guess.of_size else guess for guess in guesses]
+        return [*guesses, *self._reader.guesses]
 
     def check_now(self) -> None:
         self._reader.check_all()

@@ -112,7 +112,8 @@ def _by_number(
             f"the numbered class folders ({some(distinct)}) map to the outputs in several ways; give --label-order "
             f"(label_order= in Python) as in training: {choices}"
         )
-    return _NUMBERED[first], readings.get(first, {})
+    how = "from-1" if readings.get("from-1") == readings.get(first) else first
+    return _NUMBERED[how], readings.get(first, {})
 
 
 def _readings(distinct: list[str], numbers: Index, head: int | None) -> dict[str, Index]:

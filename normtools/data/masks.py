@@ -11,7 +11,7 @@ from normtools.data.padding import are_relative_lengths, is_blank
 from normtools.data.signature import MASK_KEYS
 from normtools.errors import DataError
 
-_LENGTHS = re.compile(r"(\w*_)?(len|lens|length|lengths)|[ix]lens")
+_LENGTHS = re.compile(r"(\w*_)?(len|lens|length|lengths)|[ix]lens|(input|src|seq|audio)_(sizes|percentages)")
 _OF_TARGETS = ("target", "label", "y_")
 _TORCH_MASKS = ("key_padding_mask", "src_key_padding_mask")  # True for padding.
 _ONLY_FOR_PADDING = (*MASK_KEYS, "padding_mask", "pad_mask")
@@ -44,7 +44,11 @@ def given_masks(given: Mapping[str, object]) -> dict[str, Tensor]:
 def names_padding(name: str, tensor: Tensor) -> bool:
     """Return whether the name alone shows a mark of padding. A mask over an image may be a label instead."""
     is_mask = name.endswith(_ONLY_FOR_PADDING) or (name.endswith("mask") and tensor.ndim == 2)
-    return is_mask or bool(_LENGTHS.fullmatch(name))
+    return is_mask or names_lengths(name)
+
+
+def names_lengths(name: str) -> bool:
+    return bool(_LENGTHS.fullmatch(name))
 
 
 def with_offered(masks: dict[str, Tensor], offered: Iterable[Offered], x: Tensor | None) -> dict[str, Tensor]:
@@ -54,7 +58,7 @@ def with_offered(masks: dict[str, Tensor], offered: Iterable[Offered], x: Tensor
         if not masks and x is not None and (real := _certain(mark, x)) is not None:
             masks = {mark.name: real}
     for name, tensor, _ in marks:
-        if not any(_agrees(tensor, mask) for mask in masks.values()):
+        if not any(agrees(tensor, mask) for mask in masks.values()):
             raise DataError(
                 f"the batch's {name} may mark padding, but it is not certain how; give mask=lambda batch: ..., a "
                 "boolean (N, L) tensor that is true for real positions, or mask=False (--no-mask) if padding may count"
@@ -69,7 +73,7 @@ def _marks_padding(offered: Offered, x: Tensor) -> bool:
     if name.endswith(("mask", "masks")):
         one_hot = optional and tensor.ndim == 2 and bool((tensor.sum(1) == 1).all())
         return _could_be_mask(tensor) and bool(tensor.any()) and not (tensor.all() or one_hot)
-    if not _LENGTHS.fullmatch(name) or tensor.ndim != 1 or tensor.dtype == torch.bool:
+    if not names_lengths(name) or tensor.ndim != 1 or tensor.dtype == torch.bool:
         return False
     if _certain(offered, x) is not None:
         return True
@@ -98,11 +102,11 @@ def _up_to(lengths: Tensor, size: int) -> Tensor:
     return torch.arange(size, device=lengths.device) < ends[:, None]
 
 
-def _agrees(mark: Tensor, mask: Tensor) -> bool:
+def agrees(mark: Tensor, mask: Tensor) -> bool:
     """Return whether lengths, or a mask in either convention, say the same as the mask."""
     mark = mark.to(mask.device)
-    if mark.ndim == 1:
-        return mask.ndim == 2 and _up_to(mark, mask.shape[1]).equal(mask)
+    if mark.ndim < 2:
+        return mark.ndim == 1 and mask.ndim == 2 and _up_to(mark, mask.shape[1]).equal(mask)
     return any(mark.bool().flatten().equal(each.flatten()) for each in (mask, ~mask))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from normtools.data.batches import Batch
 from normtools.data.counting import Count, count, count_fields, count_graphs
-from normtools.data.masks import Offered, given_masks, names_padding, with_offered
+from normtools.data.masks import Offered, agrees, given_masks, names_lengths, names_padding, with_offered
 from normtools.data.signature import LABEL_KEYS, LABEL_MASK_KEYS, MASK_KEYS, Signature
 from normtools.errors import DataError, some
 from normtools.running.devices import copy_to
@@ -98,7 +98,7 @@ class ModelRunner:
 
     def _labels(self, raw: Any, head: Any) -> object:
         if isinstance(raw, Mapping):
-            keys = (*LABEL_KEYS, *(key for key in LABEL_MASK_KEYS if not self._signature.takes(key)))
+            keys = (*LABEL_KEYS, *(key for key in LABEL_MASK_KEYS if key not in self._signature.names))
             return next((raw[key] for key in keys if key in raw), None)
         if head is raw:
             return getattr(raw, "y", None) if count_graphs(raw) else None
@@ -115,25 +115,43 @@ class ModelRunner:
         offered = self._offered(raw, payload)
         inputs = (t for name, t in named_tensors(payload) if t.ndim > 1 and not name.endswith("mask"))
         masks = with_offered(masks, offered, next(inputs, None))
-        if not self._forward:
-            payload[1].update({name: tensor for name, tensor, optional in offered if optional and name in masks})
+        for name, tensor, optional in () if self._forward else offered:
+            if optional and name in masks and agrees(tensor, masks[name]):
+                payload[1][name] = tensor
         return masks
 
     def _offered(self, raw: Any, payload: Any) -> list[Offered]:
         """Return the batch's tensors that the model's forward takes or, under the user's `forward`, may take."""
         args, kwargs = ((), {}) if self._forward else payload
-        passed = self._signature.by_name(args) | kwargs
+        passed = _with_tensors(self._signature.by_name(args) | kwargs)
+        raw = _with_tensors(raw)
         offered = [Offered(*each) for each in named_tensors(passed)]
         for name, tensor in named_tensors(raw):
             name = name.rpartition("#")[2]  # The callbacks put a position before it.
-            may_be_taken = names_padding(name, tensor) or self._signature.takes(name)
+            may_be_taken = names_padding(name, tensor) or name in self._signature.names
             if name.endswith(MASK_KEYS) or (self._forward and may_be_taken):
                 offered.append(Offered(name, tensor))
-        by_position = self._signature.by_name(tuple(raw)) if isinstance(raw, (list, tuple)) else {}
-        for name, item in by_position.items():
+        items = list(raw) if isinstance(raw, (list, tuple)) else []
+        places = list(self._signature.by_name(tuple(items)).items())
+        # Lengths often come last, behind the labels.
+        places += [(name, item) for name in filter(names_lengths, self._signature.names) for item in items[1:]]
+        for number, (name, item) in enumerate(places):
             if name not in passed and isinstance(item, Tensor):
-                offered.append(Offered(name, item, optional=name not in self._signature.required))
+                sure = name in self._signature.required and number < min(len(items), len(self._signature.names))
+                offered.append(Offered(name, item, optional=not sure))
         return offered
+
+
+def _with_tensors(fields: Any) -> Any:
+    """Return a batch's fields with tensors in place of lists of whole numbers, in which lengths may come."""
+
+    def converted(field: Any) -> Any:
+        whole = isinstance(field, (list, tuple)) and field and all(type(item) is int for item in field)
+        return torch.tensor(field, device="cpu") if whole and max(map(abs, field)) < 2**62 else field
+
+    if type(fields) in (list, tuple):
+        return list(map(converted, fields))
+    return {key: converted(value) for key, value in fields.items()} if isinstance(fields, Mapping) else fields
 
 
 def _one_row_each(contents: Any, samples: int) -> bool:

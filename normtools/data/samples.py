@@ -15,11 +15,19 @@ BATCH_SIZE = 32
 
 
 class Guess(NamedTuple):
-    """Something about reading the data that nobody has stated, and how the user can settle it."""
+    """Something about reading the data that nobody has stated, and how the user can settle it.
+
+    Attributes:
+        of_size: It includes the size of the images.
+        doubt: Why no statistics could confirm it.
+        is_users_word: It leaves the user's floats as they are, so only statistics that speak against it stop the work.
+    """
 
     what: str
     remedy: str
     of_size: bool = False
+    doubt: str | None = None
+    is_users_word: bool = False
 
 
 class Samples(Dataset[Any]):

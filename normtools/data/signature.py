@@ -25,13 +25,14 @@ class Signature:
     In the methods, `raw` is a batch as the loader gave it, and `head` is the part of it that holds the input.
 
     Attributes:
+        names: Those of its parameters.
         required: The names of the positional parameters that have no default.
         channels: Those of its images, if its first layer is a 2d convolution.
     """
 
     def __init__(self, model: nn.Module) -> None:
         parameters = inspect.signature(unwrap(model).forward).parameters.values()
-        self._names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.required = [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
         main = next(iter(parameters), None)
@@ -66,44 +67,41 @@ class Signature:
         if len(self.required) <= 1:
             return (head,), {}
         if count_graphs(head) and all(hasattr(head, name) for name in self.required):  # As forward(x, edge_index).
-            return (), {name: value for name in self._names if (value := getattr(head, name, None)) is not None}
+            return (), {name: value for name in self.names if (value := getattr(head, name, None)) is not None}
         if not isinstance(raw, (list, tuple)):
             return (head,), {}
         nested = isinstance(head, (list, tuple)) and len(head) == len(self.required) and not isinstance(head[0], str)
         return tuple(head if nested else raw[: len(self.required)]), {}
 
-    def takes(self, name: str) -> bool:
-        return name in self._names
-
     def by_name(self, args: tuple[Any, ...]) -> dict[str, Any]:
-        return dict(zip(self._names, args, strict=False))
+        return dict(zip(self.names, args, strict=False))
 
     def withheld(self, raw: Any, head: Any, arguments: Arguments) -> set[str]:
         """Name the parts of the batch that the model is not given and may need, for a note on its error."""
         if isinstance(head, Mapping):
-            return {key for key in LABEL_KEYS if key in head and key in self._names and key not in arguments[1]}
+            return {key for key in LABEL_KEYS if key in head and key in self.names and key not in arguments[1]}
         cut = head is not raw and len(arguments[0]) < len(raw)
         return {"other images"} if cut and all(is_image(item, self.channels) for item in raw) else set()
 
     def _from_mapping(self, batch: Mapping[str, Any]) -> Arguments:
         unlabelled = {key: value for key, value in batch.items() if key in self.required or key not in LABEL_KEYS}
-        named = {name: unlabelled[name] for name in self._names if name in unlabelled}  # The first counts the samples.
+        named = {name: unlabelled[name] for name in self.names if name in unlabelled}  # The first counts the samples.
         if named.keys() >= set(self.required) and named.keys() - MASK_KEYS:
             return (), named
         rest = {key: value for key, value in batch.items() if tensors(value) and key not in LABEL_KEYS}
         if self._any_keyword and not self.required:
             return (), rest
-        if self._names[:1] in (["batch"], ["batched_inputs"]):
+        if self.names[:1] in (["batch"], ["batched_inputs"]):
             return (batch,), {}
         return (self._only_input(batch, rest),), {key: value for key, value in named.items() if key not in LABEL_KEYS}
 
     def _only_input(self, batch: Mapping[str, Any], rest: dict[str, Any]) -> Any:
         """Return the one entry that can be meant for a first parameter of another name, or refuse."""
-        others = [value for key, value in rest.items() if key not in (*MASK_KEYS, *LABEL_MASK_KEYS, *self._names)]
+        others = [value for key, value in rest.items() if key not in (*MASK_KEYS, *LABEL_MASK_KEYS, *self.names)]
         candidates = [value for value in others if isinstance(value, Tensor) and value.is_floating_point()] or others
         if len(candidates) != 1:
             raise DataError(
                 f"cannot tell which of the batch's keys ({some(list(batch), 6)}) go to the model's "
-                f"forward({', '.join(self._names[:4])}); rename them or pass forward=lambda model, batch: ..."
+                f"forward({', '.join(self.names[:4])}); rename them or pass forward=lambda model, batch: ..."
             )
         return candidates[0]

@@ -19,6 +19,7 @@ from normtools.layers.history import description_of, set_description
 
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "box", "hamming", "lanczos")
 CROP_MODES = ("center", "squash", "border")
+NOTICEABLY_LARGER = 1.5  # Of the sides of images.
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
@@ -30,8 +31,8 @@ def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any], image_fil
         return settings
     if settings.input_size is None:
         raise DataError(
-            "the model does not say how to preprocess images; give --input-size, --mean and --std "
-            "(input_size=, mean= and std= in Python)"
+            "the model does not say how to preprocess images; give --input-size, --mean, --std and --crop-pct "
+            "(input_size=, mean=, std= and crop_pct= in Python)"
         )
     missing: dict[str, Any] = {name: usual for name, usual in _IMAGENET.items() if not getattr(settings, name)}
     return for_channels(replace(settings, **missing, assumed=(*settings.assumed, *missing)))
@@ -54,16 +55,19 @@ def described(settings: Preprocessing, resized: bool) -> str:
     if not (resized and settings.input_size):
         return colours
     crop = f"{settings.crop_mode or 'center'} crop of {settings.crop_pct or USUAL_CROP:.3g}"
+    crop += "" if _states_crop(settings) else " unless they had that size"
     return f"size {_listed(settings.input_size[1:])}, {settings.interpolation or 'bicubic'}, {crop}, {colours}"
 
 
 def guesses_in(settings: Preprocessing) -> list[Guess]:
     """Return the settings that nobody has stated, as the options that would state them."""
     values = {"input_size": (settings.input_size or ())[1:], "mean": settings.mean, "std": settings.std}
-    options = [f"--{name.replace('_', '-')} {_listed(values[name])}" for name in values if name in settings.assumed]
-    keywords = ", ".join(f"{name}=" for name in values if name in settings.assumed)
-    remedy = f"give those options as in training ({keywords} in Python)"
-    return [Guess(" ".join(options), remedy, "input_size" in settings.assumed)] if options else []
+    values = {name: own for name, own in values.items() if name in settings.assumed}
+    if "input_size" in values:
+        values["crop_pct"] = (settings.crop_pct or USUAL_CROP,)
+    options = [f"--{name.replace('_', '-')} {_listed(own)}" for name, own in values.items()]
+    remedy = f"give those options as in training ({', '.join(f'{name}=' for name in values)} in Python)"
+    return [Guess(" ".join(options), remedy, "input_size" in values)] if options else []
 
 
 def model_guesses(model: nn.Module) -> list[Guess]:
@@ -146,7 +150,7 @@ def resizing(settings: Preprocessing) -> Any:
     for value, choices in ((interpolation, INTERPOLATIONS), (crop_mode, CROP_MODES)):
         if value not in choices:
             raise ArgumentError(f"the preprocessing setting {value!r} is unknown; choose from {', '.join(choices)}")
-    return create_transform(
+    transform = create_transform(
         settings.input_size,
         mean=settings.mean,
         interpolation=interpolation,
@@ -154,6 +158,14 @@ def resizing(settings: Preprocessing) -> Any:
         crop_mode=crop_mode,
         use_prefetcher=True,
     )
+    if _states_crop(settings) or not settings.input_size:
+        return transform
+    ready = settings.input_size[:0:-1]  # Such images were prepared for the model, as CIFAR's are.
+    return lambda image: transform.transforms[-1](image) if image.size == ready else transform(image)
+
+
+def _states_crop(settings: Preprocessing) -> bool:
+    return settings.crop_pct is not None and "crop_pct" not in settings.assumed
 
 
 class Transform:

@@ -3,8 +3,11 @@
 A new domain moves those statistics too. So they can confirm a guess, but neither refute it nor choose another.
 """
 
+import itertools
 import math
 from contextlib import suppress
+from functools import partial
+from statistics import fmean
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -22,9 +25,9 @@ from normtools.reports.statistics import Shift
 
 # Rightly prepared images of any classes lay 0.1 to 0.5 deviations off. Another mean or range gave 0.8 or more.
 _CONFIRMED = 0.65
-# A wrong size may move them by only 0.3. But images of a quarter the size then had under 0.6 of that distance, where
-# at the right size they had over 0.8. Half the size tells nothing, since training crops zoom.
-_SHRUNK, _CLEARLY_CLOSER = 1 / 4, 0.7
+# A wrong size may move them by only 0.3. But smaller images then fit clearly better: a quarter of the size had under
+# 0.6 of the first norm's distance, and half the size under 0.7 of all norms'. At the right size these were 0.8 and 1.
+_SIZE_TRIALS = ((1 / 4, slice(1), 0.7), (1 / 2, slice(None), 0.8))
 _SAMPLES = 64
 
 
@@ -38,46 +41,55 @@ def confirm_guesses(engine: Engine, source: BatchSource | None = None) -> None:
     source.head(1)  # Lazy images show what they are only when they are read.
     if not (guesses := engine.communicator.union([*source.guesses, *model_guesses(engine.runner.model)])):
         return
-    guessed = " and ".join(guess.what for guess in guesses)
-    if doubt := _doubt(engine, engine.sample(_SAMPLES, source), any(guess.of_size for guess in guesses)):
+    guessed, norms = " and ".join(guess.what for guess in guesses), _trained_norms(engine)
+    if not norms and all(guess.is_users_word for guess in guesses):
+        return
+    doubt = next((guess.doubt for guess in guesses if guess.doubt), None)
+    if doubt := doubt or _doubt(engine, norms, engine.sample(_SAMPLES, source), any(g.of_size for g in guesses)):
         remedies = "; and ".join(dict.fromkeys(guess.remedy for guess in guesses))
         raise Unconfirmed(f"nothing states how to prepare the data. The guess is {guessed}, but {doubt}; {remedies}")
     engine.notes.append(f"The first norm's statistics confirm the guess {guessed}.")
 
 
-def _doubt(engine: Engine, batches: list[Batch], of_size: bool) -> str | None:
-    """Return why the first norm does not confirm that the batches are prepared as in training, if it does not."""
-    norm = _first_norm(engine)
-    distance = math.inf if norm is None else _distance(engine, norm, batches)
-    if norm is None or not math.isfinite(distance):
+def _doubt(engine: Engine, norms: list[Norm], batches: list[Batch], of_size: bool) -> str | None:
+    """Return why the norms do not confirm that the batches are prepared as in training, if they do not."""
+    if not norms:
         return "the model has no trained statistics in a first norm to confirm it"
-    if distance > _CONFIRMED:
-        return f"the first norm's statistics are {distance:.2f} deviations off, so it is wrong or this is a new domain"
-    with suppress(RuntimeError, AssertionError, ValueError):  # A model that takes one size only confirms it so.
-        if of_size and _distance(engine, norm, [batch.map(_shrunk) for batch in batches]) < _CLEARLY_CLOSER * distance:
-            return "much smaller images suit the first norm's statistics better"
+    own = _distances(engine, norms if of_size else norms[:1], batches)
+    if own[0] > _CONFIRMED:
+        return f"the first norm's statistics are {own[0]:.2f} deviations off, so it is wrong or this is a new domain"
+    for factor, layers, share in _SIZE_TRIALS if of_size else ():
+        smaller = [batch.map(partial(_shrunk, factor)) for batch in batches]
+        with suppress(RuntimeError, AssertionError, ValueError):  # A model that takes one size only confirms it so.
+            if fmean(_distances(engine, norms[layers], smaller)) < share * fmean(own[layers]):
+                return "smaller images suit the stored statistics better"
     return None
 
 
-def _distance(engine: Engine, norm: Norm, batches: list[Batch]) -> float:
-    """Return how far the batches are from the norm's statistics. It is infinite for initial or invalid ones."""
-    mean, var = (t.flatten() for t in norm.statistics)
-    if (mean == 0).all() and (var == 1).all():
-        return math.inf
-    found = stream(engine, Observers([norm], lambda _: Observer()), batches, "Confirming", acting=False)
+def _distances(engine: Engine, norms: list[Norm], batches: list[Batch]) -> list[float]:
+    """Return how far the batches are from the statistics of each norm that they reach."""
+    found = stream(engine, Observers(norms, lambda _: Observer()), batches, "Confirming", acting=False)
+    distances = []
     for site, tally in found.tallies.items():
-        stored = as_statistics(mean[list(site.channels)], var[list(site.channels)])
-        return Shift(stored, as_statistics(tally.total.mean, tally.total.var), norm.eps).summary()[0]
-    return math.inf
+        norm = norms[site.layer]
+        stored = as_statistics(*(t.flatten()[list(site.channels)] for t in norm.statistics))
+        distances.append(Shift(stored, as_statistics(tally.total.mean, tally.total.var), norm.eps).summary()[0])
+    return distances or [math.inf]
 
 
-def _shrunk(tensor: Tensor) -> Tensor:
+def _shrunk(factor: float, tensor: Tensor) -> Tensor:
     is_images = tensor.ndim == 4 and tensor.is_floating_point()
-    return F.interpolate(tensor, scale_factor=_SHRUNK, mode="bicubic", antialias=True) if is_images else tensor
+    return F.interpolate(tensor, scale_factor=factor, mode="bicubic", antialias=True) if is_images else tensor
 
 
-def _first_norm(engine: Engine) -> Norm | None:
+def _trained_norms(engine: Engine) -> list[Norm]:
+    """Return the norms in the order of their calls, up to the first whose statistics are initial or invalid."""
     norms = with_statistics(engine.runner.model, None, True, "measure")[0]
     numbers = {norm.module: number for number, norm in enumerate(norms)}
     called = engine.communicator.union(numbers[module] for module in engine.shortcuts.called if module in numbers)
-    return norms[called[0]] if called else next(iter(norms), None)
+    return list(itertools.takewhile(_is_trained, [norms[number] for number in called] or norms))
+
+
+def _is_trained(norm: Norm) -> bool:
+    mean, var = norm.statistics
+    return bool((mean + var.sqrt()).isfinite().all() and (mean.any() or (var != 1).any()))

@@ -108,6 +108,8 @@ def require_no_weights(path: Path) -> None:
         checkpoint = open_checkpoint(path)
     except CheckpointError:
         return
+    if checkpoint.manifest and checkpoint.manifest.content == "statistics":  # They may have registered names.
+        return
     if not all(key.endswith(STATISTICS) for weights in checkpoint.sets for key in weights.tensors):
         raise CheckpointError(f"{path} holds a model, which statistics alone would destroy; give them their own name")
 

@@ -19,7 +19,7 @@ VERSION = 2  # Version 1 is the same without swaps to batch, torchvision archite
 EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE = "_normtools_edits", "_normtools_recalibrated"
 MAX_MANIFEST_BYTES = 16_000_000
 MAX_INPUT_SIDE = 16_384
-ASSUMABLE = ("input_size", "mean", "std")  # The settings that ruin a model if they are wrong.
+ASSUMABLE = ("input_size", "mean", "std", "crop_pct")  # The settings that harm a model if they are wrong.
 
 Target = Literal["group", "layer", "instance", "rms", "batch"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -67,7 +67,7 @@ class Preprocessing:
 
     def for_timm(self) -> dict[str, Any]:
         """Return the settings that belong in timm's `pretrained_cfg`."""
-        names = (*ASSUMABLE, "interpolation", "crop_pct", "crop_mode")
+        names = (*ASSUMABLE, "interpolation", "crop_mode")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch.distributed as dist
 
 from normtools.data.samples import require_positive
-from normtools.formats.keys import STATISTICS
 from normtools.integrations.lightning_batches import BatchTransfer, TrainingBatches
 from normtools.integrations.recalibrator import Recalibrator, TrainerParts, check_arguments
 from normtools.integrations.results import LatestResult, weights_digest
 from normtools.integrations.run_monitor import RunMonitor
+from normtools.layers.catalog import statistics_keys
 from normtools.layers.walk import Patterns, derives_from
 from normtools.reports.calibration import CalibrationReport
 from normtools.reports.monitoring import MonitorReport
@@ -122,8 +122,8 @@ class RecalibrateCallback(Callback):
         saved = checkpoint["state_dict"]
         if self._ended:
             own = pl_module.state_dict()
-            statistics = {key: t for key, t in own.items() if key.endswith(STATISTICS)}
-            if weights_digest(saved) != weights_digest(own):
+            statistics = {key: own[key] for key in statistics_keys(pl_module, own)}
+            if weights_digest(saved, statistics) != weights_digest(own, statistics):
                 return
         elif self._recalibrator and self._when == "validation":
             if not _has_callback(trainer, "WeightAveraging"):  # The module's own hook may save parts of it.

@@ -1,7 +1,7 @@
 """Remember statistics with the weights that they belong to, so that no weights are recalibrated twice."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from normtools.engine.communicator import Communicator
 from normtools.formats.keys import COUNTER, STATISTICS
+from normtools.layers.catalog import statistics_keys
 from normtools.layers.operators import packed_parts
 from normtools.running.transaction import transaction
 
@@ -23,12 +24,13 @@ class LatestResult:
     def remember(self, model: nn.Module) -> None:
         """Take the model's statistics as the result for its present weights."""
         state = model.state_dict()
-        self.statistics = {key: t.detach().to("cpu", copy=True) for key, t in state.items() if key.endswith(STATISTICS)}
-        self._digest = weights_digest(state)
+        keys = statistics_keys(model, state)
+        self.statistics = {key: t.detach().to("cpu", copy=True) for key, t in state.items() if key in keys}
+        self._digest = weights_digest(state, keys)
 
     def belongs_to(self, state: Mapping[str, Any], distributed: bool) -> bool:
         """Return True if the result is for these weights, on every rank."""
-        return all(Communicator(distributed).exchange(self._digest == weights_digest(state)))
+        return all(Communicator(distributed).exchange(self._digest == weights_digest(state, self.statistics)))
 
     def restore(self, model: nn.Module, distributed: bool) -> bool:
         """Give the model the result and return True, if it belongs to the model's weights."""
@@ -41,11 +43,12 @@ class LatestResult:
         return True
 
 
-def weights_digest(state: Mapping[str, Any]) -> str:
-    """Hash a state dict without its running statistics."""
+def weights_digest(state: Mapping[str, Any], statistics: Container[str] = ()) -> str:
+    """Hash a state dict without its running statistics: those under the usual names, and the keys in `statistics`."""
     digest = hashlib.sha256()
     for key, value in state.items():
-        if isinstance(value, Tensor) and value.layout == torch.strided and not key.endswith((*STATISTICS, COUNTER)):
+        is_weight = key not in statistics and not key.endswith((*STATISTICS, COUNTER))
+        if is_weight and isinstance(value, Tensor) and value.layout == torch.strided:
             for part in _unpacked(value):
                 digest.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

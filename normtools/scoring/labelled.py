@@ -1,6 +1,7 @@
 """Score the engine's model on labelled data, by the metric that suits its task. All ranks get the same score."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import nullcontext
 
@@ -23,6 +24,7 @@ from normtools.scoring.validator import MARGIN, Score, Validator
 _SEARCH_SAMPLES, _COMPARED_SAMPLES = 400, 32
 _MOST_LABELS = 2**22  # So many values show what kind of labels they are.
 _JACKKNIFE_GROUPS = 32
+_MISORDERED, _FEWEST_OF_A_CLASS = 0.25, 5
 _OWN_FUNCTION = "or give validate a function from the model to a score"
 _OWN_CLASSES = 'If the labels are other classes than the head\'s, give --metric knn (metric="knn")'
 
@@ -65,6 +67,12 @@ class Labelled(Validator):
                 f"the labels use few of the model's outputs, and its top-1 accuracy is only {score.value:.0%}. "
                 f"{_OWN_CLASSES}, and otherwise --metric top1"
             )
+        if (relabelled := _best_relabelled(score)) > score.value + _MISORDERED:
+            raise DataError(
+                f"top-1 accuracy is {score.value:.0%}, but {relabelled:.0%} with the classes in another order, so the "
+                "labels may not be numbered as in training; give a CSV of paths and class indices, or --label-order "
+                "for numbers. If they are right, give --metric top1"
+            )
         whole = all(self._engine.communicator.exchange(count_samples(self._sample) == self._source.samples))
         return score, score if whole else self.quick_score()
 
@@ -83,7 +91,9 @@ class Labelled(Validator):
 
     def doubt(self, before: Score, after: Score) -> str | None:
         if self._may_be_foreign and _at_chance(before) and _at_chance(after):
-            return f"Top-1 accuracy is no better than chance, before or after, so it shows nothing. {_OWN_CLASSES}."
+            return "Top-1 accuracy is no better than chance, before or after, so it shows nothing. " + (
+                f"{_OWN_CLASSES}. If they count from 1, give --label-order from-1."
+            )
         return None
 
     def judge(self, before: Score, after: Score) -> Verdict:
@@ -146,7 +156,8 @@ class Labelled(Validator):
         if self._metric.whole:
             return Score(self._gain(self._metric.whole(*columns)), len(columns[0]))
         each = self._metric.each(*columns) * (-1 if self.lower_is_better else 1)
-        return Score(float(each.mean()), len(each), each, columns[-1] if self._metric.by_class else None)
+        labels = columns[-1] if self._metric.by_class else None
+        return Score(float(each.mean()), len(each), each, labels, columns[1] if self._may_be_foreign else None)
 
     def _gain(self, value: float) -> float:
         return -math.inf if math.isnan(value) else -value if self.lower_is_better else value
@@ -198,6 +209,19 @@ def _head(engine: Engine, outputs: Tensor) -> nn.Module | None:
 def _require_classes(labels: Tensor) -> None:
     if len(labels.unique(dim=0)) < 2 or len(labels.unique()) == len(labels):
         raise DataError(f"the labels need two classes or more, and samples that share one; add some, {OTHER_METRICS}")
+
+
+def _best_relabelled(score: Score) -> float:
+    """Return the accuracy if classes and outputs were paired one to one, by their commonest coincidences first."""
+    if score.predicted is None or score.labels is None:
+        return 0.0
+    pairs = Counter(zip(score.labels.tolist(), score.predicted.tolist(), strict=True))
+    classes, outputs, right = set[int](), set[int](), 0
+    for (label, output), samples in pairs.most_common():
+        # Any model would seem right on tiny classes, and one that always gives one answer on a single class.
+        if samples >= _FEWEST_OF_A_CLASS and label not in classes and output not in outputs:
+            classes, outputs, right = classes | {label}, outputs | {output}, right + samples
+    return right / len(score.labels) if len(classes) > 1 else 0.0
 
 
 def _at_chance(score: Score) -> bool:

@@ -44,7 +44,7 @@ def _top1(outputs: Tensor, labels: Tensor) -> Columns:
     if outputs.ndim != 2 or outputs.shape[1] < 2:
         raise _misfit("top-1 accuracy", outputs, labels)
     predicted, labels, _ = _classes(outputs, labels)
-    return (predicted == labels)[:, 0].double(), labels[:, 0]
+    return (predicted == labels)[:, 0].double(), predicted[:, 0], labels[:, 0]
 
 
 def _mean_iou(outputs: Tensor, labels: Tensor) -> Columns:

@@ -18,7 +18,7 @@ class Score(NamedTuple):
 
     Attributes:
         each: Independent parts, such as each sample's score, whose changes show the sampling error.
-        labels: The class of each of those samples.
+        labels: The class of each of those samples, and `predicted` the one that top-1 accuracy saw.
         predictions: For a model with further outputs, those for a few fixed samples.
     """
 
@@ -26,6 +26,7 @@ class Score(NamedTuple):
     samples: int | None = None
     each: Tensor | None = None
     labels: Tensor | None = None
+    predicted: Tensor | None = None
     predictions: Sequence[Prediction] = ()
 
 
