@@ -118,7 +118,7 @@ def test_deep_arrays_take_pixel_max():
 def labels_of(source, classes, **options):
     """The labels, once an operation has accepted them."""
     data = nt.images(source, network(classes), input_size=8, mean=0, std=1, **options)
-    nt.recalibrate(network(classes), torch.rand(4, 1, 8, 8), validate=data, keep=0)
+    nt.recalibrate(network(classes), torch.rand(4, 1, 8, 8), validate=data, metric="top1", keep=0)
     return [data[i][1] for i in range(len(data))]
 
 

@@ -57,7 +57,7 @@ def load(
     A model that is built here is on the CPU, in eval mode and in the file's dtypes.
 
     Args:
-        source: A safetensors or torch file, a model folder, a hub id, or the name of a pretrained timm model.
+        source: A safetensors or torch file, a zip or tar with one, a model folder, a hub id, or a timm name.
         arch: A timm architecture or `torchvision:NAME`, for a file that names none. The head and the widths of
             pruned layers come from the weights.
         model: Load into this model instead. It keeps its device, dtype and mode, and is unchanged after an error.

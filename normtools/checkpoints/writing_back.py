@@ -111,8 +111,7 @@ def _plan(model: nn.Module, path: Source, like: Source, weights: str | None) -> 
         require_unchanged(origin.stamps)
     folder, files = _files(checkpoint, like, path)
     target = Path(path).expanduser()
-    if not folder:
-        check_name(path, original=original)
+    check_name(f"{path}/" if folder else path, original=original)
     require_not_outranked(*((target, original.name) if folder else (target.parent, target.name)))
     for file in files:
         _require_nothing_lost(target / file.name if folder else target, file, file in checkpoint.files)

@@ -106,6 +106,7 @@ class Samples(Dataset[Any]):
         """
         if order not in (None, *get_args(LabelOrder)):
             raise ArgumentError(f"label_order is {order!r}; choose from {', '.join(get_args(LabelOrder))}")
+        may_be_own = problem is None  # A listing's faulty labels must not give way to its files' folders.
         if loose := [name for name, classes in files if not classes]:
             problem = f"{loose[0]} is in no class folder; use class folders, or a CSV of paths and labels"
         # The top folder, then the one around the file.
@@ -116,7 +117,7 @@ class Samples(Dataset[Any]):
             except DataError as error:
                 problem = problem or str(error)
                 numbers = {name: number for number, name in enumerate(sorted(set(names)))}
-                if self.classes is None and len(numbers) > 1 and not (by_folder and are_splits(numbers)):
+                if may_be_own and not self.classes and len(numbers) > 1 and not (by_folder and are_splits(numbers)):
                     self.classes, self.has_own_classes = [numbers[x] for x in names], isinstance(error, OwnClasses)
             else:
                 self.label_note = f"Labels were read as {how}."

@@ -39,11 +39,11 @@ class Labelled(Validator):
         first = self._source.head(1)
         are_logits = all(engine.communicator.exchange(not first or count_logits(engine.runner, first[0]) is not None))
         if (own := self._source.dataset) is not None and own.label_problem:
-            if own.classes is None or not (metric == "knn" or own.has_own_classes or not are_logits):
+            if own.classes is None or not (metric == "knn" or (not metric and (own.has_own_classes or not are_logits))):
                 raise DataError(
                     f"validation needs labels: {own.label_problem}{f'. {_OWN_CLASSES}' * bool(own.classes)}"
                 )
-            self._source, metric = engine.open(own.by_own_classes()), metric or "knn"
+            self._source, metric = engine.open(own.by_own_classes()), "knn"
         self._source.cache_limit = engine.room
         self._sample = engine.sample(_SEARCH_SAMPLES, self._source)
         outputs, labels = self._examples()
@@ -67,7 +67,7 @@ class Labelled(Validator):
                 f"the labels use few of the model's outputs, and its top-1 accuracy is only {score.value:.0%}. "
                 f"{_OWN_CLASSES}, and otherwise --metric top1"
             )
-        if (relabelled := _best_relabelled(score)) > score.value + _MISORDERED:
+        if self._may_be_foreign and (relabelled := _best_relabelled(score)) > score.value + _MISORDERED:
             raise DataError(
                 f"top-1 accuracy is {score.value:.0%}, but {relabelled:.0%} with the classes in another order, so the "
                 "labels may not be numbered as in training; give a CSV of paths and class indices, or --label-order "
