@@ -188,3 +188,14 @@ def test_one_bad_cell_among_numeric_labels():
     Path("list.csv").write_text("".join(f"a.png,{label}\n" for label in ("n/a", *range(2, 12))))
     with pytest.raises(nt.DataError, match="but not n/a"):
         labels_of("list.csv", 11)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"), [(["0.5", "n/a", "2"], "but not n/a"), (['"1,250"', "7", "9"], "thousands")]
+)
+def test_unclear_targets_are_named(cells, message):
+    Image.new("L", (8, 8)).save("a.png")
+    Path("list.csv").write_text("".join(f"a.png,{cell}\n" for cell in cells))
+    data = nt.images("list.csv", network(1), input_size=8, mean=0, std=1)
+    with pytest.raises(nt.DataError, match=message):
+        nt.recalibrate(network(1), torch.rand(4, 1, 8, 8), validate=data)

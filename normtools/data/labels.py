@@ -12,6 +12,7 @@ from normtools.formats.listing import caseless
 
 _IMAGENET = {1000: "imagenet-1k", 11821: "imagenet-12k", 21841: "imagenet-22k"}
 _NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d*)?(e[+-]?\d\d?)?")  # Spreadsheets write 12 as 12.0 or 1.2E+01.
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _SPLIT = re.compile(r"(\w+ )?(train(ing)?|val(id|idation)?|test(ing)?|dev|eval(uation)?)( ?(\d+|set|data|images))?")
 _PLACEHOLDER = re.compile(r"label \d+")  # What transformers calls classes without names.
 _NUMBERED = {
@@ -24,6 +25,10 @@ LabelOrder = Literal["numeric", "from-1", "text"]
 Index = dict[str, int]  # From a plain name to an output.
 
 
+class FaultyLabels(DataError):
+    """The labels have no reading at all, not even as classes of the user's own."""
+
+
 class OwnClasses(DataError):
     """The labels are classes, but none of them is one of the model's."""
 
@@ -33,13 +38,16 @@ def match_labels(
 ) -> tuple[Sequence[float], str, bool]:
     """Return each name's output index or target, a phrase for how they were read, and whether names settled it."""
     head, distinct = head_size(model), sorted(set(names))
-    if head == 1 and not by_folder and all(_NUMBER.fullmatch(_plain(name)) for name in distinct):
-        return [float(_plain(name).replace(",", ".")) for name in names], "numbers", False
+    texts = [name for name in distinct if not _NUMBER.fullmatch(_plain(name))]
+    if not by_folder and 0 < len(texts) < len(distinct) / 2:
+        raise FaultyLabels(f"most labels are plain numbers, but not {some(texts)}; correct those")
+    if head == 1 and not (by_folder or texts):
+        return _targets(names), "numbers", False
     head = 2 if head == 1 else head  # One logit tells two classes apart.
     plain, numbers = list(map(_plain, distinct)), _numbers(distinct)
     named = list(_named_classes(model, head, numbers))
     if by_folder and len(distinct) > 1 and are_splits(distinct):
-        raise DataError(f"{some(distinct)} are splits, and not classes; give class folders, or a CSV of labels")
+        raise FaultyLabels(f"{some(distinct)} are splits, and not classes; give class folders, or a CSV of labels")
     for how, index in named:
         if index.keys() >= set(plain) and not (order and numbers):
             return [index[_plain(name)] for name in names], how, True
@@ -47,20 +55,30 @@ def match_labels(
     if len(numbers) == len(distinct):
         how, index = _by_number(distinct, numbers, head, by_folder, order)
     else:
-        how, index = "class names in sorted order", _in_sorted_order(distinct, numbers, head)
+        how, index = "class names in sorted order", _in_sorted_order(distinct, head)
     matching = known.keys() & index.keys()
     # A model that names its classes need not have them in sorted order, so some must match, and none may disagree.
     unrelated = not matching and not numbers and class_names(model) and not all(map(_PLACEHOLDER.fullmatch, known))
     if not index or unrelated or (not order and any(known[name] != index[name] for name in matching)):
         unknown = [name for name in distinct if _plain(name) not in known]
         names_it_has = f" ({some(class_names(model) or ())})" if class_names(model) else ""
-        foreign = len(unknown) == len(distinct) and not (order or any("." in name for name in distinct))
+        if not (by_folder or texts or len(numbers) == len(distinct)):
+            raise FaultyLabels(f"labels such as {some(unknown)} are no classes; save several targets in an .npz file")
+        foreign = len(unknown) == len(distinct) == len(set(plain)) and not order
         raise (OwnClasses if foreign else DataError)(
             f"cannot match the classes {some(unknown)} to the model's {head or 'unknown number of'} outputs; use its "
             f"label names{names_it_has}, WordNet ids or indices from 0. Without label names, one name for every "
             "output is taken in sorted order"
         )
     return [index[_plain(name)] for name in names], how, False
+
+
+def _targets(names: Sequence[str]) -> list[float]:
+    """Read numbers with a decimal point or comma."""
+    with_comma = [name for name in names if "," in name]
+    if with_comma and all(_THOUSANDS.fullmatch(name) for name in with_comma):
+        raise FaultyLabels(f"the comma in {with_comma[0]} may mark decimals or thousands; use a point, or none")
+    return [float(_plain(name).replace(",", ".")) for name in names]
 
 
 def are_splits(folders: Iterable[str]) -> bool:
@@ -89,11 +107,8 @@ def _named_classes(model: nn.Module, head: int | None, numbers: Index) -> Iterat
             yield "ImageNet class names", _index(info.label_descriptions())
 
 
-def _in_sorted_order(distinct: list[str], numbers: Index, head: int | None) -> Index:
+def _in_sorted_order(distinct: list[str], head: int | None) -> Index:
     """Number the names as torchvision's ImageFolder does, if there is one for every output."""
-    others = [name for name in distinct if _plain(name) not in numbers]
-    if 0 < len(others) < len(numbers):
-        raise DataError(f"most labels are numbers, but not {some(others)}; correct those, or give class indices")
     complete = len(distinct) == len(set(map(_plain, distinct))) == head
     return {_plain(name): i for i, name in enumerate(distinct)} if complete else {}
 

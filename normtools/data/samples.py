@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from normtools.data.labels import LabelOrder, OwnClasses, are_splits, match_labels
+from normtools.data.labels import FaultyLabels, LabelOrder, OwnClasses, are_splits, match_labels
 from normtools.errors import ArgumentError, DataError, capitalised, warn
 
 BATCH_SIZE = 32
@@ -117,7 +117,7 @@ class Samples(Dataset[Any]):
             except DataError as error:
                 problem = problem or str(error)
                 numbers = {name: number for number, name in enumerate(sorted(set(names)))}
-                if may_be_own and not self.classes and len(numbers) > 1 and not (by_folder and are_splits(numbers)):
+                if may_be_own and not self.classes and len(numbers) > 1 and not isinstance(error, FaultyLabels):
                     self.classes, self.has_own_classes = [numbers[x] for x in names], isinstance(error, OwnClasses)
             else:
                 self.label_note = f"Labels were read as {how}."

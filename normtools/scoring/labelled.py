@@ -51,7 +51,7 @@ class Labelled(Validator):
         self.metric, self.lower_is_better = self._metric.name, self._metric.lower_is_better
         self.is_share = self._metric.is_share
         by_neighbours = self._metric is METRICS["knn"]
-        self._head = _head(engine, outputs) if by_neighbours and are_logits else None
+        self._head = _head(engine, outputs) if by_neighbours and (are_logits or outputs[0].numel() == 1) else None
         # Indices may be those of the user's own classes or identities, unless names have shown whose they are.
         self._may_be_foreign = metric is None and self._metric is METRICS["top1"] and not (own and own.named_labels)
         self._unused_outputs = (
@@ -201,9 +201,10 @@ def _labels(batch: Batch) -> Tensor:
 
 def _head(engine: Engine, outputs: Tensor) -> nn.Module | None:
     """Return the layer that makes the logits, whose input are the features."""
+    size = outputs.shape[1] if outputs.ndim > 1 else 1
     layers = [module for module in engine.runner.model.modules() if isinstance(module, (nn.Linear, nn.Conv2d))]
     called = [module for module in engine.shortcuts.called if module in layers] or layers
-    return next((module for module in reversed(called) if len(module.weight) == outputs.shape[1]), None)
+    return next((module for module in reversed(called) if len(module.weight) == size), None)
 
 
 def _require_classes(labels: Tensor) -> None:
