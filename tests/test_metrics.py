@@ -227,7 +227,7 @@ def test_folders_of_the_users_own_classes_and_a_listing_of_targets(run):
     for name, image in zip(names, pixels, strict=True):
         write(name, image[0])
         write(f"unlabelled/{name}", image[0] + 1)
-    Path("targets.csv").write_text("".join(f"{name};{i / 8}\n".replace("0.", "0,") for i, name in enumerate(names[:8])))
+    Path("targets.csv").write_text("".join(f"{name};{i / 8}\n".replace(";0.", ";0,") for i, name in enumerate(names[:8])))
     for size, labels, metric in [
         (7, "set", "nearest-neighbour accuracy"),
         (1, "set", "AUROC"),
