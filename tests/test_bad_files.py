@@ -229,7 +229,8 @@ def test_fuzzed_listings(parts):
     Path("list.csv").write_bytes(b"".join(parts))
     with contextlib.suppress(nt.DataError):
         listing = read_listing(Path("list.csv"))
-        assert listing.problem or len(listing.labels) == len(listing.paths)
+        assert len(listing.cells) == len(listing.paths)
+        assert listing.problem or all(len(own) == 1 for own in listing.cells)
 
 
 @in_one_folder

@@ -155,6 +155,43 @@ def test_a_functions_direction_is_observed(function, lower):
     assert report.evidence.after == pytest.approx(function(outputs(model, x), y).item())
 
 
+@pytest.mark.parametrize("name", ["l1", "r2"])
+def test_a_function_gets_labels_of_the_outputs_shape_in_its_own_order(name):
+    model, x = mlp(1), torch.randn(200, 6)
+    y = stale(model, x)[:, 0]
+    before = outputs(model, x)[:, 0]
+    function = F.l1_loss if name == "l1" else metrics.r2_score
+    report = nt.recalibrate(model, x, validate=[(x, y)], metric=function)
+    assert report.outcome == "better" and report.evidence.before == pytest.approx(float(function(y, before)), rel=1e-4)
+
+
+@pytest.mark.parametrize(("channels", "metric"), [(1, "iou"), (2, "dice")])
+def test_either_overlap_serves_either_kind_of_binary_head(channels, metric):
+    def as_logit(z):
+        return z if channels == 1 else z[:, 1:] - z[:, :1]
+
+    model, x = segmenter(channels), torch.randn(32, 1, 6, 6)
+    y = (as_logit(stale(model, x))[:, 0] > 0).long()
+    found = as_logit(outputs(model, x))
+    expected = dice(found, y) if metric == "dice" else iou(torch.cat([0 * found, found], 1), y)
+    report = nt.recalibrate(model, x, validate=[(x, y)], metric=metric)
+    assert report.outcome == "better" and report.evidence.before == pytest.approx(expected)
+
+
+def test_a_listing_with_a_column_for_each_output_is_never_passed_over_for_folders():
+    pixels, labels = torch.randint(256, (12, 1, 16, 16)), torch.randint(2, (12, 2))
+    for number, image in enumerate(pixels):
+        write(f"{number % 2}/{number}.png", image[0])
+    rows = "".join(f"{number % 2}/{number}.png,{a},{b}\n" for number, (a, b) in enumerate(labels.tolist()))
+    Path("tags.csv").write_text(f"path,flies,swims\n{rows}")
+    model, options = classifier(2), {"input_size": 16, "mean": 0, "std": 1}
+    expected = metrics.average_precision_score(labels, outputs(model, pixels / 255))
+    report = nt.recalibrate(model, pixels / 255, validate=nt.images("tags.csv", model, **options), keep=0)
+    assert report.validation.trials[0].score == pytest.approx(expected)
+    with pytest.raises(nt.DataError, match="flies, swims"):
+        nt.recalibrate(classifier(3), pixels / 255, validate=nt.images("tags.csv", classifier(3), **options))
+
+
 def test_a_function_that_shows_no_direction_must_state_it():
     def size(outputs, labels):
         return outputs.square().mean()
@@ -227,7 +264,9 @@ def test_folders_of_the_users_own_classes_and_a_listing_of_targets(run):
     for name, image in zip(names, pixels, strict=True):
         write(name, image[0])
         write(f"unlabelled/{name}", image[0] + 1)
-    Path("targets.csv").write_text("".join(f"{name};{i / 8}\n".replace(";0.", ";0,") for i, name in enumerate(names[:8])))
+    Path("targets.csv").write_text(
+        "".join(f"{name};{i / 8}\n".replace(";0.", ";0,") for i, name in enumerate(names[:8]))
+    )
     for size, labels, metric in [
         (7, "set", "nearest-neighbour accuracy"),
         (1, "set", "AUROC"),

@@ -160,7 +160,8 @@ class ImageSet(Samples):
     def _label(self, row: int, image: Tensor) -> Any:
         if self.masks:
             return self.masks.read(row, image.shape[1:])
-        return self.labels[row] if self.labels else NO_LABEL
+        label = self.labels[row] if self.labels else NO_LABEL
+        return torch.tensor(label, device="cpu") if isinstance(label, list) else label
 
     def _read(self, ahead_bytes: int, samples: int) -> Generator[Any, None, None]:
         with closing(self._reader.read(self._order, samples, ahead_bytes)) as decoded:

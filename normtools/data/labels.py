@@ -73,6 +73,13 @@ def match_labels(
     return [index[_plain(name)] for name in names], how, False
 
 
+def several_labels(rows: Sequence[Sequence[str]], model: nn.Module) -> list[list[int]] | None:
+    """Return the rows as numbers if they hold a 0 or a 1 for each of the model's outputs, and otherwise None."""
+    numbers, head = _numbers(list({cell for row in rows for cell in row})), head_size(model)
+    read = [[numbers.get(_plain(cell), -1) for cell in row] for row in rows]
+    return read if all(len(row) == head and set(row) <= {0, 1} for row in read) else None
+
+
 def _targets(names: Sequence[str]) -> list[float]:
     """Read numbers with a decimal point or comma."""
     with_comma = [name for name in names if "," in name]

@@ -75,10 +75,10 @@ def find_pictures(sources: Source | Sequence[Source]) -> tuple[list[Picture], st
                 elif path.name.lower().endswith(_TAR_SUFFIXES):
                     pictures += _in_tar(path)
                 elif path.suffix.lower() in LISTING_SUFFIXES:
-                    paths, labels, problem = read_listing(path)
+                    paths, cells, problem = read_listing(path)
                     pictures += [
-                        Picture(str(p), p, (labels[i],) if labels else (p.parent.name,), by_folder=not labels)
-                        for i, p in enumerate(paths)
+                        Picture(str(p), p, own or (p.parent.name,), by_folder=not own)
+                        for p, own in zip(paths, cells, strict=True)
                     ]
                 elif is_image_name(path.name):
                     pictures.append(Picture(str(path), path, (path.parent.name,)))

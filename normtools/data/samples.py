@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from normtools.data.labels import FaultyLabels, LabelOrder, OwnClasses, are_splits, match_labels
+from normtools.data.labels import FaultyLabels, LabelOrder, OwnClasses, are_splits, match_labels, several_labels
 from normtools.errors import ArgumentError, DataError, capitalised, warn
 
 BATCH_SIZE = 32
@@ -55,7 +55,7 @@ class Samples(Dataset[Any]):
         self.identities: set[Hashable] = set()
         self.label_note: str | None = None
         self.label_problem: str | None = None
-        self.labels: Sequence[float] | None = None
+        self.labels: Sequence[Any] | None = None
         self.classes: list[int] | None = None
         self.named_labels = self.has_own_classes = False
 
@@ -106,7 +106,10 @@ class Samples(Dataset[Any]):
         """
         if order not in (None, *get_args(LabelOrder)):
             raise ArgumentError(f"label_order is {order!r}; choose from {', '.join(get_args(LabelOrder))}")
-        may_be_own = problem is None  # A listing's faulty labels must not give way to its files' folders.
+        if problem and not by_folder:
+            self.labels = several_labels([cells for _, cells in files], model)
+            self.label_problem = None if self.labels else problem
+            return
         if loose := [name for name, classes in files if not classes]:
             problem = f"{loose[0]} is in no class folder; use class folders, or a CSV of paths and labels"
         # The top folder, then the one around the file.
@@ -117,7 +120,7 @@ class Samples(Dataset[Any]):
             except DataError as error:
                 problem = problem or str(error)
                 numbers = {name: number for number, name in enumerate(sorted(set(names)))}
-                if may_be_own and not self.classes and len(numbers) > 1 and not isinstance(error, FaultyLabels):
+                if not self.classes and len(numbers) > 1 and not isinstance(error, FaultyLabels):
                     self.classes, self.has_own_classes = [numbers[x] for x in names], isinstance(error, OwnClasses)
             else:
                 self.label_note = f"Labels were read as {how}."

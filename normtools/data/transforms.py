@@ -9,7 +9,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from normtools.data.model_info import build_processor, for_channels, image_channels, image_processor, preprocessing_of
+from normtools.data.model_info import (
+    build_processor,
+    first_layer,
+    for_channels,
+    image_channels,
+    image_processor,
+    preprocessing_of,
+)
 from normtools.data.processors import USUAL_CROP, adapted, config_of, normalisation
 from normtools.data.samples import Guess
 from normtools.errors import ArgumentError, DataError
@@ -29,6 +36,11 @@ def resolve_preprocessing(model: nn.Module, overrides: dict[str, Any], image_fil
     settings = _overridden(model, overrides, image_files)
     if settings.processor:
         return settings
+    if settings.input_size is None and isinstance(first_layer(model), nn.Linear):
+        raise DataError(
+            "folders and CSV files list images, but the model begins with a linear layer; save a table as an .npz "
+            "file with x and y, or for images give --input-size, --mean and --std (input_size=, mean= and std=)"
+        )
     if settings.input_size is None:
         raise DataError(
             "the model does not say how to preprocess images; give --input-size, --mean, --std and --crop-pct "

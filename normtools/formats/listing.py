@@ -25,10 +25,10 @@ Rows = list[tuple[int, list[str]]]  # Each with the number of its line.
 
 
 class Listing(NamedTuple):
-    """The paths and labels in a listing. If there are no labels, `problem` says why."""
+    """The paths in a listing, each with its cells that may be labels. If those are unusable, `problem` says why."""
 
     paths: list[Path]
-    labels: list[str] | None
+    cells: list[tuple[str, ...]]
     problem: str | None = None
 
 
@@ -49,18 +49,22 @@ def read_listing(path: Path) -> Listing:
         raise DataError(problem)
     paths = [finder.find(row[table.column]) for _, row in table.rows]
     columns = _label_columns(table)
+    cells = [tuple(row[column] for column in columns) for _, row in table.rows]
+    return Listing(paths, cells, _label_problem(path, table, columns))
+
+
+def _label_problem(path: Path, table: "_Table", columns: list[int]) -> str | None:
     if not columns:
-        return Listing(paths, None, f"{path} has no labels; add a column named label")
+        return f"{path} has no labels; add a column named label"
     if len(columns) > 1:
         names = some([table.title(column) or f"column {column + 1}" for column in columns])
-        return Listing(
-            paths, None, f"{path} has several columns that could be labels ({names}); name one of them label"
+        return (
+            f"{path} has several columns that could be labels ({names}); name one of them label, or keep just one "
+            "column of 0 and 1 for each of the model's outputs"
         )
     if empty := [line for line, row in table.rows if not row[columns[0]]]:
-        return Listing(paths, None, f"{path} has no label on line {some(empty)}; fill it in or remove the row")
-    if problem := _undecodable(path, table, columns[0]):
-        return Listing(paths, None, problem)
-    return Listing(paths, [row[columns[0]] for _, row in table.rows])
+        return f"{path} has no label on line {some(empty)}; fill it in or remove the row"
+    return _undecodable(path, table, columns[0])
 
 
 class _Table(NamedTuple):

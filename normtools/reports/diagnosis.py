@@ -13,7 +13,7 @@ from normtools.reports.surgery import Agreement
 from normtools.reports.view import Bars, Scatter, View, by_sort, first_rows, largest_rows, table
 
 _NO_PROOF = "Drift does not prove that recalibrating helps: it can cost a healthy model accuracy."
-_GUARDED = "By default it moves the statistics only as far as is safe."
+_GUARDED = "By default it moves the statistics only as far as is safe, and with --validate as far as helps."
 
 
 @dataclass(frozen=True)

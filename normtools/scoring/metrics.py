@@ -51,18 +51,19 @@ def _mean_iou(outputs: Tensor, labels: Tensor) -> Columns:
     """Average over the classes in each sample. The share of right positions would hide the loss of small objects."""
     if outputs.ndim < 3:
         raise _misfit("mean IoU", outputs, labels)
-    channels_first = outputs.ndim > 3 or outputs.shape[1:2] != labels.shape[1:] == outputs.shape[2:]
-    scores = outputs.movedim(1, -1) if channels_first else outputs
-    predicted, labels, counted = _classes(
-        scores, labels.movedim(1, -1) if channels_first and labels.shape == outputs.shape else labels
-    )
-    found = []
-    for guess, truth in (
-        (a[real], b[real]) for a, b, real in zip(predicted, labels, counted, strict=True) if real.any()
-    ):
-        guessed, true, both = (
-            t.bincount(minlength=scores.shape[-1] + 1) for t in (guess, truth, truth[guess == truth])
-        )
+    if outputs.ndim == labels.ndim == 3 and outputs.shape == labels.shape and labels.sum(-1).ne(1).any():
+        outputs = outputs[:, None]  # One map without an axis of channels.
+    if outputs.ndim > 3 and outputs.shape[1] == 1:
+        outputs = torch.cat([torch.full_like(outputs, _threshold(outputs)), outputs], 1)
+    if outputs.ndim > 3 or outputs.shape[1:2] != labels.shape[1:] == outputs.shape[2:]:  # The classes come first.
+        labels = labels.movedim(1, -1) if labels.shape == outputs.shape else labels
+        outputs = outputs.movedim(1, -1)
+    found, size = [], outputs.shape[-1] + 1
+    for guess, truth, counted in zip(*_classes(outputs, labels), strict=True):
+        if not counted.any():
+            continue
+        guess, truth = guess[counted], truth[counted]
+        guessed, true, both = (t.bincount(minlength=size) for t in (guess, truth, truth[guess == truth]))
         union = guessed + true - both
         found.append(float((both.double() / union)[union > 0].mean()))
     return (torch.tensor(found, dtype=torch.float64, device="cpu"),)
@@ -94,17 +95,25 @@ def _classes(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _dice(outputs: Tensor, labels: Tensor) -> Columns:
     """Average over the channels of each sample. Finding nothing where there is nothing scores 1."""
     outputs, labels = (t if t.ndim == max(outputs.ndim, labels.ndim, 4) else t[:, None] for t in (outputs, labels))
+    if outputs.ndim > 3 and labels.shape[1] == 1 < outputs.shape[1]:  # Class indices, of which 0 is the background.
+        classes = torch.arange(1, outputs.shape[1], device="cpu").view(-1, *[1] * (outputs.ndim - 2))
+        outputs = (outputs.argmax(1, keepdim=True) == classes).float().where(~outputs[:, 1:].isnan(), math.nan)
+        labels = (labels == classes).long().where(labels != 255, 255)
     if outputs.ndim != labels.ndim or outputs.shape[1] != labels.shape[1] or outputs.ndim < 3:
         raise _misfit("Dice", outputs, labels)
     counted = labels != 255 if (labels == 1).any() else torch.ones_like(labels, dtype=torch.bool)
     if not ((labels == 0) | (labels == 1) | (labels == 255)).all():
         raise DataError(f"the masks hold other values than 0 and 1; correct them, {OTHER_METRICS}")
-    are_probabilities = bool(((outputs >= 0) & (outputs <= 1)).all())
-    found = F.interpolate((outputs > (0.5 if are_probabilities else 0)).float(), labels.shape[2:]).bool() & counted
+    found = F.interpolate((outputs > _threshold(outputs)).float(), labels.shape[2:]).bool() & counted
     true = (labels > 0) & counted
     both, sizes = (found & true).flatten(2).sum(2), found.flatten(2).sum(2) + true.flatten(2).sum(2)
     dice = torch.where(sizes > 0, 2 * both.double() / sizes, 1).mean(1)
     return (dice.where(~outputs.isnan().flatten(1).any(1), 0),)
+
+
+def _threshold(outputs: Tensor) -> float:
+    """Return the output at which a pixel is as likely to be found as not, for probabilities or for logits."""
+    return 0.5 if ((outputs >= 0) & (outputs <= 1)).all() else 0.0
 
 
 def _squared_error(outputs: Tensor, labels: Tensor) -> Columns:

@@ -1,5 +1,6 @@
 """Choose the metric for a model's outputs and the user's labels, where they admit only one reading."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,7 @@ from normtools.scoring.metrics import METRICS, Metric, unreduced
 
 MetricOption = str | Callable[[Tensor, Tensor], Any] | None
 _MOSTLY = 0.8
+_LABEL_PARAMETERS = ("y_true", "labels", "target", "targets")  # scikit-learn takes the labels first.
 
 
 def require_metric(metric: object, validate: object) -> None:
@@ -73,13 +75,28 @@ def _dense_readings(shape: torch.Size, values: Tensor, whole: bool, binary: bool
 def _from_function(function: Callable[[Tensor, Tensor], Any], outputs: Tensor, labels: Tensor) -> Metric:
     name = getattr(function, "__name__", type(function).__name__)
 
+    labels_first = _first_parameter(function) in _LABEL_PARAMETERS
+
     def whole(outputs: Tensor, labels: Tensor) -> float:
-        value = function(outputs.clone(), labels.clone())
+        if labels.numel() == outputs.numel():  # Otherwise (N, 1) and (N,) would be broadcast to (N, N).
+            labels = labels.reshape(outputs.shape).to(outputs.dtype)
+        outputs, labels = (
+            outputs.clone(),
+            labels.clone() if labels.is_floating_point() else labels.to(torch.long, copy=True),
+        )
+        value = function(labels, outputs) if labels_first else function(outputs, labels)
         try:
             return float(value)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ArgumentError(f"the metric {name} gave no single number ({brief(error)}); return one") from None
 
+    try:
+        whole(outputs[:1].expand(len(labels), *outputs.shape[1:]), labels)
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        raise ArgumentError(
+            f"the metric {name} fails on outputs of shape {tuple(outputs.shape[1:])} and labels of shape "
+            f"{tuple(labels.shape[1:])} for each sample ({brief(error)}); wrap it in a function that takes those"
+        ) from error
     higher = getattr(function, "higher_is_better", None)  # As torchmetrics has it.
     if higher is None and (higher := _prefers_higher(whole, outputs, labels)) is None:
         raise ArgumentError(
@@ -87,6 +104,13 @@ def _from_function(function: Callable[[Tensor, Tensor], Any], outputs: Tensor, l
             f"set {name}.higher_is_better to True or False"
         )
     return Metric(name, unreduced, whole=whole, is_share=False, lower_is_better=not higher)
+
+
+def _first_parameter(function: Callable[..., Any]) -> str | None:
+    try:
+        return next(iter(inspect.signature(function).parameters), None)
+    except ValueError:  # It is built in.
+        return None
 
 
 def _prefers_higher(metric: Callable[[Tensor, Tensor], float], outputs: Tensor, labels: Tensor) -> bool | None:
