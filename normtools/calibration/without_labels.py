@@ -33,8 +33,9 @@ _FEWEST_JUDGED, _JUDGED_ONE_IN = 64, 16
 _MILD = 0.8  # Moving every layer a little often suits a new domain better than moving some layers far.
 _DOUBT_WEIGHT = 2
 _CONFIDENT = 0.6  # The mean entropy, as a share of the most.
-_MOST_LOST, _FEW_STAY, _CLASS_GAIN, _BOXES_LEFT = 0.3, 0.4, 0.15, 0.9
+_MOST_LOST, _FEW_STAY, _CLASS_GAIN, _MORE_BOXES = 0.3, 0.4, 0.15, 1.25
 _UNSURE = "no correction makes the outputs as sure as a trained classifier's"
+_LESS_SURE = "New statistics only made the predictions less sure or more scattered."
 _METRIC = "information less twice the entropy"
 _SETTLE = "If the data stands for all that the model will meet, --keep 0 (keep=0) replaces the statistics whole."
 _BY_LABELS = "With labels, --validate (validate=) settles it."
@@ -145,13 +146,16 @@ class ByPredictions:
         if verdict.outcome == "better" or not (before.predictions and after.predictions):
             return None
         old, new = at_one_scale([before.predictions, after.predictions])
-        if outcome.confident_boxes(new) < _BOXES_LEFT * outcome.confident_boxes(old):
-            return "New statistics would have cost the model confident boxes."
-        if not old[0].single or max(information(old)[0], information(new)[0]) < LEAST_INFORMATION:
+        if old[0].confident is not None:  # New statistics move a detector's boxes about, so they must find more.
+            gained = outcome.confident_boxes(new) > _MORE_BOXES * outcome.confident_boxes(old)
+            return None if gained else "New statistics would not have gained the model confident boxes."
+        if max(information(old)[0], information(new)[0]) < LEAST_INFORMATION:
             return None
+        if not old[0].single:
+            return None if information(new)[0] > information(old)[0] else _LESS_SURE
         if not self._covers_classes:
             repaired = _shows_repair(old, new)
-            return None if repaired else "New statistics only made the predictions less sure or more scattered."
+            return None if repaired else _LESS_SURE
         noise = (1 + _DOUBT_WEIGHT) * outcome.standard_error(entropies(new) - entropies(old))
         return None if _score(new) > _score(old) + noise else "No new statistics gave clearly better predictions."
 

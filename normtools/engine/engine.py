@@ -86,8 +86,8 @@ class Engine:
                 "the data is empty; check the loader's path and drop_last, and that a generator is not used up"
             )
 
-    def steps(self, source: BatchSource | None = None, *, joined: bool = False) -> Iterator[Batch]:
-        """Return the data shuffled, in batches that suit the device. With `joined`, they are as large as fits."""
+    def steps(self, source: BatchSource | None = None, *, joined: float = 0) -> Iterator[Batch]:
+        """Return the data shuffled, in batches that suit the device, or else of `joined` samples if those fit."""
         source = source or self.source
         size = partial(self._step_size, joined=joined)
         buffer = math.inf if source.in_memory else 0 if source.shuffled else self._buffer
@@ -146,12 +146,13 @@ class Engine:
     def _step_bytes(self) -> int:
         return min(_CPU_STEP_BYTES if self.runner.device == CPU else _GPU_STEP_BYTES, self._memory // _HELD_AT_ONCE)
 
-    def _step_size(self, batch: Batch, joined: bool = False) -> int | None:
+    def _step_size(self, batch: Batch, joined: float = 0) -> int | None:
         if not (self.shortcuts.separable and batch.sliceable):
             return None
         largest = self.shortcuts.growth * batch.nbytes / batch.samples
         if joined:
-            return max(int(min(self._memory // _HELD_AT_ONCE, self.room * self.shortcuts.growth) / largest), 1)
+            fitting = min(self._memory // _HELD_AT_ONCE, self.room * self.shortcuts.growth) / largest
+            return max(int(min(fitting, joined)), 1)
         return max(min(int(self._step_bytes / largest), _STEP_SAMPLES), 1)
 
     def _with_retries(self, batch: Batch, forward: Callable[[Batch], None]) -> None:

@@ -24,7 +24,7 @@ def measure_all(engine: Engine, observers: Observers[Observer], title: str, *, e
     """Stream the engine's data. Make the result exact if that is asked for, or if it took one step and costs little."""
     if exact:
         engine.source.undo_reordering()  # A model that mixes its samples is exact only for one grouping of them.
-    found = stream(engine, observers, engine.steps(joined=exact), title)
+    found = stream(engine, observers, engine.steps(joined=math.inf if exact else 0), title)
     if found.tallies and (exact or found.steps == 1):
         _settle(engine, observers, found, exact)
     return found

@@ -19,7 +19,9 @@ from normtools.surgery.planning import Step
 from normtools.surgery.stand_in import Fitted, StandIn
 
 _ONE_IN = 5
-_MOST_SAMPLES, _FEW = 256, 16
+_MOST_SAMPLES = 256
+# Each layer's fit builds on all before it, so small steps cost accuracy: up to 5 points on resnet50 with steps of 8.
+_STEP_SAMPLES = 256
 
 
 class Holdout:
@@ -27,14 +29,12 @@ class Holdout:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        # Streaming is rough on a handful of samples, and they are cheap to run at once.
-        self._joined = count_samples(engine.source.head(_FEW + 1, engine.room)) <= _FEW
         self.held: list[Batch] = []
         self.samples = 0
 
     def __iter__(self) -> Iterator[Batch]:
         self.held, self.samples = [], 0
-        for batch in self._engine.steps(joined=self._joined):
+        for batch in self._engine.steps(joined=_STEP_SAMPLES):
             held = count_samples(self.held)
             due = min((self.samples + held + batch.samples) // _ONE_IN, _MOST_SAMPLES) - held
             if due > 0 and sum(each.nbytes for each in self.held) < self._engine.room:
