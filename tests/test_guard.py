@@ -174,3 +174,19 @@ def test_with_very_many_classes_the_scores_take_fewer_samples_to_fit_in_memory()
 
     assert scored_samples(2**26) * 21_841 * 8 * 2 < 2**26 // 4  # In float64, before and after.
     assert scored_samples(2**30) == 150
+
+
+@pytest.mark.parametrize(("shift", "changed"), [(5, False), (-5, True)])
+def test_a_detector_changes_only_if_it_gains_confident_boxes(shift, changed):
+    """One feature decides the scores, and the other only moves the boxes."""
+
+    def forward(model, batch):
+        features = model(batch)
+        corners, scores = features[:, 1, :, None].expand(-1, -1, 4), (features[:, 0] + 5).sigmoid()
+        found = zip(corners + torch.tensor([0, 0, 1, 1]), scores, strict=True)
+        return [{"boxes": boxes, "scores": own, "labels": torch.ones(len(own))} for boxes, own in found]
+
+    layer = nn.BatchNorm1d(2)
+    layer.running_var += 0.1
+    report = nt.recalibrate(layer, torch.randn(40, 2, 8) + shift, forward=forward)
+    assert report.changed == changed
