@@ -45,7 +45,7 @@ for seed in range(3):
             [final, *fashion.evaluate(model, *test), math.nan if to else mean_drift(model), speed]
         )
         if not to:
-            nt.recalibrate(model, train[0][:2000])
+            nt.recalibrate(model, train[0][:2000], method="exact")
             row = [math.nan, *fashion.evaluate(model, *test), mean_drift(model), math.nan]
             rows.setdefault("BatchNorm, recalibrated", []).append(row)
 fashion.print_table(["Train loss", "Test loss", "Test accuracy", "Mean drift", "Training images/s"], rows)

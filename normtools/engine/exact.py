@@ -17,7 +17,8 @@ from normtools.reports.statistics import DEFAULT_EPS
 from normtools.running.devices import float_bytes, uses_tf32
 
 _ROUNDS = 2  # So many rounds of corrections may gain nothing. In a cycle or after QAT, more need not help.
-_MOST_UNASKED = 16  # Each site that is off costs a pass, which for more of them only `exact` is worth.
+# Each site that is off costs a pass, and each batch a forward in it. For more of either, only `exact` is worth that.
+_MOST_UNASKED = 16
 
 
 def measure_all(engine: Engine, observers: Observers[Observer], title: str, *, exact: bool = False) -> Measurement:
@@ -25,7 +26,7 @@ def measure_all(engine: Engine, observers: Observers[Observer], title: str, *, e
     if exact:
         engine.source.undo_reordering()  # A model that mixes its samples is exact only for one grouping of them.
     found = stream(engine, observers, engine.steps(joined=math.inf if exact else 0), title)
-    if found.tallies and (exact or found.steps == 1):
+    if found.tallies and (exact or (found.steps == 1 and engine.totals()[1] <= _MOST_UNASKED)):
         _settle(engine, observers, found, exact)
     return found
 
