@@ -183,7 +183,7 @@ def _depths(engine: Engine, norms: Sequence[Norm]) -> list[float]:
     """Return each layer's place, from 0 to 1, among all the model's layers with statistics in the order of calls."""
     modules = [module for module in engine.runner.model.modules() if running_statistics(module)]
     numbers = {module: number for number, module in enumerate(modules)}
-    called = engine.communicator.union(numbers[module] for module in engine.shortcuts.called if module in numbers)
+    called = engine.call_order(modules)
     places = {number: (place + 0.5) / len(called) for place, number in enumerate(called)}
     return [places.get(number, (number + 0.5) / len(modules)) for number in (numbers[norm.module] for norm in norms)]
 

@@ -82,9 +82,12 @@ def resampled(loader: object, limit: int | None, shuffle: bool, whole: bool = Fa
         batches = [[(number, i) for i in batch] for number, batch in enumerate(itertools.islice(indices, len(loader)))]
     samples, generator = [sample for batch in batches for sample in batch], random.Random(0)
     size = loader.batch_size if loader.collate_fn is default_collate else None
-    if limit and limit < len(samples) and (size or not whole):
-        samples = [samples[i] for i in sorted(generator.sample(range(len(samples)), limit))]
-    elif not (shuffle := shuffle or bool(limit and limit < len(samples))):
+    if limit and limit < len(samples):
+        if size or not whole:
+            samples = [samples[i] for i in sorted(generator.sample(range(len(samples)), limit))]
+        else:  # The reader stops at the limit, so whole batches are drawn by shuffling them.
+            shuffle = True
+    elif not shuffle:
         return None
     if size:
         samples = generator.sample(samples, len(samples)) if shuffle else samples

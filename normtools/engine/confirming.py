@@ -85,8 +85,7 @@ def _shrunk(factor: float, tensor: Tensor) -> Tensor:
 def _trained_norms(engine: Engine) -> list[Norm]:
     """Return the norms in the order of their calls, up to the first whose statistics are initial or invalid."""
     norms = with_statistics(engine.runner.model, None, True, "measure")[0]
-    numbers = {norm.module: number for number, norm in enumerate(norms)}
-    called = engine.communicator.union(numbers[module] for module in engine.shortcuts.called if module in numbers)
+    called = engine.call_order([norm.module for norm in norms])
     return list(itertools.takewhile(_is_trained, [norms[number] for number in called] or norms))
 
 

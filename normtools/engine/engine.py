@@ -1,7 +1,7 @@
 """What an operation works with: a sandboxed model, its data, and forwards of the size that suits the device."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -78,6 +78,11 @@ class Engine:
             size = 2 if self.shortcuts.separable else None
             self._examples = [batch.split(size)[0] for batch in self.source.head(1)]
         return next(iter(self._examples), None)
+
+    def call_order(self, modules: Sequence[nn.Module]) -> list[int]:
+        """Return the positions of those modules that the first samples called on any rank, in the order of calls."""
+        numbers = {module: number for number, module in enumerate(modules)}
+        return self.communicator.union(numbers[module] for module in self.shortcuts.called if module in numbers)
 
     def require_data(self) -> None:
         """Raise if no rank has a sample."""

@@ -221,7 +221,9 @@ def _best_relabelled(score: Score) -> float:
     for (label, output), samples in pairs.most_common():
         # Any model would seem right on tiny classes, and one that always gives one answer on a single class.
         if samples >= _FEWEST_OF_A_CLASS and label not in classes and output not in outputs:
-            classes, outputs, right = classes | {label}, outputs | {output}, right + samples
+            classes.add(label)
+            outputs.add(output)
+            right += samples
     return right / len(score.labels) if len(classes) > 1 else 0.0
 
 

@@ -51,10 +51,6 @@ class Validator:
         """Return a score for a search, which may use a part of the data."""
         return self.score()
 
-    def shown(self, value: float) -> float:
-        """Return a score's value as the metric itself has it."""
-        return -value if self.lower_is_better else value
-
     def margin(self, value: float) -> float:
         return MARGIN * abs(value) if math.isfinite(value) else 0.0
 
