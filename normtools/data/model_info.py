@@ -1,5 +1,6 @@
 """What a model expects as input and gives as output, as far as it says."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -135,14 +136,33 @@ def _pretrained_processor(name: str) -> Any:
 
 
 def declared_example(model: nn.Module, shape: tuple[int, ...] | None = None, samples: int = 2) -> Tensor | None:
-    """Seeded random samples of this shape, or of the one that the model declares."""
-    generator = torch.Generator().manual_seed(0)
-    main_input = getattr(unwrap(model), "main_input_name", None)
-    if isinstance(first_layer(model), nn.Embedding) and (shape or main_input == "input_ids"):
-        return torch.randint(2, (samples, *(shape or (7,))), generator=generator, device="cpu")
+    """Return seeded random samples of this shape, or of the one that the model declares.
+
+    They are the model's main input. `ModelRunner` adds what the decoder of an encoder-decoder model needs.
+    """
+    generator, first = torch.Generator().manual_seed(0), first_layer(model)
+    main_input, config = (getattr(unwrap(model), name, None) for name in ("main_input_name", "config"))
+    if isinstance(first, nn.Embedding) and (shape or main_input == "input_ids"):
+        # Another model's first embedding need not be that of its tokens.
+        vocabulary = first.num_embeddings if main_input == "input_ids" else 2
+        tokens = torch.randint(vocabulary, (samples, *(shape or (7,))), generator=generator, device="cpu")
+        if isinstance(end := getattr(config, "eos_token_id", None), int) and 0 < end < vocabulary:
+            tokens[tokens == end] = 0  # Classifiers such as BART's need one end token in each sample.
+            tokens[..., -1] = end
+        return tokens
     if shape is None and (settings := preprocessing_of(model)):
         shape = settings.input_size
     if shape is None and main_input == "pixel_values":
-        size = getattr(unwrap(model).config, "image_size", 224)
+        size = getattr(config, "image_size", 224)
         shape = (image_channels(model) or 3, *((size, size) if isinstance(size, int) else size))
+    if shape is None and main_input == "input_features":
+        shape = _spectrogram_shape(model, config)
     return None if shape is None else torch.randn((samples, *shape), generator=generator, device="cpu")
+
+
+def _spectrogram_shape(model: nn.Module, config: Any) -> tuple[int, int] | None:
+    """Return the mel bins, and the frames that the model's convolutions reduce to its positions."""
+    if not (hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions")):
+        return None
+    stride = math.prod(module.stride[0] for module in model.modules() if isinstance(module, nn.Conv1d))
+    return config.num_mel_bins, config.max_source_positions * stride

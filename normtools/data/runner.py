@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from normtools.data.batches import Batch
 from normtools.data.counting import Count, count, count_fields, count_graphs
+from normtools.data.decoder import with_decoder_input
 from normtools.data.masks import Offered, agrees, given_masks, names_lengths, names_padding, with_offered
 from normtools.data.signature import LABEL_KEYS, LABEL_MASK_KEYS, MASK_KEYS, Signature
 from normtools.errors import DataError, some
@@ -34,7 +35,11 @@ class PlainCall(NamedTuple):
 
 
 class ModelRunner:
-    """Adapts batches to one model, and runs them on its device."""
+    """Adapts batches to one model, and runs them on its device.
+
+    Attributes:
+        notes: What a report should say about inputs that were added to the batches.
+    """
 
     def __init__(
         self, model: nn.Module, device: torch.device, forward: Forward | None = None, mask: Mask = None
@@ -42,11 +47,12 @@ class ModelRunner:
         self.model, self.device, self._forward, self._mask = model, device, forward, mask
         self._signature = Signature(forward.module if isinstance(forward, PlainCall) else model)
         self._withheld: set[str] = set()
+        self.notes: set[str] = set()
         self._dtype = next((t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()), None)
 
     def adapt(self, index: int, raw: Any) -> Batch:
         """Turn the loader's batch of this number into the model's arguments, masks and labels."""
-        raw = map_tensors(lambda t: t, raw, _from_numpy)
+        raw = self._completed(map_tensors(lambda t: t, raw, _from_numpy))
         head = self._signature.head(raw)
         payload = raw if self._forward else self._signature.arguments(raw, head)
         masks, labels = self._masks(raw, head, payload), self._labels(raw, head)
@@ -81,6 +87,17 @@ class ModelRunner:
                 if self._withheld and hasattr(error, "add_note"):  # Since Python 3.11.
                     error.add_note(_WITHHELD.format(some(sorted(self._withheld))))
                 raise
+
+    def _completed(self, raw: Any) -> Any:
+        """Return the batch with an input for the model's decoder, if it needs one."""
+        if self._forward or "decoder_input_ids" not in self._signature.names:
+            return raw
+        head = self._signature.head(raw)
+        if (found := with_decoder_input(self.model, head, self._labels(raw, head))) is None:
+            return raw
+        inputs, note = found
+        self.notes.add(note)
+        return inputs if head is raw else (inputs, *raw[1:])
 
     def _count(self, raw: Any, head: Any, payload: Any) -> Count | None:
         """Count the samples in what the user's `forward` gets, or else in the model's arguments."""

@@ -115,6 +115,7 @@ class BatchSource:
         return [
             *(note for dataset in _opened_inside(self._data) for note in dataset.notes),
             *([self._note_if_cut] if cut else ()),
+            *sorted(self._runner.notes),
         ]
 
     @property
