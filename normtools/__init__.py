@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from normtools.checkpoints.saving import save
     from normtools.data.array_set import arrays
     from normtools.data.image_set import images
+    from normtools.data.text_set import texts
     from normtools.inspection.diffing import diff
     from normtools.inspection.drifting import drift
     from normtools.inspection.inspecting import inspect
@@ -50,6 +51,7 @@ _EXPORTS = {
     "checkpoints.running_statistics": ("RunningStatistics", "statistics"),
     "data.array_set": ("arrays",),
     "data.image_set": ("images",),
+    "data.text_set": ("texts",),
     "inspection.drifting": ("drift",),
     "layers.catalog": ("register",),
     "reports.calibration": ("ApplyReport", "CalibrationReport"),
@@ -69,7 +71,7 @@ __all__ = [
     "DistributedError", "DriftReport", "InspectionReport", "ModelError", "Monitor", "MonitorReport", "NormToolsError",
     "NormToolsWarning", "RunningStatistics", "SaveReport", "SurgeryReport", "__version__", "apply", "arrays", "diff",
     "drift", "fold", "freeze", "images", "inspect", "load", "monitor", "recalibrate", "register", "save", "statistics",
-    "swap", "sync", "unfreeze", "unsync",
+    "swap", "sync", "texts", "unfreeze", "unsync",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # Hidden, so that type checkers still report a misspelt name.

@@ -20,6 +20,7 @@ from normtools.reports import calibration, diagnosis, inspection, monitoring, sa
 from normtools.reports.inspection import NormRecord
 from normtools_cli.main import cli
 from support import cnn, outputs, pictures, write_images
+from text_models import tiny_t5
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -108,6 +109,8 @@ def test_docstring_examples(name, tmp_path):
     write_images(tmp_path / "photos", 2)
     np.savez("samples.npz", x=pictures(4))
     names = {"nt": nt, "torch": torch, "model": cnn(), "loader": pictures().split(8)}
+    if name == "texts":
+        names["text_model"] = tiny_t5("tokenizer")
     test = doctest.DocTestParser().get_doctest(getattr(nt, name).__doc__, names, name, None, None)
     failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted and not failed

@@ -11,6 +11,7 @@ from typing import Any
 import click
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import normtools as nt
 from normtools.checkpoints.loaded_model import LoadedModel
@@ -61,6 +62,11 @@ def dataset(loaded: LoadedModel, options: DataOptions, paths: tuple[str, ...], m
     common = {name: given[name] for name in _COMMON_OPTIONS}
     common |= {"shard": _shard(), "max_samples": max_samples}
     geometry = {name: given[name] for name in _IMAGE_OPTIONS if given[name] is not None}
+    if any(path.lower().endswith(".txt") for path in paths) and (options.tokenizer or _takes_tokens(loaded.model)):
+        if len(paths) > 1:
+            raise click.UsageError("a text file stands alone; join the texts into one file")
+        chosen = {name: common[name] for name in ("seed", "batch_size", "shard", "max_samples")}
+        return nt.texts(paths[0], loaded.model, tokenizer=options.tokenizer or _model_folder(), **chosen)
     if any(holds_arrays(Path(path).expanduser()) for path in paths):
         if len(paths) > 1 or geometry:
             raise click.UsageError(
@@ -70,8 +76,22 @@ def dataset(loaded: LoadedModel, options: DataOptions, paths: tuple[str, ...], m
     return nt.images(paths, loaded.model, progress=_progress(options), lazy=True, **common, **geometry)
 
 
+def _takes_tokens(model: nn.Module) -> bool:
+    """Return True for a model with embeddings that cannot take images. For any other, a .txt lists image files."""
+    modules = list(model.modules())
+    images = getattr(model, "main_input_name", "") == "pixel_values" or any(isinstance(m, nn.Conv2d) for m in modules)
+    return not images and any(isinstance(module, nn.Embedding) for module in modules)
+
+
+def _model_folder() -> str:
+    """Return the folder or hub id that the running command's model came from."""
+    source: str = click.get_current_context().params["model"]
+    path = Path(source).expanduser()
+    return str(path.parent) if path.is_file() else source
+
+
 def data_arguments(loaded: LoadedModel, options: DataOptions) -> dict[str, Any]:
-    """Return the data and the keyword arguments that `recalibrate`, `drift` and `swap` share."""
+    """Return the data and the keyword arguments that the commands with --data share."""
     number = None if options.max_samples == "auto" else options.max_samples
     data = dataset(loaded, options, options.data, number) if options.data else None
     loaded.adopt_preprocessing({name: getattr(options, name) for name in (*_PIXEL_OPTIONS, *_IMAGE_OPTIONS)})

@@ -99,6 +99,7 @@ class DataOptions:
     crop_mode: str | None
     pixel_max: float | None
     label_order: str | None
+    tokenizer: str | None
     no_mask: bool
     device: str
     memory: int | None
@@ -161,7 +162,7 @@ model_options = _group(
 )
 
 
-def data_options(required: bool = True, auto: bool = True) -> Decorator:
+def data_options(required: bool = True, auto: bool = True, batch_size: int = 32) -> Decorator:
     """Return a decorator that adds the data options. With `auto`, --max-samples also takes that word."""
     positive = click.IntRange(min=1)
     max_samples = click.option(
@@ -178,10 +179,11 @@ def data_options(required: bool = True, auto: bool = True) -> Decorator:
             type=click.Path(readable=False),
             multiple=True,
             required=required,
-            help="Image folder, tar shards, list or CSV of paths, array file or .npy folder. Repeatable for images.",
+            help="Image folder, tar shards, list or CSV of paths, array file, .npy folder, or for a text model a "
+            ".txt with one text on each line. Repeatable for images.",
         ),
         max_samples,
-        click.option("--batch-size", type=positive, metavar="N", default=32, help="Default: 32."),
+        click.option("--batch-size", type=positive, metavar="N", default=batch_size, help=f"Default: {batch_size}."),
         click.option("--seed", default=0, help="For the choice and order of samples. Default: 0."),
         click.option("--input-size", type=Numbers(int), help="Image size, instead of the model's: 224, H,W or C,H,W."),
         click.option("--mean", type=Numbers(float), help="Image mean, instead of the model's."),
@@ -195,6 +197,7 @@ def data_options(required: bool = True, auto: bool = True) -> Decorator:
             type=click.Choice(["numeric", "from-1", "text"]),
             help="How numbered class folders map to outputs: 0 first, 1 first, or 10 before 2 as in ImageFolder.",
         ),
+        click.option("--tokenizer", metavar="NAME", help="For texts: a folder or hub id, instead of the model's."),
         click.option("--no-mask", is_flag=True, help="Let padding count, despite a mask or lengths."),
         device_option,
         click.option("--memory", type=Bytes(), help="For activations, as in 4G. Default: half of what is free."),

@@ -4,11 +4,11 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from torch import nn
 
-from normtools.data.runner import Forward, ModelRunner
+from normtools.data.batches import Batch
+from normtools.data.runner import ModelRunner
 from normtools.engine.hidden_reads import with_effect
 from normtools.errors import some
 from normtools.formats import classes
@@ -19,9 +19,9 @@ from normtools.inspection.placement import dropout_before, origin, placements
 from normtools.layers import catalog
 from normtools.layers.graphs import exported_graph
 from normtools.layers.operators import BATCH_NORMS
-from normtools.layers.walk import Norm, paths, require_values
+from normtools.layers.walk import Norm, paths
 from normtools.reports.inspection import Behaviour, Finding, LayerInfo
-from normtools.running.devices import Device, resolve_device
+from normtools.running.devices import Device
 from normtools.running.flow import Call, Value, trace
 from normtools.running.probe import probe
 from normtools.running.sandbox import sandbox
@@ -89,6 +89,18 @@ class Observation:
             )
         return info, [finding(code, norm.name, message) for code, message in problems] + shared
 
+    def feeders(self, norm: Norm) -> list[str]:
+        """Return the paths of the modules that make a norm's input, back to the nearest one with parameters."""
+        found = []
+        for call in self.calls.get(norm.module, []):
+            value = origin(call.input)
+            while value.module is not None:
+                found.append(self.names[value.module][0] if value.module in self.names else "")
+                if list(value.module.parameters()) or not value.inputs:
+                    break
+                value = origin(value.inputs[0])
+        return [name for name in reversed(found) if name]
+
     def _used_without_a_call(self, info: LayerInfo, readers: list[Value]) -> LayerInfo:
         """Describe a norm whose buffers are used without calling it, as in an exported graph or a supernet."""
         uses = [reader for reader in readers if reader.op in BATCH_NORMS]
@@ -114,16 +126,12 @@ class Observation:
         return name if name and leaf else f"{op.strip('_')} in {name}" if name else op.strip("_")
 
 
-def observe(
-    model: nn.Module, known: Sequence[Norm], example: Any, forward: Forward | None, device: Device
-) -> Observation:
-    require_values(model)
+def observe(runner: ModelRunner, known: Sequence[Norm], batch: Batch, device: Device) -> Observation:
+    model = runner.model
     names, by_module = paths(model), {norm.module: norm for norm in known}
     inside_norms = {child for norm in known for child in norm.module.modules()}
     strangers = [m for m in names if m not in inside_norms and _could_be_norm(m, by_module)]
     with sandbox(model, device):
-        runner = ModelRunner(model, resolve_device(device, model), forward, False)
-        batch = runner.adapt(0, example)
         run = partial(runner, batch)
         flow = trace(model, run, [m for m in (*by_module, *strangers) if not exported_graph(m)])
         calls, held = flow.calls, {module: catalog.own_tensor(module, "running_var") for module in by_module}

@@ -15,6 +15,7 @@ CODES: dict[str, Severity] = {
     "negative-variance": "error",
     "zero-variance": "error",
     "non-finite-affine": "error",
+    "non-finite-output": "error",
     "missing-buffers": "error",
     "mismatched-shapes": "error",
     "one-value-groups": "error",
@@ -25,6 +26,7 @@ CODES: dict[str, Severity] = {
     "few-batches": "warning",
     "statistics-still-move": "warning",
     "fp16-overflow": "warning",
+    "fp16-input-overflow": "warning",
     "few-values": "warning",
     "shared-statistics": "warning",
     "ambiguous-axis": "warning",
@@ -32,11 +34,12 @@ CODES: dict[str, Severity] = {
     "catalog-mismatch": "warning",
     "untrained": "info",
     "tiny-variance": "info",
+    "fp16-sum-overflow": "info",
     "no-running-statistics": "info",
     "not-reached": "info",
     "padding-may-count": "info",
 }
-_FP16_MAX = 65504
+FP16_MAX = 65504
 # Up to here a value rounds to 0 in float16. In the wider types it is subnormal, which accelerators may flush to 0.
 _LEAST = {"float16": 2**-25, "bfloat16": 2**-127, "float32": 2**-127}
 _KERAS_LIKE = 0.8
@@ -219,7 +222,7 @@ def _extremes(norm: StoredNorm) -> Iterator[tuple[str, str]]:
     eps, buffers = norm.info.eps, norm.info.buffers
     if buffers is None:
         return
-    if buffers.var_max is not None and buffers.var_max > _FP16_MAX:
+    if buffers.var_max is not None and buffers.var_max > FP16_MAX:
         yield (
             "fp16-overflow",
             f"A variance of {buffers.var_max:.3g} overflows in fp16. "

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from normtools.checkpoints.loading import Factory, Opened
     from normtools.data.runner import Forward
+    from normtools.data.source import MaxSamples
     from normtools.running.devices import Device
 
 
@@ -24,8 +25,12 @@ def inspect(
     model_or_path: nn.Module | Source,
     *,
     example: Any = None,
+    data: Any = None,
     forward: Forward | None = None,
+    max_samples: MaxSamples = None,
     device: Device = None,
+    memory: float | None = None,
+    progress: bool = False,
     arch: str | None = None,
     factory: Factory | None = None,
     weights: str | None = None,
@@ -35,7 +40,10 @@ def inspect(
     """List the norm layers of a model or checkpoint, and what is wrong with them. Nothing is changed.
 
     Args:
-        example: One batch. The model then runs once, and every norm is probed for what it really does.
+        example: One batch. The model then runs, and every norm is probed for what it really does and for
+            how near its input comes to overflowing in fp16.
+        data: Real inputs on which to measure that, as for `recalibrate`, like the options up to `progress`.
+            Padding counts. Without an `example`, the first batch serves as one.
         arch: Like the options after it, as for `load`. With any but `weights`, the file is loaded and checked.
 
     Example:
@@ -43,11 +51,13 @@ def inspect(
         >>> report.layers[0].kind, report.layers[0].axes
         ('batch', (0, 2, 3))
     """
+    running: dict[str, Any] = {"example": example, "data": data, "forward": forward, "device": device}
+    running |= {"max_samples": max_samples, "memory": memory, "progress": progress}
     if not isinstance(model_or_path, (str, os.PathLike)):
         from normtools.inspection.modules import inspect_module
 
-        return inspect_module(model_or_path, example, forward, device)
-    loads = trust_pickle or any(option is not None for option in (example, arch, factory, edits))
+        return inspect_module(model_or_path, **running)
+    loads = trust_pickle or any(option is not None for option in (example, data, arch, factory, edits))
     path = None if loads else locate(model_or_path)
     if path is not None:
         return inspect_contents(os.fspath(model_or_path), read_contents(path, weights))
@@ -63,13 +73,12 @@ def inspect(
         edits=edits,
         lenient=True,
     )
-    return inspect_opened(model_or_path, opened, example, forward, device)
+    return inspect_opened(model_or_path, opened, **running)
 
 
-def inspect_opened(
-    source: Source, opened: Opened, example: Any, forward: Forward | None, device: Device
-) -> InspectionReport:
-    report = inspect(opened.model, example=example, forward=forward, device=device)
+def inspect_opened(source: Source, opened: Opened, **running: Any) -> InspectionReport:
+    """Inspect a loaded checkpoint, with those options of `inspect` that say how to run it."""
+    report = inspect(opened.model, **running)
     lacking: dict[str, list[str]] = {}
     for key in opened.missing_statistics:
         layer, _, leaf = key.rpartition(".")

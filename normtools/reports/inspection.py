@@ -17,8 +17,10 @@ Kind = Literal["batch", "frozen_batch", "layer", "rms", "group", "instance", "ot
 # The numbers that a file may give.
 Int64 = Annotated[int, msgspec.Meta(ge=1 - 2**63, le=2**63 - 1)]
 Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Overflow = Literal["input", "square", "uncentred-square", "sum"]
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+_OVERFLOW = "fp16-input-overflow"
 _SORTED_BY = ("kind", "axes", "groups", "eps", "statistics", "calls", "mode", "place", "class", "could be")
 
 
@@ -88,7 +90,12 @@ class NormRecord:
 
 @dataclass(frozen=True)
 class LayerInfo(NormRecord):
-    """A layer's settings and state. What cannot be known at the report's level is None."""
+    """A layer's settings and state. What cannot be known at the report's level is None.
+
+    Attributes:
+        headroom: The factor by which its input may grow until that, or a square of it, overflows in fp16.
+        overflow: The first step of the norm that overflows in fp16.
+    """
 
     candidates: tuple[Kind, ...] = ()
     weight_shape: tuple[int, ...] | None = None
@@ -102,16 +109,22 @@ class LayerInfo(NormRecord):
     fed_by: str | None = None
     placement: Literal["pre", "post", "final"] | None = None
     behaviour: Behaviour | None = None
+    largest_input: float | None = None
+    headroom: float | None = None
+    overflow: Overflow | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class InspectionReport(Report):
+    """A model's norms and findings. `keep_in_float32` holds the paths of the modules that fp16 would overflow."""
+
     source: str
     level: Literal["file", "module", "behaviour"]
     layers: tuple[LayerInfo, ...]
     findings: tuple[Finding, ...]
     architecture: str | None = None
     notes: tuple[str, ...] = ()
+    keep_in_float32: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -123,8 +136,26 @@ class InspectionReport(Report):
         title = f"{self.source}{f' ({self.architecture})' if self.architecture else ''}, {self.level} level"
         full = table(title, list(rows[0]) if rows else [], [list(row.values()) for row in rows])
         sorts = by_sort(title, _SORTED_BY, [(str(row["layer"]), tuple(map(row.get, _SORTED_BY))) for row in rows])
-        digest = [with_findings(full, [layer.name for layer in self.layers], self.findings), sorts]
-        return View(self._verdict(), full, digest, [*finding_notes(self.findings), *self.notes], [self._plot()])
+        overflowing = sorted((x for x in self.layers if x.overflow), key=lambda x: x.headroom or 0)
+        findings = _worst_overflow_first(self.findings, overflowing)
+        digest = [with_findings(full, [layer.name for layer in self.layers], findings), sorts]
+        notes = [*finding_notes(findings, overflowing), *self._headroom_notes(), *self.notes]
+        return View(self._verdict(), full, digest, notes, [*self._headroom_plot(), self._plot()])
+
+    def _headroom_notes(self) -> list[str]:
+        if self.level != "behaviour":
+            squaring = any({"layer", "rms"} & {layer.kind, *layer.candidates} for layer in self.layers)
+            return ["--deep or --data also checks for overflow in fp16."] if squaring else []
+        if not self.keep_in_float32:
+            return []
+        return [
+            f"keep_in_float32, also in --json, lists the {count(len(self.keep_in_float32), 'module')} for an exporter."
+        ]
+
+    def _headroom_plot(self) -> list[Bars]:
+        bits = [math.log2(layer.headroom) if layer.headroom else None for layer in self.layers]
+        title = "Headroom in fp16 by depth, in doublings of the input; below 0 it overflows"
+        return [Bars(title, [layer.name for layer in self.layers], bits)] if self.level == "behaviour" else []
 
     def _verdict(self) -> str:
         kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(x.kind for x in self.layers).most_common())
@@ -153,13 +184,20 @@ def with_findings(full: Table, names: Sequence[str], findings: Sequence[Finding]
     return found._replace(title="Layers with errors or warnings")
 
 
-def finding_notes(findings: Sequence[Finding]) -> list[str]:
-    """One paragraph for each code, so that 200 layers with one fault do not fill the screen."""
-    by_code: dict[tuple[Severity, str], list[Finding]] = {}
+def _worst_overflow_first(findings: Sequence[Finding], overflowing: Sequence[LayerInfo]) -> list[Finding]:
+    ranks = {layer.name: rank for rank, layer in enumerate(overflowing)}
+    return sorted(findings, key=lambda f: ranks.get(f.layer or "", -1) if f.code == _OVERFLOW else -1)
+
+
+def finding_notes(findings: Sequence[Finding], layers: Sequence[LayerInfo] = ()) -> list[str]:
+    """One paragraph for each code and way to overflow, so that 200 layers with one fault do not fill the screen."""
+    ways: dict[str | None, Overflow | None] = {layer.name: layer.overflow for layer in layers}
+    by_code: dict[tuple[Severity, str, Overflow | None], list[Finding]] = {}
     for finding in sorted(findings, key=lambda f: SEVERITIES.index(f.severity)):
-        by_code.setdefault((finding.severity, finding.code), []).append(finding)
+        way = ways.get(finding.layer) if finding.code == _OVERFLOW else None
+        by_code.setdefault((finding.severity, finding.code, way), []).append(finding)
     notes = []
-    for (severity, code), (first, *rest) in by_code.items():
+    for (severity, code, _), (first, *rest) in by_code.items():
         where = "" if first.layer is None else f" {label(first.layer)}:"
         more = f" Findings of this kind are also in {some([f.layer for f in rest], 5)}." if rest else ""
         notes.append(f"{severity} [{code}]{where} {first.message}{more}")
@@ -179,6 +217,8 @@ def _row(layer: LayerInfo) -> dict[str, object]:
         "kind": layer.kind,
         "channels": layer.channels if layer.input_shape is None else None,
         "input": layer.input_shape and "x".join(map(str, layer.input_shape)),
+        "largest": layer.largest_input,
+        "overflow": layer.overflow,
         "axes": layer.reduces if layer.axes is None else layer.axes,
         "groups": layer.groups,
         "eps": layer.eps,
@@ -187,6 +227,7 @@ def _row(layer: LayerInfo) -> dict[str, object]:
         "mode": layer.mode,
         "min var": buffers and buffers.var_min,
         "max var": buffers and buffers.var_max,
+        "headroom": layer.headroom,
         "could be": "/".join(layer.candidates) if layer.kind == "unknown" and layer.candidates else None,
         "batches": buffers and buffers.batches_tracked,
         "momentum": layer.momentum,
