@@ -45,7 +45,8 @@ def test_pickled_models_still_open(release):
     rebuilt = nt.load(path, weights="loaded", model=build())
     torch.testing.assert_close(outputs(rebuilt, held["x"]), held["y"][0], atol=1e-4, rtol=1e-4)
     nt.save(held["loaded"], "again.safetensors")
-    assert manifest("again.safetensors")["edits"] == manifest(FIXTURES / "v1.safetensors")["edits"]
+    old_edits = manifest(FIXTURES / "v1.safetensors")["edits"]
+    assert manifest("again.safetensors")["edits"] == [edit | {"drop_bias": False} for edit in old_edits]
     assert [layer.after for layer in nt.unfreeze(held["edited"]).layers] == ["BatchNormAct2d"]
 
 

@@ -114,14 +114,6 @@ def example(loaded: LoadedModel, shape: tuple[int, ...] | None, samples: int = 2
     return found
 
 
-def deep_options(loaded: LoadedModel, data: Any) -> dict[str, Any]:
-    """Return the options with which `inspect` runs the model, or none if the model takes several inputs."""
-    if loaded.example() is not None:
-        return {"deep": True}
-    inputs = next(iter(data.batches(limit=1)))[0]
-    return {"deep": True, "input_shape": tuple(inputs.shape[1:])} if isinstance(inputs, torch.Tensor) else {}
-
-
 def _progress(options: DataOptions) -> bool:
     shown = sys.stderr.isatty() if options.progress is None else options.progress
     return shown and os.environ.get("RANK", "0") == "0"

@@ -31,6 +31,10 @@ def replace(model, name, new, without=()):
     for parent in list(model.modules()):
         for child in [child for child, module in parent._modules.items() if module is old]:
             setattr(parent, child, new)
+            if isinstance(parent, nn.TransformerEncoderLayer):  # Its fused kernel would still compute a LayerNorm.
+                parent.activation_relu_or_gelu = 0
+        if isinstance(parent, nn.TransformerEncoder) and old in parent.modules():
+            parent.use_nested_tensor = False
 
 
 def activate(layer, inputs, output):
@@ -53,6 +57,17 @@ class ChannelRMSNorm(nn.LayerNorm):
         x = nn.functional.rms_norm(x.movedim(1, -1), self.normalized_shape, self.weight, self.eps)
         return (x if self.bias is None else x + self.bias).movedim(-1, 1).contiguous()
 """,
+    "BiasedRMSNorm": """
+class BiasedRMSNorm(nn.LayerNorm):
+    def forward(self, x):
+        x = nn.functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return x if self.bias is None else x + self.bias
+""",
+    "LastAxisBatchNorm": """
+class LastAxisBatchNorm(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+""",
     "FrozenBatchNorm": """
 class FrozenBatchNorm(nn.BatchNorm2d):
     def forward(self, x):
@@ -64,8 +79,11 @@ class AnyRankBatchNorm(nn.BatchNorm2d):
         pass
 """,
 }
-_OWN_CLASSES = ("ChannelLayerNorm", "ChannelRMSNorm", "FrozenBatchNorm", "AnyRankBatchNorm")
-_TORCH_CLASSES = ("LayerNorm", "SyncBatchNorm", *(f"{k}Norm{n}d" for k in ("Batch", "Instance") for n in (1, 2, 3)))
+_OWN_CLASSES = tuple(name for name in _HELPERS if name.endswith("Norm"))
+_TORCH_CLASSES = (
+    *("LayerNorm", "RMSNorm", "SyncBatchNorm"),
+    *(f"{kind}Norm{n}d" for kind in ("Batch", "Instance") for n in (1, 2, 3)),
+)
 
 
 def recipe(source: Source) -> str:
@@ -80,8 +98,10 @@ def recipe(source: Source) -> str:
     lines: list[str] = []
     used: set[str] = set()
     for name, chain in chains.items():
-        last = chain[-1]
-        if last.op == "out_of_place":
+        last = next((edit for edit in reversed(chain) if edit.op != "fold_affine"), chain[-1])
+        if last.op == "fold_affine":
+            lines.append(f"# The weight and bias of {name!a} were folded into the next layers. Its code stays.")
+        elif last.op == "out_of_place":
             lines.append(f"model.get_submodule({name!a}).inplace = False")
         elif last.op == "add_bias":
             lines.append(f"add_bias(model, {name!a})")

@@ -17,8 +17,8 @@ from normtools.layers.walk import Norm, norms, unwrap, walk
 from normtools.reports.inspection import NormRecord
 from normtools.running.transaction import Transaction
 from normtools.surgery.inplace import switch_off
+from normtools.surgery.linear_layers import LINEAR_LAYERS
 from normtools.surgery.replace import add_bias, apply_edit, can_edit
-from normtools.surgery.wiring import LINEAR_LAYERS
 
 _REMEDY = "pass the architecture that it was saved from, without edits of its own"
 
@@ -117,6 +117,9 @@ def _step(changes: Transaction, model: nn.Module, name: str, module: nn.Module, 
         return module
     if edit.op == "out_of_place" and hasattr(module, "inplace"):
         switch_off(module)
+        return module
+    if edit.op == "fold_affine":  # It changed only values, and those are loaded.
+        history.add_edit(module, edit)
         return module
     entry = catalog.lookup(module)
     if entry is None or not (entry.trusted and can_edit(entry.kind, edit)) or module is unwrap(model):

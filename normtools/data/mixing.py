@@ -9,9 +9,9 @@ from normtools.data.batches import Batch, gather
 StepSize = Callable[[Batch], int | None]  # Samples like this batch's for one forward, or None if it must stay whole.
 
 
-def mixed(batches: Iterable[Batch], step_size: StepSize, buffer_bytes: float) -> Iterator[Batch]:
+def mixed(batches: Iterable[Batch], step_size: StepSize, buffer_bytes: float, seed: int = 0) -> Iterator[Batch]:
     """Yield the samples in seeded random order. The buffer holds at least one step, so tiny batches are joined."""
-    generator, buffer = random.Random(0), list[Batch]()
+    generator, buffer = random.Random(seed), list[Batch]()
     nbytes, steps = 0, 0.0
     for batch in batches:
         buffer.append(batch)

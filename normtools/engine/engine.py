@@ -34,14 +34,15 @@ class Engine:
     """Runs a sandboxed model over data. Use `engine_for` to make one.
 
     Attributes:
+        memory: The bytes that activations may take on the device.
         room: The bytes that a cache, a buffer or a sample may each hold on the host.
         notes: What a report should say about the passes.
     """
 
     def __init__(self, runner: ModelRunner, communicator: Communicator, memory: float | None, progress: bool) -> None:
         self.runner, self.communicator, self.progress = runner, communicator, progress
-        self._memory = budget(memory, runner.device)
-        self.room = max(min(self._memory, budget(memory, CPU)) // 4, _ALWAYS_KEPT)
+        self.memory = budget(memory, runner.device)
+        self.room = max(min(self.memory, budget(memory, CPU)) // 4, _ALWAYS_KEPT)
         self._buffer = min(self.room, _DEFAULT_BUFFER) if memory is None else self.room
         self._most_samples: int | None = None  # Lowered when a step fails.
         # No cached_property: before Python 3.12 it has one lock for all instances, and these run the user's code.
@@ -149,14 +150,14 @@ class Engine:
 
     @property
     def _step_bytes(self) -> int:
-        return min(_CPU_STEP_BYTES if self.runner.device == CPU else _GPU_STEP_BYTES, self._memory // _HELD_AT_ONCE)
+        return min(_CPU_STEP_BYTES if self.runner.device == CPU else _GPU_STEP_BYTES, self.memory // _HELD_AT_ONCE)
 
     def _step_size(self, batch: Batch, joined: float = 0) -> int | None:
         if not (self.shortcuts.separable and batch.sliceable):
             return None
         largest = self.shortcuts.growth * batch.nbytes / batch.samples
         if joined:
-            fitting = min(self._memory // _HELD_AT_ONCE, self.room * self.shortcuts.growth) / largest
+            fitting = min(self.memory // _HELD_AT_ONCE, self.room * self.shortcuts.growth) / largest
             return max(int(min(fitting, joined)), 1)
         return max(min(int(self._step_bytes / largest), _STEP_SAMPLES), 1)
 

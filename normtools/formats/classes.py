@@ -7,9 +7,10 @@ from typing import Literal
 from normtools.formats.keys import STATISTICS
 from normtools.reports.inspection import Kind, NormRecord
 
-Reduces = Literal["all but C", "C", "last", "spatial", "group", "none"]
+Reduces = Literal["all but C", "all but last", "C", "last", "spatial", "group", "none"]
 BATCH_KINDS: tuple[Kind, ...] = ("batch", "frozen_batch")
 PER_SAMPLE_KINDS: tuple[Kind, ...] = ("instance", "group", "batch")  # The last, if it tracks no statistics.
+PER_POSITION_KINDS: tuple[Kind, ...] = ("layer", "rms")
 FUSED = ("drop", "act")
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
 
@@ -105,6 +106,8 @@ _BUILT_IN: dict[str, dict[str, Entry]] = {
     "normtools": {
         "FrozenBatchNorm": _fused(_FROZEN),
         "AnyRankBatchNorm|SyncBatchNormAct": _fused(_BATCH),
+        "LastAxisBatchNorm": replace(_BATCH, reduces="all but last", fused=True),
+        "BiasedRMSNorm": _fused(_RMS),
         "GroupNormAct": _fused(_GROUP),
         "InstanceNormAct": _fused(_INSTANCE),
         "ChannelLayerNorm": replace(_LAYER, reduces="C", fused=True),
@@ -139,6 +142,8 @@ def axes_of(module: object, entry: Entry, rank: int | None, channels: int | None
         return None
     if entry.reduces == "last":
         return tuple(range(rank - trailing_dims(module), rank))
+    if entry.reduces == "all but last":
+        return tuple(range(rank - 1))
     if entry.reduces == "group" and groups_of(module, entry) != channels:
         return tuple(range(1, rank))
     return ((0,) if entry.reduces == "all but C" else ()) + tuple(range(2, rank))

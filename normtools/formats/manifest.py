@@ -14,7 +14,9 @@ from normtools.reports.base import plain
 from normtools.reports.inspection import Finite, Int64, NormRecord
 
 KEY = "normtools"
-VERSION = 2  # Version 1 is the same without swaps to batch, torchvision architectures and `published`.
+# Version 2 is the same without edits of layer and RMS norms. Version 1 also lacks swaps to batch, torchvision
+# architectures and `published`.
+VERSION = 3
 # Where a module keeps its history, and so where a pickle of it does.
 EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE = "_normtools_edits", "_normtools_recalibrated"
 MAX_MANIFEST_BYTES = 16_000_000
@@ -75,12 +77,13 @@ class Preprocessing:
 class Edit:
     """One change to a layer, such as a swap. Loading replays each layer's edits in order."""
 
-    op: Literal["swap", "freeze", "unfreeze", "sync", "unsync", "fold", "add_bias", "out_of_place"]
+    op: Literal["swap", "freeze", "unfreeze", "sync", "unsync", "fold", "fold_affine", "add_bias", "out_of_place"]
     layer: str = ""
     to: Target | None = None
     groups: Int64 | None = None
     rank: Int64 | None = None
     parameters: bool = False
+    drop_bias: bool = False
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,7 @@ def _probe_all(
     behaviour, discovered = dict[nn.Module, Behaviour](), []
     probed: dict[str, tuple[Behaviour, bool]] = {}
     for module, (call, *_) in calls.items():
-        if module in known or call.output_shape == call.layout.shape:
+        if module in known or (call.output_layout and call.output_layout.shape == call.layout.shape):
             key = _signature(module, call)
             if key not in probed:
                 probed[key] = probe(module, call.arguments)

@@ -34,7 +34,7 @@ def register(
 
     Args:
         kind: `batch`, `frozen_batch`, `layer`, `rms`, `group`, `instance` or `other`.
-        reduces: `all but C`, `C`, `last`, `spatial`, `group` or `none`. Default: the usual for the kind.
+        reduces: `all but C`, `all but last`, `C`, `last`, `spatial`, `group` or `none`. Default: as the kind.
         centered: Whether it subtracts a mean. Default: the usual for the kind.
         rank: The rank of its input, if it takes only one.
         eps: The name of the attribute that holds eps, or eps itself.

@@ -28,6 +28,11 @@ def set_edits(module: nn.Module, edits: tuple[Edit, ...]) -> None:
         vars(module)[EDITS_ATTRIBUTE] = tuple(map(asdict, edits))
 
 
+def add_edit(module: nn.Module, edit: Edit) -> None:
+    """Record an edit that leaves the module in its place."""
+    set_edits(module, (*edits_of(module), edit))
+
+
 def all_edits(model: nn.Module) -> tuple[Edit, ...]:
     return tuple(replace(edit, layer=names[0]) for m, names in paths(model).items() for edit in edits_of(m))
 

@@ -62,6 +62,20 @@ class ChannelRMSNorm(_Fused):
         return f"{self.num_channels}, eps={self.eps}"
 
 
+class BiasedRMSNorm(_Fused, nn.RMSNorm):
+    """RMSNorm over the last axis, with a bias to hold a LayerNorm's."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__(size, eps)
+        self.bias: Tensor | None = nn.Parameter(torch.zeros(size))
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+        if self.bias is not None:
+            x = x + self.bias
+        return self._finish(x)
+
+
 def _channels_first(x: Tensor, like: Tensor) -> Tensor:
     """Move the channels back to axis 1, in the input's layout, since code after a BatchNorm may call view()."""
     x = x.movedim(-1, 1)
@@ -105,6 +119,9 @@ class AnyRankBatchNorm(_Fused, nn.BatchNorm2d):
         pass
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._finish(self._normalise(input))
+
+    def _normalise(self, input: Tensor) -> Tensor:
         # Written out, since TorchScript has no super().
         mean, var, counter, momentum = self.running_mean, self.running_var, self.num_batches_tracked, self.momentum
         rate = 0.0 if momentum is None else momentum
@@ -114,10 +131,16 @@ class AnyRankBatchNorm(_Fused, nn.BatchNorm2d):
                 rate = 1 / float(counter)
         stored = not self.training or self.track_running_stats
         by_batch = self.training or mean is None
-        x = F.batch_norm(
+        return F.batch_norm(
             input, mean if stored else None, var if stored else None, self.weight, self.bias, by_batch, rate, self.eps
         )
-        return self._finish(x)
+
+
+class LastAxisBatchNorm(AnyRankBatchNorm):
+    """A BatchNorm whose channels are on the last axis, as a transformer's features are."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._finish(self._normalise(input.reshape(-1, input.shape[-1])).reshape(input.shape))
 
 
 class SyncBatchNormAct(_Fused, nn.SyncBatchNorm):

@@ -16,10 +16,16 @@ from normtools.layers import catalog
 from normtools.layers.graphs import exported_graph, graph_norms, is_holder
 from normtools.layers.versions import require_supported_transformers
 from normtools.reports.base import Skipped, grouped
+from normtools.reports.inspection import Kind
 
 Patterns = str | Sequence[str] | None
 FROZEN_HINT = "A model that was fine-tuned behind frozen statistics usually needs them kept."
 _FROZEN = f"frozen. {FROZEN_HINT} To include such layers, give --frozen (frozen=True in Python)"
+_LISTING = "'normtools inspect' or nt.inspect lists its norms"
+_FOR_LAYER_NORMS = {
+    "swap": 'for its LayerNorms, give --source layer (source="layer" in Python) and swap to rms or batch',
+    "fold": "to fold the weights of its layer and RMS norms, give --affine (affine=True in Python)",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +51,7 @@ class Norm:
     @property
     def channel_axis(self) -> int | None:
         """The axis of its input that holds the channels, or None if only probing can tell."""
-        return None if self.entry.reduces is None else -1 if self.entry.reduces == "last" else 1
+        return None if self.entry.reduces is None else -1 if self.entry.reduces.endswith("last") else 1
 
     @property
     def size(self) -> int:
@@ -247,24 +253,30 @@ def select(found: Sequence[Norm], patterns: Patterns) -> list[Norm]:
         }
         if not matches:
             names = some([norm.name for norm in found], 4)
-            raise ArgumentError(f"the pattern {pattern!r} matches no BatchNorm layer; they have names like {names}")
+            raise ArgumentError(
+                f"the pattern {pattern!r} matches none of the layers to work on, which have names like {names}"
+            )
         chosen |= matches
     return [norm for norm in found if norm in chosen]
+
+
+def with_batch_statistics(model: nn.Module) -> list[Norm]:
+    """Return the layers that keep or use batch statistics."""
+    return [
+        norm
+        for norm in norms(model)
+        if norm.entry.kind in classes.BATCH_KINDS or catalog.own_tensor(norm.module, "running_var") is not None
+    ]
 
 
 def batch_norms(
     model: nn.Module, patterns: Patterns, verb: str, lazy: bool = False
 ) -> tuple[list[Norm], list[Skipped]]:
     """Return the selected layers that keep or use batch statistics, and those of them that must be left alone."""
-    found = [
-        norm
-        for norm in norms(model)
-        if norm.entry.kind in classes.BATCH_KINDS or catalog.own_tensor(norm.module, "running_var") is not None
-    ]
-    if not found:
-        raise ModelError(
-            f"the model has no BatchNorm layers to {verb}; 'normtools inspect' or nt.inspect lists its norms"
-        )
+    if not (found := with_batch_statistics(model)):
+        has_others = any(norm.entry.kind in classes.PER_POSITION_KINDS for norm in norms(model))
+        remedy = _FOR_LAYER_NORMS.get(verb, _LISTING) if has_others else _LISTING
+        raise ModelError(f"the model has no BatchNorm layers to {verb}; {remedy}")
     if not lazy:
         require_values(model)
     usable, skipped = [], []
@@ -278,16 +290,18 @@ def batch_norms(
     return usable, skipped
 
 
-def without_fixed_statistics(model: nn.Module, patterns: Patterns) -> tuple[list[Norm], list[Skipped]]:
-    """Return the selected instance, group and batch norms that use their input's own statistics in eval mode."""
-    found = [norm for norm in norms(model) if norm.entry.kind in classes.PER_SAMPLE_KINDS]
+def without_fixed_statistics(model: nn.Module, patterns: Patterns, kinds: Sequence[Kind]) -> list[Norm]:
+    """Return the selected norms of these kinds that use their input's own statistics in eval mode."""
+    found = [norm for norm in norms(model) if norm.entry.kind in kinds]
     if not (found := [norm for norm in found if catalog.running_statistics(norm.module) is None]):
+        *others, last = ("untracked batch" if kind == "batch" else kind for kind in kinds)
+        names = f"{', '.join(others)} or {last}" if others else last
         raise ModelError(
-            "the model has no instance, group or untracked BatchNorm layers to give statistics to; "
-            "'normtools inspect' or nt.inspect lists its norms"
+            f"the model has no {names} norms to swap; name another kind with --source (source= in Python), or a class "
+            f"of your own with nt.register. {_LISTING}"
         )
     require_values(model)
-    return select(found, patterns), []
+    return select(found, patterns)
 
 
 def with_statistics(model: nn.Module, layers: Patterns, frozen: bool, verb: str) -> tuple[list[Norm], list[Skipped]]:

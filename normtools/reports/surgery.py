@@ -7,7 +7,7 @@ from normtools.errors import count
 from normtools.reports.base import Report, Skipped, grouped, skipped_notes
 from normtools.reports.outcome import Evidence, Outcome, as_call, banner
 from normtools.reports.statistics import Shift, scatters
-from normtools.reports.view import Bars, Table, View, by_sort, largest_rows, table
+from normtools.reports.view import Bars, Curves, Table, View, by_sort, largest_rows, table
 
 _DONE = {
     "swap": "Swapped",
@@ -86,6 +86,8 @@ class SurgeryReport(Report):
     suggestion: dict[str, str | int] = field(default_factory=dict, hash=False)
     command: str | None = None
     trials: tuple[SwapTrial, ...] = ()
+    curve: tuple[tuple[int, float], ...] = ()
+    distilled: int = 0
     _shifts: tuple[Shift, ...] = ()
 
     def _view(self) -> View:
@@ -96,12 +98,14 @@ class SurgeryReport(Report):
         digest = [by_sort(title, ["groups", "becomes", "activation", "was"], sorts)]
         if any(errors := [x.error for x in self.layers]):
             digest.append(largest_rows(full, errors, "errors")._replace(title="The largest errors, in deviations"))
+        by_layer = grouped([(x.name, x.note) for x in self.layers if x.note])
+        curves = [Curves("Distillation", {"error on held-out samples": self.curve})] if self.curve else []
         return View(
             self._verdict(),
             full,
             digest,
-            [*grouped([(x.name, x.note) for x in self.layers if x.note]), *skipped_notes(self.skipped), *self.notes],
-            [self._plot(), *scatters(self._shifts, "original layer's output", "new layer's output")],
+            [*self._curve_in_words(), *by_layer, *skipped_notes(self.skipped), *self.notes],
+            [*curves, self._plot(), *scatters(self._shifts, "original layer's output", "new layer's output")],
             self.command or as_call("swap", self.suggestion),
             banner(self.outcome, self.evidence),
             self._trials(),
@@ -111,11 +115,16 @@ class SurgeryReport(Report):
         verdict = f"Would {self.operation}" if self.dry_run else _DONE[self.operation]
         verdict += f" {count(len(self.layers), 'layer')}"
         verdict += f", fitted on {count(self.samples, 'sample')}" if self.fitted else ""
+        verdict += f" and distilled for {count(self.distilled, 'step')}" if self.distilled else ""
         verdict += f"; skipped {len(self.skipped)}." if self.skipped else "."
         if self.agreement:
             what = count(self.agreement.samples, "held-out sample") if self.fitted else "the example"
             verdict += f" Against the original on {what}, {self.agreement}."
         return verdict
+
+    def _curve_in_words(self) -> list[str]:
+        points = ", ".join(f"{step}: {error:.3g}" for step, error in self.curve)
+        return [f"The layers' error on held-out samples, by step: {points}."] if points else []
 
     def _plot(self) -> Bars:
         names = [layer.name for layer in self.layers]

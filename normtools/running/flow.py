@@ -26,6 +26,12 @@ class Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride())
 
 
+def same_axis(a: Layout, a_axis: int, b: Layout, b_axis: int) -> bool:
+    """Return True if these axes of two views of one tensor run over the same values."""
+    size = a.shape[a_axis]
+    return size == b.shape[b_axis] and (size == 1 or a.strides[a_axis] == b.strides[b_axis])
+
+
 @dataclass(eq=False)
 class Value:
     """The result of one operation, or a tensor from outside, such as an input or a weight.
@@ -61,7 +67,7 @@ class Call:
     layout: Layout
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     output: Value | None = None
-    output_shape: tuple[int, ...] | None = None
+    output_layout: Layout | None = None
 
 
 class Flow(FunctionMode):
@@ -143,7 +149,7 @@ def trace(model: nn.Module, run: Callable[[], object], watched: Collection[nn.Mo
     def leave(module: nn.Module, args: object, output: object) -> None:
         flow.stack.pop()
         if (call := open_calls.pop()) and (results := _dense(output)):
-            call.output, call.output_shape = flow._value(results[0]), tuple(results[0].shape)
+            call.output, call.output_layout = flow._value(results[0]), Layout.of(results[0])
 
     with ExitStack() as stack:
         for module in _hookable(model):

@@ -8,6 +8,7 @@ from normtools.layers.catalog import own_tensor
 from normtools.layers.walk import Norm
 from normtools.running.devices import float64
 from normtools.running.transaction import Transaction
+from normtools.surgery.linear_layers import input_parameters, outputs_first, over_inputs
 from normtools.surgery.replace import add_bias
 
 
@@ -42,14 +43,10 @@ def absorb_after(changes: Transaction, layer: Any, scale: Tensor, shift: Tensor)
 
 def absorb_before(changes: Transaction, layer: Any, scale: Tensor, shift: Tensor) -> None:
     """Make the layer act as if on `scale * input + shift`: W(s x + t) + b = (W s) x + (W t + b)."""
-    if layer.bias is None:
+    if input_parameters(layer)[1] is None and shift.any():
         add_bias(layer)
-    weight, groups = float64(layer.weight), getattr(layer, "groups", 1)
-
-    def like_weight(values: Tensor) -> Tensor:
-        features = values.to(weight).repeat_interleave(weight.shape[1] * groups // len(values))  # A flattened map.
-        rows = features.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
-        return rows.view(*rows.shape, *[1] * (weight.ndim - 2))
-
-    changes.write(layer.bias, float64(layer.bias) + (weight * like_weight(shift)).flatten(1).sum(1))
-    changes.write(layer.weight, weight * like_weight(scale))
+    held, bias = input_parameters(layer)
+    weight = outputs_first(layer, float64(held))
+    if bias is not None:
+        changes.write(bias, float64(bias) + (weight * over_inputs(layer, weight, shift)).flatten(1).sum(1))
+    changes.write(held, outputs_first(layer, weight * over_inputs(layer, weight, scale)))

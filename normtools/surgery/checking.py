@@ -17,7 +17,7 @@ from normtools.running.modes import train_but_for_statistics
 from normtools.running.sandbox import sandbox
 from normtools.running.trees import map_tensors, tensors
 from normtools.scoring.comparison import Comparison
-from normtools.surgery.wiring import LINEAR_LAYERS
+from normtools.surgery.linear_layers import LINEAR_LAYERS
 
 # The relative L2 distance that rounding can explain, by the bytes of the narrowest float in the model.
 _TOLERANCE = {2: 5e-2, 4: 1e-3, 8: 1e-6}
@@ -60,7 +60,7 @@ class EditCheck:
         layers: Sequence[nn.Module] = (),
     ) -> None:
         self._model, self._run, self._device = model, run, device
-        self._tolerance = _tolerance(model, device or resolve_device(None, model))
+        self._tolerance = rounding_tolerance(model, device or resolve_device(None, model))
         self._expected = {False: self._record(False, prepare, layers)}
         self.expected = self._expected[False].outputs
         self.notes: list[str] = []
@@ -69,7 +69,7 @@ class EditCheck:
         except Exception as error:  # The model's own, since nothing has been edited yet.
             self.notes.append(f"Train mode was not checked, since it does not run on this input ({brief(error)}).")
         else:
-            if not comparable(first.outputs) or _same(first.outputs, second.outputs, self._tolerance):
+            if not comparable(first.outputs) or same_outputs(first.outputs, second.outputs, self._tolerance):
                 self._expected[True] = first
             else:
                 self.notes.append("Train mode was not checked, since it gives other outputs on every run.")
@@ -90,7 +90,7 @@ class EditCheck:
         found = {}
         for training, expected in self._expected.items():
             found[training], agreed = require_running(partial(self._replay, training, layers), edit, training)
-            if not (agreed and _same(expected.outputs, found[training], self._tolerance)):
+            if not (agreed and same_outputs(expected.outputs, found[training], self._tolerance)):
                 raise CheckFailed(
                     f"{edit} changed the outputs in {_mode(training)} other than planned, as when the model "
                     f"tests a layer's class, {_UNDONE}, or try another example if all its values are equal"
@@ -152,7 +152,8 @@ def require_running(run: Callable[[], object], edit: str, training: bool = False
         raise CheckFailed(f"{edit} made the model fail in {_mode(training)} ({cause}), {_UNDONE}") from error
 
 
-def _tolerance(model: nn.Module, device: torch.device) -> float:
+def rounding_tolerance(model: nn.Module, device: torch.device) -> float:
+    """Return the relative distance between two outputs of the model that rounding can explain."""
     size = float_bytes(model, device)
     return _TF32_TOLERANCE if size == 4 and uses_tf32(device) else _TOLERANCE[size]
 
@@ -171,14 +172,14 @@ def _same_from(layer: nn.Module, expected: Tensor, actual: Tensor, tolerance: fl
 
     A group of equal values is normalised to mere rounding, which is small only beside the weight.
     """
-    if _same(expected, actual, _LAYER_SLACK * tolerance):
+    if same_outputs(expected, actual, _LAYER_SLACK * tolerance):
         return True
     weight = own_tensor(layer, "weight")
     scale = float(weight.detach()[weight != 0].abs().median()) if weight is not None and weight.any() else 1.0
     return expected.shape == actual.shape and float((expected - actual.detach()).abs().max()) <= tolerance * scale
 
 
-def _same(expected: Any, actual: Any, limit: float) -> bool:
+def same_outputs(expected: Any, actual: Any, limit: float) -> bool:
     """Return True if each tensor agrees on its own, so that a large one cannot hide a change in a small one."""
     old, new = tensors(expected), tensors(actual)
     if [t.shape for t in old] != [t.shape for t in new]:

@@ -40,14 +40,20 @@ def derive(step: Step, rebalance: bool) -> Fitted:
     if balanced:
         scale, shift = scale / balanced[0], shift + scale * mean
         mean, var = mean * 0, var * balanced[0].square()
-    groups = norm.size if step.edit.to == "instance" else step.edit.groups or 1
-
-    def over_groups(values: Tensor) -> Tensor:
-        return values.view(groups, -1).mean(1).repeat_interleave(norm.size // groups)
-
-    centre = mean * 0 if step.edit.to == "rms" else over_groups(mean)
-    spread = (over_groups(var + (mean - centre).square()) + eps).sqrt()
+    centre, spread = centre_and_spread(step, mean, var)
     weight, bias = (own_tensor(norm.module, name) for name in ("weight", "bias"))
     return Fitted(
         None if weight is None else scale * spread, None if bias is None else shift + scale * centre, balanced
     )
+
+
+def centre_and_spread(step: Step, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    """Return m and √v for each channel of an input with these moments."""
+    size = step.norm.size
+    groups = size if step.edit.to == "instance" else step.edit.groups or 1
+
+    def over_groups(values: Tensor) -> Tensor:
+        return values.view(groups, -1).mean(1).repeat_interleave(size // groups)
+
+    centre = mean * 0 if step.edit.to == "rms" else over_groups(mean)
+    return centre, (over_groups(var + (mean - centre).square()) + (step.norm.eps or DEFAULT_EPS)).sqrt()

@@ -1,13 +1,13 @@
 """Which layers can be replaced without losing anything that they do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normtools.errors import ModelError
-from normtools.formats.classes import FUSED, groups_of
+from normtools.formats.classes import BATCH_KINDS, FUSED, groups_of, trailing_dims
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.layers.catalog import own_tensor, running_statistics
 from normtools.layers.walk import (
@@ -20,6 +20,7 @@ from normtools.layers.walk import (
     without_fixed_statistics,
 )
 from normtools.reports.base import Skipped
+from normtools.reports.inspection import Kind
 from normtools.running.devices import CPU
 from normtools.running.sandbox import sandbox, substitute
 
@@ -29,11 +30,14 @@ _TRIAL_SAMPLES = 512  # More than a ghost BatchNorm puts in one chunk.
 
 
 def replaceable(
-    model: nn.Module, layers: Patterns, verb: str, objection: Objection, to_batch: bool = False
+    model: nn.Module, layers: Patterns, verb: str, objection: Objection, kinds: Sequence[Kind] = ()
 ) -> tuple[list[Norm], list[Skipped]]:
-    """Return the selected layers that can be replaced, and the others with their reasons."""
+    """Return the selected layers that can be replaced, and the others with their reasons.
+
+    They are the BatchNorm layers, or else the norms of these `kinds` that have no running statistics.
+    """
     require_eager(model)
-    found, skipped = without_fixed_statistics(model, layers) if to_batch else batch_norms(model, layers, verb)
+    found, skipped = (without_fixed_statistics(model, layers, kinds), []) if kinds else batch_norms(model, layers, verb)
     if any(norm.module is unwrap(model) for norm in found):
         raise ModelError(
             "the model is itself a norm, which cannot be replaced in place; wrap it in torch.nn.Sequential"
@@ -42,6 +46,10 @@ def replaceable(
     for norm in found:
         if norm.module in fused:
             skipped.append(Skipped(norm.name, "it is fused for quantisation-aware training; run this first"))
+        elif verb != "fold" and norm.entry.kind in BATCH_KINDS and norm.channel_axis == -1:
+            skipped.append(
+                Skipped(norm.name, "its channels are on the last axis, which only fold and recalibrate allow")
+            )
         elif reason := objection(norm) or _not_understood(norm):
             skipped.append(Skipped(norm.name, reason))
         else:
@@ -102,6 +110,8 @@ def _not_understood(norm: Norm) -> str | None:
     module, name = norm.module, type(norm.module).__name__
     if not norm.entry.trusted:
         return f"the forward of {name} is not understood; if it is a plain norm, say so with nt.register"
+    if trailing_dims(module) > 1:
+        return "it normalises several axes together"
     if norm.eps is None:
         return f"the eps of {name} is unknown; name it with nt.register"
     allowed = {"weight", "bias", *norm.entry.statistics, COUNTER, *(FUSED if norm.entry.fused else ())}
@@ -113,17 +123,22 @@ def _not_understood(norm: Norm) -> str | None:
 
 
 def as_catalogued(norm: Norm, x: Tensor) -> Tensor:
-    """Return what a batch, instance or group norm computes in eval mode, before any fused activation."""
+    """Return what a norm computes in eval mode, before any fused activation. The channels are on axis 1."""
     held = [own_tensor(norm.module, name) for name in (*STATISTICS, "weight", "bias")]
     mean, var, weight, bias = (None if t is None else t.flatten() for t in held)
     if norm.entry.kind in ("instance", "group"):
         return F.group_norm(x, groups_of(norm.module, norm.entry) or x.shape[1], weight, bias, norm.eps or 0.0)
+    if norm.entry.kind in ("layer", "rms"):
+        rows = x.movedim(1, -1)
+        rows = rows - rows.mean(-1, keepdim=True) if norm.entry.centered else rows
+        rows = F.rms_norm(rows, [x.shape[1]], None if weight is None else weight.to(x), norm.eps)
+        return (rows if bias is None else rows + bias).movedim(-1, 1)
     return F.batch_norm(x, mean, var, weight, bias, training=mean is None, eps=norm.eps or 1e-30)
 
 
 def _acts_as_catalogued(norm: Norm) -> bool:
     """Return True if the layer computes what its catalog entry says, on random values."""
-    generator = torch.Generator().manual_seed(0)
+    generator, axis = torch.Generator().manual_seed(0), norm.channel_axis or 1
     with sandbox(norm.module, CPU), CPU:
         # Small variances, so that a wrong eps shows.
         substitute(
@@ -133,7 +148,7 @@ def _acts_as_catalogued(norm: Norm) -> bool:
         for rank in [norm.entry.rank] if norm.entry.rank else [4, 2, 3, 5]:
             x = torch.randn(4, norm.size, *[2] * (rank - 2), generator=generator, device=CPU)
             try:
-                actual = norm.module.forward(x.clone())
+                actual = norm.module.forward(x.movedim(1, axis).clone()).movedim(axis, 1)
             except Exception:  # Its way of saying that it takes another rank.
                 continue
             if _gives(norm, actual, as_catalogued(norm, x), tolerance=1e-4):

@@ -40,7 +40,7 @@ class Target(NamedTuple):
 
 
 class _Original(Observer):
-    """Measures the output of an instance or group norm, and the input of a BatchNorm, from which its output follows."""
+    """Measures a norm's output or, for a BatchNorm, the input from which its output follows."""
 
     def __init__(self, step: Step) -> None:
         self._norm, self._by_position = step.norm, step.edit.to == "layer"
@@ -93,7 +93,7 @@ class _Match(Observer):
 
     def __init__(self, layer: StandIn, target: Target) -> None:
         self._layer, self._target = layer, target.output
-        self._signs = None if layer.weight is None else float64(layer.weight).sign()
+        self._signs = None if layer.weight is None else float64(layer.weight).sign().to(self._target.var.device)
 
     def values(self, x: Tensor) -> Tensor:
         return self._layer.normalised(x)

@@ -1,5 +1,7 @@
-"""Merge BatchNorm layers into the layers next to them."""
+"""Merge BatchNorm layers, and the weights of layer and RMS norms, into the layers next to them."""
 
+import glob
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +12,7 @@ from normtools.data.runner import Forward, ModelRunner
 from normtools.errors import ModelError
 from normtools.formats.manifest import Edit
 from normtools.layers.config_edits import note_edits
-from normtools.layers.walk import Norm, Patterns, paths
+from normtools.layers.walk import Norm, Patterns, paths, select, with_batch_statistics
 from normtools.reports.base import Skipped
 from normtools.reports.surgery import LayerEdit, SurgeryReport
 from normtools.running.devices import float64, resolve_device
@@ -18,6 +20,7 @@ from normtools.running.transaction import Transaction, transaction
 from normtools.running.undo import interruptible
 from normtools.scoring.comparison import Comparison
 from normtools.surgery.absorbing import absorb_after, absorb_before, scale_and_shift
+from normtools.surgery.affine import Affine, find_affines
 from normtools.surgery.checking import CheckFailed, EditCheck, comparable
 from normtools.surgery.eligibility import replaceable, without_statistics
 from normtools.surgery.freezing import edited
@@ -27,12 +30,15 @@ from normtools.surgery.wiring import Wiring, wiring
 
 _FAILED = "folding it, or another of its kind, into the next layer or into several did not keep the outputs"
 _OFF_CENTRE = "its mean is so large beside its deviation that the layer after it would lose precision in 16 bits"
+_NO_AFFINE = "it does not end by applying a weight and bias of its own to each channel"
 _MOST_DEVIATIONS = 25
 _MOST_IN_BFLOAT16 = 3
 
 
 @interruptible
-def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Forward | None = None) -> SurgeryReport:
+def fold(
+    model: nn.Module, example: Any, *, affine: bool = False, layers: Patterns = None, forward: Forward | None = None
+) -> SurgeryReport:
     """Merge each BatchNorm into the convolutions or linear layers before it, or else after it, for inference.
 
     Layers are folded only if, in passes over `example`, none is used without the other. Fused activations
@@ -40,11 +46,14 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
 
     Args:
         example: One batch, in any form that `recalibrate` takes.
+        affine: Also move the weight and bias of each layer or RMS norm into the linear layers after it. The norm
+            stays, and then only normalises.
 
     Example:
         >>> report = nt.fold(model, torch.randn(2, 3, 32, 32))
     """
-    norms, skipped = replaceable(model, layers, "fold", _objection)
+    affines = find_affines(model) if affine else {}
+    norms, skipped = _select(model, layers, affines)
     runner = ModelRunner(model, resolve_device(None, model), forward, False)
     batch = runner.adapt(0, example)
     check = EditCheck(model, lambda: runner(batch), None)
@@ -57,8 +66,9 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
     def attempt(wires: dict[Norm, Wiring]) -> SurgeryReport:
         foldable = {norm: wire for norm, wire in wires.items() if wire.producers or wire.consumers}
         with transaction(model) as changes:
-            done, notes = _fold_all(changes, model, foldable)
-            agreement = Comparison().add(check.expected, check.verify("folding", foldable), batch.samples).result()
+            done, notes = _fold_all(changes, foldable, affines)
+            outputs = check.verify("folding", foldable.keys() - affines.keys())
+            agreement = Comparison().add(check.expected, outputs, batch.samples).result()
             note_edits(model)
         left = (*skipped, *(Skipped(norm.name, wire.reason) for norm, wire in wires.items() if norm not in foldable))
         notes += check.notes if done else []
@@ -70,7 +80,7 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
     found |= {
         n: Wiring([], reason=_OFF_CENTRE)
         for n, w in found.items()
-        if w.consumers and not w.producers and _off_centre(n)
+        if w.consumers and not w.producers and n not in affines and _off_centre(n)
     }
     # The other folds change what the code between the layers sees. If that fails, it must not cost the simple ones.
     simple = {
@@ -85,19 +95,34 @@ def fold(model: nn.Module, example: Any, *, layers: Patterns = None, forward: Fo
     return attempt(simple)
 
 
+def _select(
+    model: nn.Module, layers: Patterns, affines: Mapping[Norm, Affine | None]
+) -> tuple[list[Norm], list[Skipped]]:
+    """Return the selected norms that may be folded, and the others with their reasons."""
+    if not affines:
+        return replaceable(model, layers, "fold", _objection)
+    chosen = select([*with_batch_statistics(model), *affines], layers)
+    batch_norms = [glob.escape(norm.name) for norm in chosen if norm not in affines]
+    usable, skipped = replaceable(model, batch_norms, "fold", _objection) if batch_norms else ([], [])
+    skipped += [Skipped(norm.name, _NO_AFFINE) for norm in chosen if norm in affines and not affines[norm]]
+    return [*usable, *filter(affines.get, chosen)], skipped
+
+
 def _fold_all(
-    changes: Transaction, model: nn.Module, wires: dict[Norm, Wiring]
+    changes: Transaction, wires: dict[Norm, Wiring], affines: Mapping[Norm, Affine | None]
 ) -> tuple[tuple[LayerEdit, ...], list[str]]:
-    names, done = paths(model), []
-    shared = unshare(changes, model, [(norm.module, *(w.producers or w.consumers)) for norm, w in wires.items()])
+    names, done = paths(changes.model), []
+    units = [(norm.module, *(wire.producers or wire.consumers)) for norm, wire in wires.items()]
+    shared = unshare(changes, changes.model, units)
     for norm, wire in wires.items():
-        scale, shift = scale_and_shift(norm)
+        own, affine = replace(norm, module=shared.own(norm.module)), affines.get(norm)
+        scale, shift = affine.scale_and_shift(own.module) if affine else scale_and_shift(norm)
         widths = [output_channels(layer) for layer in wire.producers]
         for index, layer in enumerate(wire.producers):
             absorb_after(changes, shared.own(layer), scale.split(widths)[index], shift.split(widths)[index])
         for layer in () if wire.producers else wire.consumers:
             absorb_before(changes, shared.own(layer), scale, shift)
-        new = apply_edit(changes, replace(norm, module=shared.own(norm.module)), Edit("fold"))
+        new = affine.reset(changes, own.module) if affine else apply_edit(changes, own, Edit("fold"))
         into = ", ".join(names[layer][0] for layer in wire.producers or wire.consumers)
         done.append(replace(edited(norm, new), into=into))
     return tuple(done), shared.notes

@@ -1,22 +1,11 @@
 """Keep some samples out of a fit, so that its result can be judged fairly."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from torch import Tensor
 
 from normtools.data.batches import Batch, count_samples
 from normtools.engine.engine import Engine
-from normtools.engine.moments import Moments, as_statistics, measure, merge, widened
-from normtools.layers.walk import Norm
-from normtools.reports.statistics import DEFAULT_EPS, Shift
-from normtools.reports.surgery import Agreement
-from normtools.running.sandbox import isolated
-from normtools.scoring.comparison import Comparison
-from normtools.surgery.fitting import Target
-from normtools.surgery.planning import Step
-from normtools.surgery.stand_in import Fitted, StandIn
 
 _ONE_IN = 5
 _MOST_SAMPLES = 256
@@ -47,60 +36,12 @@ class Holdout:
             self.samples += batch.samples
             yield batch
 
-
-class LayerError(NamedTuple):
-    """The distance between the two models' outputs at a layer, in the original's deviations."""
-
-    distance: float
-    shift: Shift
-
-
-def compare_layers(
-    engine: Engine,
-    batches: Sequence[Batch],
-    steps: Sequence[Step],
-    fitted: Mapping[Norm, Fitted],
-    targets: Mapping[Norm, Target],
-) -> tuple[dict[Norm, LayerError], Agreement]:
-    """Run the original and the swapped model side by side, and return each layer's error and the outputs' agreement."""
-    comparison, seen = Comparison(), {norm: _Pairs() for norm in fitted}
-    with isolated(engine.runner.model):
-        layers = [StandIn(step, fitted.get(step.norm)) for step in steps]
-
-        def run(piece: Batch, swapped: bool) -> object:
-            for layer in layers:
-                layer.swapped = swapped
-                if pairs := seen.get(layer.norm):
-                    layer.on_output = pairs.compare if swapped else pairs.hold
-            return engine.runner(piece)
-
-        def compare(batch: Batch) -> None:
-            for pairs in seen.values():
-                pairs.held.clear()
-            comparison.add(run(batch, swapped=False), run(batch, swapped=True), batch.samples)
-
-        engine.each(batches, compare)
-    errors = {norm: _error(norm, pairs.moments, targets[norm].output) for norm, pairs in seen.items() if pairs.moments}
-    return errors, comparison.result()
-
-
-class _Pairs:
-    """One layer's moments: of the original's output, the swapped model's, and their difference."""
-
-    def __init__(self) -> None:
-        self.held = deque[Tensor]()
-        self.moments: list[list[Moments]] = []
-
-    def hold(self, original: Tensor) -> None:
-        self.held.append(original.clone())
-
-    def compare(self, swapped: Tensor) -> None:
-        if self.held and (original := self.held.popleft()).shape == swapped.shape and swapped.numel():
-            self.moments.append([measure(t) for t in (original, swapped, widened(original) - swapped)])
-
-
-def _error(norm: Norm, parts: list[list[Moments]], target: Moments) -> LayerError:
-    old, new, gap = (merge(side) for side in zip(*parts, strict=True))
-    distance = ((gap.var + gap.mean.square()).sum() / target.var.sum().clamp_min(1e-30)).sqrt()
-    shift = Shift(as_statistics(old.mean, old.var), as_statistics(new.mean, new.var), norm.eps or DEFAULT_EPS)
-    return LayerError(float(distance), shift)
+    def keep(self) -> list[Batch]:
+        """Read the data once more, and return as many of the batches to fit on as there is room for."""
+        kept: list[Batch] = []
+        for batch in self:
+            if not kept or sum(each.nbytes for each in (*kept, batch)) <= self._engine.room:
+                kept.append(batch)
+        if count_samples(kept) < self.samples:
+            self._engine.notes.append(f"Distilling used the {count_samples(kept):,} samples that fit within memory.")
+        return kept

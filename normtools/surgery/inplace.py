@@ -50,4 +50,4 @@ def overwriting_activations(model: nn.Module, run: Callable[[], object]) -> list
 def switch_off(module: nn.Module) -> None:
     """Make the module work out of place, and record that. Call inside a transaction or a sandbox."""
     vars(module)["inplace"] = False
-    history.set_edits(module, (*history.edits_of(module), Edit("out_of_place")))
+    history.add_edit(module, Edit("out_of_place"))

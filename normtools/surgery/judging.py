@@ -55,10 +55,11 @@ class Judge:
         after = self._predictor.predict().predictions if self._predictions else []
         return by_agreement(self._predictions, after) if after else unknown(NOT_LOGITS)
 
-    def begin_search(self) -> None:
-        """Call while the model is still the original, before any `score`."""
+    def begin_search(self) -> bool:
+        """Call while the model is still the original, before any `score`. Return False if there is nothing to score."""
         if not (self._validator or self._predictions):
             self._values = self._output_values()
+        return self._values is None or bool(len(self._values))
 
     def score(self) -> tuple[str, float]:
         """Return the name of the metric and its value, which is higher for a model that keeps more."""
@@ -77,11 +78,11 @@ class Judge:
 
     def _output_values(self) -> Tensor:
         """Return evenly spaced values of each sample's main output."""
-        parts = []
+        parts = [torch.empty(0, dtype=torch.float64, device="cpu")]
 
         def note(batch: Batch, output: object) -> None:
             if (values := main_tensor(output)) is None:
-                raise DataError("the model's output holds no floats to compare; give validate to choose groups by")
+                return
             values = values.reshape(batch.samples if len(values) == batch.samples else 1, -1)
             parts.append(float64(values[:, :: values.shape[1] // _COMPARED_VALUES | 1]).cpu().flatten())
 
@@ -107,7 +108,8 @@ def choose_groups(
     targets: Mapping[Norm, Target],
 ) -> tuple[SwapTrial, ...]:
     """Return trials of ever more groups. The most that score nearly as well as the best are marked as chosen."""
-    judge.begin_search()
+    if not judge.begin_search():
+        raise DataError("the model's output holds no floats to compare; give validate to choose groups by")
     trials: list[SwapTrial] = []
     chosen, previous = 0, None
     for groups in _GROUP_COUNTS:

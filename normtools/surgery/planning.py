@@ -1,4 +1,4 @@
-"""Decide what each BatchNorm becomes in a swap."""
+"""Decide what each norm becomes in a swap."""
 
 import math
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from normtools.formats.manifest import Edit, Target
+from normtools.layers.catalog import own_tensor
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped
 from normtools.surgery.wiring import Wiring
@@ -33,6 +34,8 @@ def plan(norm: Norm, to: Target, groups: int, wire: Wiring | None) -> Step | Ski
     edit = Edit("swap", to=to, rank=ranks.pop() if len(ranks) == 1 else None)
     if to == "batch":
         return _to_batch(norm, edit, wire.shapes)
+    if norm.entry.kind == "layer":
+        return _to_rms(norm, edit, wire.shapes)
     positions, over_channels = _fewest_positions(wire.shapes, edit.rank), to in ("layer", "rms")
     if norm.size * (1 if over_channels else positions) < 2:
         return Skipped(norm.name, f"a {to} norm would have one value to normalise, and so ignore its input")
@@ -52,9 +55,17 @@ def _fewest_positions(shapes: list[tuple[int, ...]], rank: int | None) -> int:
 def _to_batch(norm: Norm, edit: Edit, shapes: list[tuple[int, ...]]) -> Step | Skipped:
     if not shapes:
         return Skipped(norm.name, "not reached by the data in eval mode, so it has no statistics to get")
-    if any(shape[1:2] != (norm.size,) for shape in shapes) or norm.entry.rank not in (None, edit.rank):
+    batched = all(len(shape) > 1 and shape[norm.channel_axis or 1] == norm.size for shape in shapes)
+    if not batched or norm.entry.rank not in (None, edit.rank):
         return Skipped(norm.name, "its input has no batch axis")
     return Step(norm, edit)
+
+
+def _to_rms(norm: Norm, edit: Edit, shapes: list[tuple[int, ...]]) -> Step | Skipped:
+    if not shapes:
+        return Skipped(norm.name, "not reached in eval mode, so nothing shows what it subtracts")
+    bias = own_tensor(norm.module, "bias")
+    return Step(norm, replace(edit, drop_bias=bias is not None and not bias.any()))  # So it becomes torch's own class.
 
 
 def _in_groups(step: Step, most: int, positions: int, seen: bool) -> Step:

@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from normtools.errors import ModelError
 from normtools.formats.manifest import Target
 from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped
-from normtools.running.transaction import Transaction
+from normtools.running.transaction import Transaction, transaction
 from normtools.surgery.absorbing import absorb_after
+from normtools.surgery.centring import Centring
 from normtools.surgery.planning import Step, plan
-from normtools.surgery.replace import apply_edit
+from normtools.surgery.replace import apply_edit, leave_fast_path
 from normtools.surgery.sharing import Unshared
 from normtools.surgery.stand_in import Fitted, StandIn
 from normtools.surgery.wiring import Wiring
@@ -21,31 +22,56 @@ from normtools.surgery.wiring import Wiring
 
 @dataclass
 class Proposal:
-    """The steps of a swap, with the new values of the layers that get any."""
+    """The steps of a swap, with the new values of the layers that get any.
+
+    Attributes:
+        distilled: Values for the swapped model's parameters, by name, which replace the fitted ones.
+    """
 
     steps: list[Step]
     skipped: list[Skipped]
     rebalance: bool
+    centring: Centring = field(default_factory=Centring)
     fitted: dict[Norm, Fitted] = field(default_factory=dict)
+    distilled: dict[str, Tensor] = field(default_factory=dict)
 
-    def stand_in(self) -> None:
-        """Inside a sandbox, make the unedited model compute what the edited one will."""
+    def prepare(self, model: nn.Module) -> None:
+        """Inside a sandbox, make the changes that keep the model's outputs. Repeating them does no harm."""
+        with transaction(model) as changes:
+            self.centring.carry_out(changes)
+            for step in self.steps:
+                leave_fast_path(model, step.norm)
+
+    def stand_in(self, model: nn.Module) -> None:
+        """Inside a sandbox, make the unedited model compute what the fitted one will."""
+        self.prepare(model)
         for step in self.steps:
             StandIn(step, self.fitted.get(step.norm))
 
-    def units(self) -> list[list[nn.Module]]:
-        """Return, for each fitted norm, the layers whose tensors get new values."""
+    def units(self, model: nn.Module) -> list[list[nn.Module]]:
+        """Return the groups of layers whose tensors get new values that hold only together."""
         fitted = [(step, self.fitted[step.norm]) for step in self.steps if step.norm in self.fitted]
-        return [[s.norm.module, *([s.producer] if s.producer and values.balance else [])] for s, values in fitted]
+        units = [[s.norm.module, *([s.producer] if s.producer and values.balance else [])] for s, values in fitted]
+        changed = [*self.centring.modules(), *(model.get_submodule(n.rpartition(".")[0]) for n in self.distilled)]
+        if not changed:
+            return units
+        members = [*changed, *(step.norm.module for step in self.steps), *(m for unit in units for m in unit)]
+        return [[module for module in members if module is not model]]
 
     def carry_out(self, changes: Transaction, shared: Unshared | None = None) -> list[nn.Module]:
-        """Replace the norms, write their new values, and return the new layers."""
+        """Replace the norms, write their fitted values, and return the new layers."""
         shared, made = shared or Unshared({}, []), []
+        self.centring.carry_out(changes, shared.own)
         for step in self.steps:
             made.append(apply_edit(changes, replace(step.norm, module=shared.own(step.norm.module)), step.edit))
             if values := self.fitted.get(step.norm):
                 _write(changes, step.norm.name, made[-1], step.producer and shared.own(step.producer), values)
         return made
+
+    def write_distilled(self, changes: Transaction) -> None:
+        """Write the distilled values. Call after `carry_out`."""
+        for name, values in self.distilled.items():
+            changes.write(changes.model.get_parameter(name), values)
 
 
 def propose(norms: Sequence[Norm], wires: Mapping[Norm, Wiring], to: Target, groups: int, rebalance: bool) -> Proposal:

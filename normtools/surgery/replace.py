@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from normtools.errors import ModelError
-from normtools.formats.classes import BATCH_KINDS, FUSED, PER_SAMPLE_KINDS
+from normtools.formats.classes import BATCH_KINDS, FUSED, PER_POSITION_KINDS, PER_SAMPLE_KINDS
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.formats.manifest import Edit
 from normtools.layers import history, modules
@@ -47,7 +47,8 @@ def apply_edit(changes: Transaction, norm: Norm, edit: Edit) -> nn.Module:
     history.set_edits(new, steps[:-1] if undoing else (*steps, replace(edit, layer="")))
     if edit.to == "batch":
         like = own_tensor(old, "weight")
-        _add_statistics(new, next(changes.model.parameters(), None) if like is None else like)
+        _place_new_tensors(new, next(changes.model.parameters(), None) if like is None else like)
+    leave_fast_path(changes.model, norm)
     if hook := accelerate_hook(old):  # It brings inputs to the layer's device.
         from accelerate.hooks import add_hook_to_module
 
@@ -56,10 +57,20 @@ def apply_edit(changes: Transaction, norm: Norm, edit: Edit) -> nn.Module:
     return new
 
 
-def _add_statistics(new: Any, like: Tensor | None) -> None:
+def _place_new_tensors(new: Any, like: Tensor | None) -> None:
+    """Give a new BatchNorm's statistics, and any weight or bias that it did not inherit, this device and dtype."""
     if like is not None:
-        for name, buffer in new.named_buffers(recurse=False):
-            new._buffers[name] = buffer.to(like.device, like.dtype if buffer.is_floating_point() else None)
+        for tensor in (*new.buffers(recurse=False), *new.parameters(recurse=False)):
+            tensor.data = tensor.data.to(like.device, like.dtype if tensor.is_floating_point() else None)
+
+
+def leave_fast_path(model: nn.Module, norm: Norm) -> None:
+    """Make torch's transformer encoders call this norm. Their fused kernel computes a LayerNorm in its place."""
+    for module in model.modules() if norm.entry.kind == "layer" else ():
+        if isinstance(module, nn.TransformerEncoderLayer) and norm.module in module.children():
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder) and norm.module in module.modules():
+            module.use_nested_tensor = False
 
 
 def output_channels(layer: Any) -> int:
@@ -70,7 +81,7 @@ def output_channels(layer: Any) -> int:
 def add_bias(layer: Any) -> None:
     """Give a convolution or linear layer a bias of zero. Call inside a transaction or a sandbox."""
     layer.bias = nn.Parameter(layer.weight.new_zeros(output_channels(layer)), layer.weight.requires_grad)
-    history.set_edits(layer, (*history.edits_of(layer), Edit("add_bias")))
+    history.add_edit(layer, Edit("add_bias"))
 
 
 class _Wanted(NamedTuple):
@@ -81,10 +92,20 @@ class _Wanted(NamedTuple):
     rank: int | None
     groups: int | None
     fused: dict[str, nn.Module]
+    last_axis: bool
+    bias: bool
 
 
 def _batch_norm(w: _Wanted) -> nn.Module:
+    if w.last_axis and w.rank != 2:
+        return modules.LastAxisBatchNorm(w.size, w.eps)
     return _BATCH_NORMS.get(w.rank or 0, modules.AnyRankBatchNorm)(w.size, w.eps)
+
+
+def _rms_norm(w: _Wanted) -> nn.Module:
+    if not w.last_axis:
+        return modules.ChannelRMSNorm(w.size, w.eps)
+    return (modules.BiasedRMSNorm if w.bias or w.fused else nn.RMSNorm)(w.size, w.eps)
 
 
 def _group_norm(w: _Wanted) -> nn.Module | None:
@@ -108,12 +129,13 @@ _FROM_BATCH_NORM: dict[str, Callable[[_Wanted], nn.Module | None]] = {
     "group": _group_norm,
     "instance": _instance_norm,
     "layer": lambda w: (nn.LayerNorm if w.rank == 2 else modules.ChannelLayerNorm)(w.size, w.eps),
-    "rms": lambda w: modules.ChannelRMSNorm(w.size, w.eps),
+    "rms": _rms_norm,
 }
 # Every edit that exists, by the kind of the old layer and by a swap's target or another edit's name.
 _BUILDERS = {
     **{(kind, target): build for kind in BATCH_KINDS for target, build in _FROM_BATCH_NORM.items()},
-    **{(kind, "batch"): _batch_norm for kind in PER_SAMPLE_KINDS},
+    **{(kind, "batch"): _batch_norm for kind in (*PER_SAMPLE_KINDS, *PER_POSITION_KINDS)},
+    ("layer", "rms"): _rms_norm,
 }
 
 
@@ -133,7 +155,9 @@ def build_replacement(norm: Norm, edit: Edit) -> nn.Module:
     eps, fused = norm.eps or _INSTEAD_OF_ZERO.get(edit.op, norm.eps), norm.fused_children
     rank = edit.rank if edit.op == "swap" else norm.entry.rank
     build = _BUILDERS.get((norm.entry.kind, _target(edit)))
-    new = build(_Wanted(norm.size, eps, None if fused else rank, edit.groups, fused)) if build else None
+    bias = inherited_affine(norm, edit)[1] is not None
+    wanted = _Wanted(norm.size, eps, None if fused else rank, edit.groups, fused, norm.channel_axis == -1, bias)
+    new = build(wanted) if build else None
     if new is None:
         raise ModelError(
             f"{norm.name} has {norm.size} channels and cannot take the edit {edit}; check that this is the right model"
@@ -156,19 +180,28 @@ def _inherit(norm: Norm, new: Any, edit: Edit) -> None:
     for name in FUSED:
         if name in new._modules and name in old._modules and norm.entry.fused:
             new._modules[name] = old._modules[name]
-    _inherit_affine(old, new, trainable=edit.op == "unfreeze")
+    _inherit_affine(norm, new, edit)
     if edit.op != "swap":
         _inherit_statistics(old, new, edit)
     elif edit.to == "batch":
         history.mark_recalibrated(new)
 
 
-def _inherit_affine(old: nn.Module, new: Any, trainable: bool) -> None:
-    """Give the new layer the old weight and bias. Buffers become parameters, which learn if `trainable`."""
-    for name in ("weight", "bias"):
-        tensor = own_tensor(old, name)
+def inherited_affine(norm: Norm, edit: Edit) -> tuple[Tensor | None, Tensor | None]:
+    """Return the weight and bias that the new layer starts with."""
+    weight, bias = (own_tensor(norm.module, name) for name in ("weight", "bias"))
+    if edit.to == "batch" and norm.entry.kind in PER_POSITION_KINDS:
+        # It needs both, since the channels of such a norm's output have means and deviations of their own.
+        weight = nn.Parameter(torch.ones(norm.size)) if weight is None else weight
+        bias = nn.Parameter(torch.zeros_like(weight), weight.requires_grad) if bias is None else bias
+    return weight, None if edit.drop_bias else bias
+
+
+def _inherit_affine(norm: Norm, new: Any, edit: Edit) -> None:
+    """Give the new layer the old weight and bias. Buffers become parameters, which learn after `unfreeze`."""
+    for name, tensor in zip(("weight", "bias"), inherited_affine(norm, edit), strict=True):
         if tensor is not None and not isinstance(tensor, nn.Parameter):
-            tensor = nn.Parameter(tensor, requires_grad=trainable)
+            tensor = nn.Parameter(tensor, requires_grad=edit.op == "unfreeze")
         new._buffers.pop(name, None)
         new._parameters[name] = tensor
     for flag in {"affine", "elementwise_affine"} & vars(new).keys():

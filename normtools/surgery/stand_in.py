@@ -1,6 +1,5 @@
 """Compute what a swapped layer will, without replacing it yet."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,11 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from normtools.engine.moments import widened
-from normtools.layers.catalog import own_tensor
 from normtools.reports.statistics import DEFAULT_EPS
-from normtools.surgery.eligibility import as_catalogued
 from normtools.surgery.planning import Step
-from normtools.surgery.replace import build_replacement
+from normtools.surgery.replace import build_replacement, inherited_affine
 
 
 class Fitted(NamedTuple):
@@ -30,39 +27,36 @@ class Fitted(NamedTuple):
 
 
 class StandIn:
-    """Runs in place of a layer's forward, as its replacement or as the original. Make it inside a sandbox."""
+    """Runs in place of a layer's forward, as its replacement. Make it inside a sandbox."""
 
     def __init__(self, step: Step, fitted: Fitted | None = None) -> None:
         self.step, self.norm = step, step.norm
         self.normalise = build_replacement(step.norm, step.edit)
         self.normalise._parameters.update(weight=None, bias=None)
-        copied = Fitted(own_tensor(step.norm.module, "weight"), own_tensor(step.norm.module, "bias"))
+        copied = Fitted(*inherited_affine(step.norm, step.edit))
         self.weight, self.bias, self.balance, self.statistics = fitted or copied
         self._after = list(step.norm.fused_children.values())
+        self._axis = step.norm.channel_axis or 1
         self.eps = step.norm.eps or DEFAULT_EPS
-        self.swapped = True
-        self.on_output: Callable[[Tensor], None] | None = None
         vars(step.norm.module)["forward"] = self.forward
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())
-        if self.swapped:
-            y = _affine(self.normalised(x), self.weight, self.bias).to(x.dtype)
-        else:
-            y = as_catalogued(self.norm, x)
-        if self.on_output:
-            self.on_output(y.detach())
+        y = _affine(self.normalised(x.movedim(self._axis, 1)), self.weight, self.bias).to(x.dtype)
+        y = y if self._axis == 1 else y.movedim(1, self._axis).contiguous()
         for child in self._after:
             y = child(y)
         return y
 
     def normalised(self, x: Tensor) -> Tensor:
+        """Return the input, with its channels on axis 1, as the new layer has it before its weight and bias."""
         x = widened(x)
         if self.step.edit.to == "batch":
             mean, var = self.statistics or (x.new_zeros(x.shape[1]), x.new_ones(x.shape[1]))
             return F.batch_norm(x, mean.to(x), var.to(x), eps=self.eps)
-        z: Tensor = self.normalise(_affine(x, *self.balance) if self.balance else x)
-        return z
+        x = _affine(x, *self.balance) if self.balance else x
+        z: Tensor = self.normalise(x.movedim(1, self._axis))
+        return z.movedim(self._axis, 1)
 
 
 def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:

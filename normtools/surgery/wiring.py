@@ -1,24 +1,23 @@
 """Find the convolutions and linear layers that work for one norm alone, and so can take over its scale and shift."""
 
-import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from normtools.formats.classes import PER_POSITION_KINDS
 from normtools.formats.keys import STATISTICS
-from normtools.layers.catalog import has_own_forward, own_tensor
+from normtools.layers.catalog import own_tensor
 from normtools.layers.operators import LINEAR_OPERATORS, packed_parts
 from normtools.layers.walk import Norm, paths
-from normtools.running.flow import Call, Flow, Layout, Value, trace
+from normtools.running.flow import Call, Flow, Value, same_axis, trace
 from normtools.running.modes import train_but_for_statistics
 from normtools.running.sandbox import sandbox
+from normtools.surgery.consumers import consumers
+from normtools.surgery.linear_layers import LINEAR_LAYERS, feature_axis, input_parameters, is_plain, tied_modules
 from normtools.surgery.replace import add_bias
 
-LINEAR_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
-_PLAIN_FORWARDS = {cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
 _BRANCH = "it is one branch of a sum, as in RepVGG, which timm's reparameterize_model merges if it runs first"
 
 
@@ -27,8 +26,9 @@ class Wiring(NamedTuple):
 
     Attributes:
         shapes: The shape of its input in each call.
-        producers: The layers whose outputs, side by side, are its input. If there are none, `reason` says why.
+        producers: The layers whose outputs, side by side, are its input. A layer or RMS norm has none.
         consumers: The layers that take its output.
+        reason: Why it has no producers or, for a norm as transformers have them, no consumers.
         read_elsewhere: Other code reads the norm's tensors, so it cannot be replaced.
     """
 
@@ -47,30 +47,29 @@ def wiring(
     `resized` runs an input of another size, for which the model may pad or resample behind a norm.
     """
     with sandbox(model):
-        layers, tied = _linear_layers(model)
-        watched = [*layers, *(norm.module for norm in norms)]
+        layers, tied = _linear_layers(model), tied_modules(model)
+        watched = [*layers, *filter(is_plain, model.modules()), *(norm.module for norm in norms)]
         in_eval = _Pass(trace(model, run, watched), layers, tied)
         wires = {norm: in_eval.wire(norm) for norm in norms}
         if resized and any(wire.consumers and not wire.producers for wire in wires.values()):
             with suppress(Exception):  # The model takes one size only.
                 other = _Pass(trace(model, resized, watched), layers, tied)
-                wires = {n: w._replace(consumers=other.confirm(n, w).consumers) for n, w in wires.items()}
+                wires = {n: w if w.producers else other.confirm(n, w, "at another size") for n, w in wires.items()}
         with suppress(Exception):  # A detector wants targets in training, for one.
             train_but_for_statistics(model)
             in_training = _Pass(trace(model, run, watched), layers, tied)
-            return {norm: in_training.confirm(norm, wire) for norm, wire in wires.items()}
+            return {norm: in_training.confirm(norm, wire, "in training") for norm, wire in wires.items()}
         return wires
 
 
-def _linear_layers(model: nn.Module) -> tuple[set[Any], set[Any]]:
-    """Return the convolutions and linear layers, and those of them with tied parameters. Call inside a sandbox."""
+def _linear_layers(model: nn.Module) -> set[Any]:
+    """Return the convolutions and linear layers that hold a weight of their own. Call inside a sandbox."""
     layers = {m for m in paths(model) if isinstance(m, LINEAR_LAYERS) and m._parameters.get("weight") is not None}
     layers = {layer for layer in layers if not packed_parts(layer.weight)}
     for layer in layers:
         if layer.bias is None:
             add_bias(layer)  # The trace then shows whether its forward would use one.
-    holders: Counter[object] = Counter(p for m in model.modules() for p in m._parameters.values() if p is not None)
-    return layers, {layer for layer in layers if holders[layer.weight] > 1 or holders[layer.bias] > 1}
+    return layers
 
 
 class _Pass:
@@ -87,23 +86,30 @@ class _Pass:
             return found._replace(reason="other code reads its tensors", read_elsewhere=True)
         if not calls:
             return found._replace(reason="not reached by the example in eval mode")
-        found = found._replace(consumers=self._consumers(norm, calls))
+        after = consumers(self._flow, norm, self._tied)
+        found = found._replace(reason=after) if isinstance(after, str) else found._replace(consumers=after)
+        if norm.entry.kind in PER_POSITION_KINDS:
+            return found
         sources = [_parts(call.input) for call in calls]
         if reason := self._objection(norm, calls, sources):
-            return found._replace(reason=f"{reason}: {_BRANCH}" if _is_identity_branch(calls[0]) else reason)
+            reason = f"{reason}: {_BRANCH}" if _is_identity_branch(calls[0]) else reason
+            return found if norm.channel_axis == -1 else found._replace(reason=reason)
         return found._replace(producers=tuple(part.module for part in sources[0] if part.module))
 
-    def confirm(self, norm: Norm, wire: Wiring) -> Wiring:
+    def confirm(self, norm: Norm, wire: Wiring, when: str) -> Wiring:
         """Return the wiring of another pass, without the layers that this pass uses in a different way."""
         own = self.wire(norm)
+        reason = f"{when}, {own.reason or 'other layers are used' if own.shapes else 'it is left out'}"
 
         def agrees(layers: tuple[Any, ...], here: tuple[Any, ...]) -> bool:
-            unused = not own.shapes and not own.read_elsewhere and not any(self._users(m.weight) for m in layers)
-            return layers == here or unused
+            used = any(self._users(input_parameters(layer)[0]) for layer in layers)
+            return not layers or layers == here or not (own.shapes or own.read_elsewhere or used)
 
-        if wire.producers and not agrees(wire.producers, own.producers):
-            wire = wire._replace(producers=(), reason=f"in training, {own.reason if own.shapes else 'it is left out'}")
-        return wire if agrees(wire.consumers, own.consumers) else wire._replace(consumers=())
+        if not agrees(wire.producers, own.producers):
+            wire = wire._replace(producers=(), reason=reason)
+        if not agrees(wire.consumers, own.consumers):
+            wire = wire._replace(consumers=(), reason=wire.reason or reason)
+        return wire
 
     def _users(self, tensor: Any) -> list[Value]:
         return value.users if (value := self._flow.known(tensor)) else []
@@ -124,29 +130,9 @@ class _Pass:
                 return "the layer before it, or its weight, is also used without this norm"
         if not all(_goes_only_to(call.input, lambda user: user.module is norm.module) for call in calls):
             return "the output of the layer before it is also used elsewhere"
-        if not all(_fills_the_channels(call, parts) for call, parts in zip(calls, sources, strict=True)):
+        if not all(_fills_the_channels(norm, *pair) for pair in zip(calls, sources, strict=True)):
             return "it normalises another axis than the features of the layer before it"
         return None
-
-    def _consumers(self, norm: Norm, calls: list[Call]) -> tuple[nn.Module, ...]:
-        if norm.fused_children or norm.module._forward_hooks or any(not c.output or c.output.kept for c in calls):
-            return ()
-        outputs = {call.output: call for call in calls if call.output}
-        results: dict[Any, list[Value]] = {}
-        for user in (user for output in outputs for user in output.users):
-            results.setdefault(user.module, []).append(user)
-        able = all(self._can_absorb(layer, values, outputs) for layer, values in results.items())
-        return tuple(results) if able else ()
-
-    def _can_absorb(self, layer: Any, results: list[Value], outputs: dict[Value, Call]) -> bool:
-        """Return True if the layer is plain, and takes nothing but the channels of the norm's `outputs`."""
-        plain = layer in self._layers and type(layer).forward in _PLAIN_FORWARDS and not has_own_forward(layer)
-        if not plain or layer._forward_pre_hooks or _pads(layer):
-            return False
-        if not (self._uses_own_weights(layer, results) and self._used_only_for(layer, results)):
-            return False
-        calls = self._flow.calls.get(layer, [])
-        return bool(calls) and all(c.input in outputs and _takes_channels(layer, c, outputs[c.input]) for c in calls)
 
     def _uses_own_weights(self, layer: Any, results: Sequence[Value]) -> bool:
         own = [self._flow.known(t) for t in (layer.weight, layer.bias)] if layer in self._layers else None
@@ -176,36 +162,10 @@ def _is_identity_branch(call: Call) -> bool:
     return summed and any("conv" in (user.op or "") for user in call.input.users)
 
 
-def _feature_axis(layer: object) -> int:
-    return -1 if isinstance(layer, nn.Linear) else -len(getattr(layer, "kernel_size", ())) - 1
-
-
-def _same_axis(a: Layout, a_axis: int, b: Layout, b_axis: int) -> bool:
-    """Return True if these axes of two views of one tensor run over the same values."""
-    size = a.shape[a_axis]
-    return size == b.shape[b_axis] and (size == 1 or a.strides[a_axis] == b.strides[b_axis])
-
-
-def _fills_the_channels(call: Call, parts: list[Value]) -> bool:
-    """Return True if axis 1 of the norm's input, which may be a view, is its producers' feature axis."""
-    axes = {_feature_axis(part.module) for part in parts}
+def _fills_the_channels(norm: Norm, call: Call, parts: list[Value]) -> bool:
+    """Return True if the channel axis of the norm's input, which may be a view, is its producers' feature axis."""
+    axes = {feature_axis(part.module) for part in parts}
     axis, made = axes.pop(), call.input.layout
     if axes or len(made.shape) < -axis or sum(part.layout.shape[axis] for part in parts) != made.shape[axis]:
         return False
-    return _same_axis(made, axis, call.layout, 1)
-
-
-def _takes_channels(layer: nn.Module, call: Call, norm_call: Call) -> bool:
-    """Return True if the layer's features are the norm's channels, or its channels and positions laid out flat."""
-    made, seen = call.input.layout, call.layout
-    if made.shape != norm_call.output_shape or math.prod(made.shape) != math.prod(seen.shape):
-        return False
-    positions = math.prod(made.shape[2:])
-    flat = isinstance(layer, nn.Linear) and seen.shape[-1] == made.shape[1] * positions and seen.strides[-1] == 1
-    return _same_axis(made, 1, seen, _feature_axis(layer)) or (flat and made.strides[1] == positions)
-
-
-def _pads(layer: Any) -> bool:
-    """Return True if the layer pads its input. No bias could then add the norm's shift to the inside alone."""
-    padding = getattr(layer, "padding", "valid")
-    return max(layer.kernel_size) > 1 if padding == "same" else padding != "valid" and any(padding)
+    return same_axis(made, axis, call.layout, norm.channel_axis or 1)

@@ -45,7 +45,7 @@ def command(source: ModelOptions, layers: tuple[str, ...] | None, data: DataOpti
         options = {name: value for name, value in report.suggestion.items() if value != "auto"}  # That is the default.
         following = command_line(recalibrate.command, values | options | {"output": _free_name()})
     else:
-        following = command_line(inspect.command, values | inputs.deep_options(loaded, arguments["data"]))
+        following = command_line(inspect.command, values)
     finish(loaded, replace(report, command=following), out)
 
 

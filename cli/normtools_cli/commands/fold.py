@@ -15,17 +15,25 @@ from normtools_cli.results import finish
 
 @click.command("fold")
 @model_options
+@click.option(
+    "--affine", is_flag=True, help="Also move the weight and bias of layer and RMS norms into the next layers."
+)
 @layers_option
 @input_shape_option
 @output_options(saves=True)
 def command(
-    source: ModelOptions, layers: tuple[str, ...] | None, input_shape: tuple[int, ...] | None, out: OutputOptions
+    source: ModelOptions,
+    affine: bool,
+    layers: tuple[str, ...] | None,
+    input_shape: tuple[int, ...] | None,
+    out: OutputOptions,
 ) -> None:
     """Merge BatchNorm into the layer before or after it, for inference.
 
     \b
     Example:
       normtools fold model.safetensors -o folded.safetensors
+      normtools fold openai-community/gpt2 --affine -o folded
     """
     require_place_for_edits(out, "fold")
     check_outputs(out, source)
@@ -33,4 +41,4 @@ def command(
 
     loaded = inputs.load(source)
     check_saving(loaded, out)
-    finish(loaded, nt.fold(loaded.model, inputs.example(loaded, input_shape), layers=layers), out)
+    finish(loaded, nt.fold(loaded.model, inputs.example(loaded, input_shape), affine=affine, layers=layers), out)

@@ -27,7 +27,19 @@ from normtools_cli.results import finish, stop_if_refused, with_command
     "--to",
     type=click.Choice(["group", "layer", "instance", "rms", "batch"]),
     default="group",
-    help="Default: group. batch gives fixed statistics to instance and group norms.",
+    help="Default: group. batch gives fixed statistics to instance and group norms, or to those of --source.",
+)
+@click.option(
+    "--source",
+    "kind",
+    type=click.Choice(["batch", "layer", "rms", "group", "instance"]),
+    help="The kind of norm to replace. Default: batch. layer can become rms or batch, and the others batch.",
+)
+@click.option(
+    "--distill",
+    type=click.IntRange(min=1),
+    metavar="STEPS",
+    help="After the fit, let the original teach the swapped model on --data. Try 200.",
 )
 @click.option(
     "--groups",
@@ -51,6 +63,7 @@ from normtools_cli.results import finish, stop_if_refused, with_command
 @output_options(saves=True, required=False)
 def command(
     source: ModelOptions,
+    kind: Any,
     input_shape: tuple[int, ...] | None,
     validate: str | None,
     check: bool,
@@ -58,13 +71,14 @@ def command(
     out: OutputOptions,
     **options: Any,
 ) -> None:
-    """Replace BatchNorm by a norm that ignores the batch.
+    """Replace BatchNorm by a norm that ignores the batch, or LayerNorm by a cheaper one.
 
     It needs no data. With --data, about a hundred unlabelled samples, the result is fitted and judged.
 
     \b
     Example:
       normtools swap timm/resnet18.a1_in1k -o gn.safetensors
+      normtools swap google/vit-base-patch16-224 --source layer --to rms -o rms.safetensors
     """
     if options["dry_run"]:
         out = replace(out, output=None)
@@ -77,11 +91,11 @@ def command(
     options["metric"] = inputs.metric(options["metric"])
     loaded = inputs.load(source, data.device)
     check_saving(loaded, out)
-    if options["to"] != "batch":
+    if options["to"] != "batch" and kind in (None, "batch"):
         loaded.require_layers(options["layers"], "swap")
     example = inputs.example(loaded, input_shape) if input_shape else None
     options |= inputs.data_arguments(loaded, data)
     labelled = inputs.dataset(loaded, data, (validate,)) if validate else None
-    report = with_command(nt.swap(loaded.model, example=example, validate=labelled, **options))
+    report = with_command(nt.swap(loaded.model, source=kind, example=example, validate=labelled, **options))
     stop_if_refused(report, out)
     finish(loaded, report, out)
