@@ -64,6 +64,7 @@ class SimulatedDevice(TorchFunctionMode):
         for owner, name, answer in [
             (torch.cuda, "is_available", True),
             (torch.cuda, "is_bf16_supported", True),
+            (torch.cuda, "is_current_stream_capturing", False),
             (torch.cuda, "mem_get_info", (self._free, self._free)),
             (torch.cuda, "memory_reserved", 0),
             (torch.cuda, "memory_allocated", 0),
@@ -71,7 +72,9 @@ class SimulatedDevice(TorchFunctionMode):
         ]:
             self._patches.enter_context(mock.patch.object(owner, name, lambda *_, answer=answer, **__: answer))
         main = mock.Mock(wait_stream=lambda stream: self.log.append(f"main waits for {stream}"))
-        self._patches.enter_context(mock.patch.object(torch.cuda, "current_stream", lambda *_: main))
+        main.is_capturing.return_value = False
+        for owner in (torch.cuda, torch.accelerator):
+            self._patches.enter_context(mock.patch.object(owner, "current_stream", lambda *_: main))
         self._patches.enter_context(mock.patch.object(torch.cuda, "stream", self._on_stream))
         self._patches.enter_context(mock.patch.object(torch.cuda.device, "__enter__", lambda own: self._select(own)))
         self._patches.enter_context(mock.patch.object(torch.cuda.device, "__exit__", lambda own, *_: self._leave(own)))
@@ -103,6 +106,8 @@ class SimulatedDevice(TorchFunctionMode):
         if name == "__get__" and (field := getattr(func.__self__, "__name__", "")) in ("device", "is_cpu", "is_cuda"):
             place = self._place(args[0])
             return place if field == "device" else field == f"is_{place.type}"
+        if name == "__get__" and field in ("grad", "_grad"):  # Autograd makes these out of sight.
+            return self._put(func(*args), self._place(args[0]))
         if func is torch.device or name in ("__get__", "_parse_to", "untyped_storage", *KEEP_THEIR_PLACE):
             return func(*args, **kwargs)
         if kwargs.pop("pin_memory", False):

@@ -207,7 +207,8 @@ class SwapJob:
         targets = measure_original(engine, holdout, self._inexact)
         if self.distill and not holdout.held:
             raise DataError(
-                "there is too little data to hold any out, which distilling needs; give 100 samples or more"
+                "there is too little data to hold any out, which distilling needs; give 100 samples or more, "
+                "in at least 5 batches"
             )
         judge = Judge(engine, predictor, validator)
         if self.groups == "auto":
