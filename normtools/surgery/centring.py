@@ -232,4 +232,4 @@ def _why_inexact(model: nn.Module, inputs: Iterable[Value], centred: Collection[
         return "another norm's output is part of its input, as in a post-norm network"
     if tied := [layer for layer in layers if layer not in centred and layer in tied_modules(model)]:
         return f"{paths(model)[tied[0]][0]} writes to its input, and its weight is tied to a use that centring changes"
-    return "not all that writes to its input can be centred, since it has other uses or is pruned"
+    return "something that writes to its input has an activation, other uses, or pruned or depthwise weights"

@@ -41,7 +41,7 @@ def consumers(flow: Flow, norm: Norm, tied: Collection[nn.Module]) -> tuple[nn.M
 def _objection(flow: Flow, norm: Norm, layer: Any, results: list[Value], outputs: dict[Value, Call]) -> str | None:
     """Return why the layer, which made the `results` from the norm's `outputs`, cannot absorb the norm, or None."""
     if layer is None or not is_plain(layer) or layer._forward_pre_hooks:
-        return "the layer after it is no plain linear layer, as under quantisation, a parametrisation or a hook"
+        return "what takes its output is no plain linear layer, computes its weights or has a hook"
     if _pads(layer):
         return "the convolution after it pads its input"
     if isinstance(layer, nn.MultiheadAttention):
