@@ -242,6 +242,15 @@ def test_with_data_a_post_norm_network_is_fitted_and_judged():
     assert_same_moments(model, original, "last", x)
 
 
+def test_a_fit_on_uneven_batches_does_not_spoil_a_swap_that_is_nearly_exact():
+    model, x = gpt2(), TOKENS()
+    embedding = model.transformer.wte.weight.data
+    embedding -= 0.98 * embedding.mean(1, keepdim=True)
+    before = logits(model, x)
+    assert to_rms(model, data=[torch.randint(30, (2, 2 + i % 7)) for i in range(14)]).fitted
+    assert (logits(model, x) - before).norm() < 0.01 * before.norm()
+
+
 @pytest.mark.parametrize(
     ("norm", "source", "device"),
     [
@@ -323,6 +332,18 @@ def test_the_new_layers_trace_script_and_export(step):
     exported = torch.export.export(model, (x,)).module()
     for converted in (torch.fx.symbolic_trace(model), torch.jit.script(model), exported):
         assert_close(converted(x), model(x))
+
+
+def test_the_new_layers_export_to_onnx():
+    from onnx.reference import ReferenceEvaluator
+
+    model, x = Encoder(), sequences(10)
+    nt.fold(model, x, affine=True, layers="blocks.0")
+    to_rms(model, example=x, layers="blocks")
+    to_batch(model, data=x)
+    assert len({type(model.get_submodule(name)) for name in ("blocks.0.norm", "blocks.1.norm", "last")}) == 3
+    graph = torch.onnx.export(model, (x,), input_names=["x"], dynamo=True, verbose=False).model_proto
+    assert_close(torch.from_numpy(ReferenceEvaluator(graph).run(None, {"x": x.numpy()})[0]), outputs(model, x))
 
 
 def test_the_commands_convert_a_model_that_then_opens_again(run):

@@ -185,6 +185,13 @@ def test_a_processor_config_follows_the_input_size(processor, run):
     assert theirs.shape == (3, 28, 28)
 
 
+def test_a_processor_config_without_a_class_means_the_usual_one_for_its_model():
+    resnet_folder()
+    Path("hf/preprocessor_config.json").write_text(json.dumps({"size": 32, "image_mean": [0.1, 0.2, 0.3]}))
+    theirs = transformers.AutoImageProcessor.from_pretrained("hf")(Image.open("photos/000.png"), return_tensors="pt")
+    torch.testing.assert_close(nt.images("photos", nt.load("hf"))[0][0], theirs["pixel_values"][0], atol=0.05, rtol=0)
+
+
 def test_no_hub_look_up_for_a_model_without_a_name(monkeypatch):
     resnet_folder()
     monkeypatch.setattr(transformers.AutoImageProcessor, "from_pretrained", lambda *a, **k: pytest.fail("a look-up"))

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import normtools as nt
-from fixtures.network import build
+from fixtures.network import build, build_v3
 from support import outputs
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -31,6 +31,20 @@ def test_manifest_version_1_still_opens():
     assert [layer.kind for layer in nt.inspect(FIXTURES / "v1.safetensors").layers] == [
         layer.kind for layer in nt.inspect(model).layers
     ]
+
+
+def test_manifest_version_3_still_opens():
+    """Its layer norms were folded, swapped for both kinds of RMSNorm, and given fixed statistics."""
+    model, expected = (
+        nt.load(FIXTURES / "v3.safetensors", model=build_v3()),
+        load_file(FIXTURES / "v3-expected.safetensors"),
+    )
+    torch.testing.assert_close(outputs(model, expected["x"]), expected["y"], atol=1e-4, rtol=1e-4)
+    assert [layer.kind for layer in nt.inspect(FIXTURES / "v3.safetensors").layers] == ["rms", "rms", "batch", "layer"]
+    pickled = torch.load(FIXTURES / "pickled-v3.pt", weights_only=False)
+    torch.testing.assert_close(outputs(pickled, expected["x"]), expected["y"], atol=1e-4, rtol=1e-4)
+    rebuilt = nt.load(FIXTURES / "pickled-v3.pt", model=build_v3())
+    torch.testing.assert_close(rebuilt.state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize("release", ["b7531d9", "35a362a"])

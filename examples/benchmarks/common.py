@@ -1,8 +1,11 @@
 """Helpers that the benchmarks share."""
 
+import random
+import re
 import subprocess
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 
@@ -44,3 +47,12 @@ def print_row(*cells):
 def print_header(*cells):
     print_row(*cells)
     print("|---" * len(cells) + "|")
+
+
+def sentences(tokenizer, count, skip=0):
+    """Padded batches of English sentences from Python's own manual, which every installation has."""
+    prose = re.findall(r"(?<=\. )[A-Z][A-Za-z ,'-]{40,160}\.", " ".join(" ".join(topics.values()).split()))
+    chosen = random.Random(0).sample(sorted(set(prose)), count + skip)[skip:]
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    options = {"padding": True, "return_tensors": "pt", "return_token_type_ids": False}
+    return [dict(tokenizer(chosen[start : start + 32], **options)) for start in range(0, count, 32)]

@@ -103,8 +103,18 @@ def image_processor(model: nn.Module) -> Any:
         return None
     settings = description_of(model).preprocessing
     if settings and settings.processor:
-        return build_processor(settings.processor)
+        return build_processor(_with_class_name(settings.processor, unwrap(model).config))
     return _pretrained_processor(str(unwrap(model).name_or_path))
+
+
+def _with_class_name(settings: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Return a processor's settings with its class. The oldest name none, and mean the one for their model."""
+    import transformers
+
+    if settings.keys() & {"image_processor_type", "feature_extractor_type"}:
+        return settings
+    usual = transformers.IMAGE_PROCESSOR_MAPPING.get(type(config), {}).get("torchvision")
+    return settings | {"image_processor_type": usual.__name__} if usual else settings
 
 
 def build_processor(settings: dict[str, Any]) -> Any:

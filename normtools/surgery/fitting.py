@@ -12,7 +12,7 @@ from normtools.engine.moments import Moments
 from normtools.engine.observers import Observer, Observers
 from normtools.engine.streaming import RESIZED, stream
 from normtools.engine.tally import Tally
-from normtools.formats.classes import BATCH_KINDS
+from normtools.formats.classes import BATCH_KINDS, PER_POSITION_KINDS
 from normtools.layers.catalog import running_statistics
 from normtools.layers.walk import Norm
 from normtools.running.devices import float64
@@ -107,11 +107,16 @@ class _Match(Observer):
             layer.bias = target.mean - total.mean * (1 if layer.weight is None else layer.weight)
 
 
+def _may_cut(steps: Sequence[Step]) -> bool:
+    """Return False for a transformer's norms. Its mask fits them, and cutting would leave only tiny steps."""
+    return not all(step.norm.entry.kind in PER_POSITION_KINDS for step in steps)
+
+
 def measure_original(engine: Engine, batches: Iterable[Batch], steps: Sequence[Step]) -> dict[Norm, Target]:
     """Return the targets of the layers that the data reaches."""
     observers = Observers([step.norm for step in steps], lambda site: _Original(steps[site.layer]), by_module=True)
-    found = stream(engine, observers, batches, "Measuring the original", acting=False)
-    engine.notes += [RESIZED] if found.resized else []
+    found = stream(engine, observers, batches, "Measuring the original", acting=False, cut=_may_cut(steps))
+    engine.notes += [RESIZED] if found.resized and _may_cut(steps) else []
     return {steps[site.layer].norm: observers[site].target(tally.total) for site, tally in found.tallies.items()}
 
 
@@ -123,11 +128,14 @@ def fit(
         layers = [layer for layer in map(StandIn, steps) if layer.norm in targets]
         stages: list[tuple[Norm, Observer]] = []
         for layer in layers:
+            # An RMSNorm is so close to its LayerNorm that the noise of the first steps would do later layers more harm.
+            if (layer.norm.entry.kind, layer.step.edit.to) != ("layer", "rms"):
+                layer.take_over()
             if layer.step.edit.to == "batch":
                 stages.append((layer.norm, _Statistics(layer)))
             elif rebalance and layer.step.producer is not None:
                 stages.append((layer.norm, _Balance(layer, layer.step.producer, targets[layer.norm])))
             stages.append((layer.norm, _Match(layer, targets[layer.norm])))
         observers = Observers([norm for norm, _ in stages], lambda site: stages[site.layer][1], by_module=True)
-        stream(engine, observers, batches, "Fitting")
+        stream(engine, observers, batches, "Fitting", cut=_may_cut(steps))
     return {x.norm: Fitted(x.weight, x.bias, x.balance, x.statistics) for x in layers}

@@ -46,7 +46,7 @@ class Proposal:
         """Inside a sandbox, make the unedited model compute what the fitted one will."""
         self.prepare(model)
         for step in self.steps:
-            StandIn(step, self.fitted.get(step.norm))
+            StandIn(step, self.fitted.get(step.norm)).take_over()
 
     def units(self, model: nn.Module) -> list[list[nn.Module]]:
         """Return the groups of layers whose tensors get new values that hold only together."""

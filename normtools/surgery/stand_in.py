@@ -27,7 +27,7 @@ class Fitted(NamedTuple):
 
 
 class StandIn:
-    """Runs in place of a layer's forward, as its replacement. Make it inside a sandbox."""
+    """Computes what a layer's replacement will."""
 
     def __init__(self, step: Step, fitted: Fitted | None = None) -> None:
         self.step, self.norm = step, step.norm
@@ -38,7 +38,10 @@ class StandIn:
         self._after = list(step.norm.fused_children.values())
         self._axis = step.norm.channel_axis or 1
         self.eps = step.norm.eps or DEFAULT_EPS
-        vars(step.norm.module)["forward"] = self.forward
+
+    def take_over(self) -> None:
+        """Inside a sandbox, run in place of the layer's forward."""
+        vars(self.norm.module)["forward"] = self.forward
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())
