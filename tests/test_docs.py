@@ -12,6 +12,7 @@ import click
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import normtools as nt
 from normtools.formats.manifest import Edit, Manifest
@@ -52,9 +53,27 @@ def assert_shown(shown, printed):
     assert all(skeleton(line) in skeleton(printed) for line in rest if line.endswith(":"))
 
 
+def readme_rows(kind):
+    table = text("README.md").partition(f"Your problem with a {kind}")[2].partition("\n\n")[0]
+    return re.findall(r"^\| \[.*\| (`normtools .*) \|$", table, re.MULTILINE)
+
+
+def test_the_readme_commands_for_transformers(run):
+    """Tiny models in folders of the same names stand in for the downloads."""
+    tiny_t5("google-t5/t5-small")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    vit = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=32))
+    for part in (vit, transformers.ViTImageProcessor(size=32)):
+        part.save_pretrained("google/vit-base-patch16-224")
+    write_images(Path("photos"))
+    printed = [run(shlex.split(row.split("`")[1])[1:]).stdout for row in readme_rows("transformer")]
+    expected = ["headroom", "Folded 3 layers", "exact", "Swapped 3 layers, fitted"]
+    assert [words in output for words, output in zip(expected, printed, strict=True)] == [True] * 4
+
+
 def follow_the_readme_table(run):
-    rows = re.findall(r"^\| \[.*\| (`normtools .*) \|$", text("README.md"), re.MULTILINE)
-    assert len(rows) == 7
+    rows = readme_rows("CNN")
+    assert len(rows) == 8
     labelled = np.load("labelled.npz")
     for row in rows:
         for line in re.findall("`(.*?)`", row):

@@ -45,9 +45,10 @@ def apply_edit(changes: Transaction, norm: Norm, edit: Edit) -> nn.Module:
         for name in trainable:
             changes.set_requires_grad(getattr(new, name), False)
     history.set_edits(new, steps[:-1] if undoing else (*steps, replace(edit, layer="")))
-    if edit.to == "batch":
-        like = own_tensor(old, "weight")
-        _place_new_tensors(new, next(changes.model.parameters(), None) if like is None else like)
+    if edit.to == "batch":  # Its statistics are new, and perhaps its weight and bias.
+        held = (*old.parameters(), *old.buffers(), *changes.model.parameters())
+        if (like := next((tensor for tensor in held if tensor.is_floating_point()), None)) is not None:
+            new.to(like.device, like.dtype)
     leave_fast_path(changes.model, norm)
     if hook := accelerate_hook(old):  # It brings inputs to the layer's device.
         from accelerate.hooks import add_hook_to_module
@@ -55,13 +56,6 @@ def apply_edit(changes: Transaction, norm: Norm, edit: Edit) -> nn.Module:
         add_hook_to_module(new, hook)
     changes.replace(old, new)
     return new
-
-
-def _place_new_tensors(new: Any, like: Tensor | None) -> None:
-    """Give a new BatchNorm's statistics, and any weight or bias that it did not inherit, this device and dtype."""
-    if like is not None:
-        for tensor in (*new.buffers(recurse=False), *new.parameters(recurse=False)):
-            tensor.data = tensor.data.to(like.device, like.dtype if tensor.is_floating_point() else None)
 
 
 def leave_fast_path(model: nn.Module, norm: Norm) -> None:
