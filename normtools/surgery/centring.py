@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normtools.data.batches import Batch
 from normtools.engine.moments import widened
 from normtools.errors import count, some
 from normtools.formats.keys import join
@@ -77,15 +76,6 @@ class Centring:
         for (module, name), axis in self.writers:
             values = float64(tensor := getattr(own(module), name))
             changes.write(tensor, values - values.mean(axis, keepdim=True))
-
-
-def with_varied_input(batch: Batch) -> Batch:
-    """Return the batch with noise in place of a constant first input. Zeros would look centred whatever the weights."""
-    first = next(iter(tensors(batch.payload)), None)
-    if first is None or not first.is_floating_point() or first.min() != first.max():
-        return batch
-    noise = torch.randn(first.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(first)
-    return batch.map(lambda tensor: noise if tensor is first else tensor)
 
 
 def plan_centring(model: nn.Module, norms: Sequence[Norm], run: Callable[[], object]) -> Centring:

@@ -20,7 +20,7 @@ from normtools.running.sandbox import isolated
 from normtools.surgery.absorbing import scale_and_shift
 from normtools.surgery.balancing import balance, cancelling_signs
 from normtools.surgery.eligibility import as_catalogued
-from normtools.surgery.planning import Step
+from normtools.surgery.planning import Step, may_be_exact
 from normtools.surgery.stand_in import Fitted, StandIn
 
 _LEAST_SPREAD = 1e-4  # Below this a normalised channel is rounding noise, which γ must not amplify.
@@ -129,7 +129,7 @@ def fit(
         stages: list[tuple[Norm, Observer]] = []
         for layer in layers:
             # An RMSNorm is so close to its LayerNorm that the noise of the first steps would do later layers more harm.
-            if (layer.norm.entry.kind, layer.step.edit.to) != ("layer", "rms"):
+            if not may_be_exact(layer.norm, layer.step.edit.to):
                 layer.take_over()
             if layer.step.edit.to == "batch":
                 stages.append((layer.norm, _Statistics(layer)))

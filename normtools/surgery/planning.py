@@ -25,6 +25,11 @@ class Step(NamedTuple):
     note: str | None = None
 
 
+def may_be_exact(norm: Norm, to: Target | None) -> bool:
+    """Return True for the one swap that can keep a layer's outputs: from LayerNorm to RMSNorm."""
+    return norm.entry.kind == "layer" and to == "rms"
+
+
 def plan(norm: Norm, to: Target, groups: int, wire: Wiring | None) -> Step | Skipped:
     """Return what the norm becomes, or why it stays. `wire` is None if no input has been seen."""
     wire = wire or Wiring([])
@@ -34,7 +39,7 @@ def plan(norm: Norm, to: Target, groups: int, wire: Wiring | None) -> Step | Ski
     edit = Edit("swap", to=to, rank=ranks.pop() if len(ranks) == 1 else None)
     if to == "batch":
         return _to_batch(norm, edit, wire.shapes)
-    if norm.entry.kind == "layer":
+    if may_be_exact(norm, to):
         return _to_rms(norm, edit, wire.shapes)
     positions, over_channels = _fewest_positions(wire.shapes, edit.rank), to in ("layer", "rms")
     if norm.size * (1 if over_channels else positions) < 2:

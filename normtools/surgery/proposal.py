@@ -1,6 +1,6 @@
 """A swap that has been worked out, and the one way to carry it out: for a trial, or for good."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,12 +12,14 @@ from normtools.layers.walk import Norm
 from normtools.reports.base import Skipped
 from normtools.running.transaction import Transaction, transaction
 from normtools.surgery.absorbing import absorb_after
-from normtools.surgery.centring import Centring
-from normtools.surgery.planning import Step, plan
+from normtools.surgery.centring import Centring, plan_centring
+from normtools.surgery.planning import Step, may_be_exact, plan
 from normtools.surgery.replace import apply_edit, leave_fast_path
 from normtools.surgery.sharing import Unshared
 from normtools.surgery.stand_in import Fitted, StandIn
 from normtools.surgery.wiring import Wiring
+
+_NEEDS_DATA = "it cannot be swapped exactly, because {}; with --data (data= in Python) it is fitted instead"
 
 
 @dataclass
@@ -34,6 +36,23 @@ class Proposal:
     centring: Centring = field(default_factory=Centring)
     fitted: dict[Norm, Fitted] = field(default_factory=dict)
     distilled: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def inexact(self) -> list[Step]:
+        """The steps that change what their layer computes."""
+        return [s for s in self.steps if not may_be_exact(s.norm, s.edit.to) or s.norm in self.centring.inexact]
+
+    def centre(self, model: nn.Module, run: Callable[[], object] | None, only_exact: bool) -> None:
+        """Plan the centring for LayerNorms that become RMSNorms. `only_exact` skips those that would need a fit."""
+        norms = [step.norm for step in self.steps if may_be_exact(step.norm, step.edit.to)]
+        if norms and run and self.rebalance:
+            self.centring = plan_centring(model, norms, run)
+        else:
+            self.centring = Centring(inexact=dict.fromkeys(norms, "rebalancing is switched off"))
+        if only_exact and (inexact := self.centring.inexact):
+            self.skipped += [Skipped(norm.name, _NEEDS_DATA.format(why)) for norm, why in inexact.items()]
+            self.steps = [step for step in self.steps if step.norm not in inexact]
+            self.centre(model, run, only_exact)  # So that nothing is centred for their sake.
 
     def prepare(self, model: nn.Module) -> None:
         """Inside a sandbox, make the changes that keep the model's outputs. Repeating them does no harm."""

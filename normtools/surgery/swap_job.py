@@ -1,7 +1,6 @@
 """The stages of one swap: look at the model, work out the new values, judge them, and commit them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -9,32 +8,27 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from normtools.data.batches import Batch
-from normtools.data.model_info import declared_example, image_channels
-from normtools.data.runner import Forward, ModelRunner
+from normtools.data.runner import Forward
 from normtools.engine.engine import Engine
-from normtools.errors import ArgumentError, DataError, count
+from normtools.errors import DataError, count
 from normtools.formats.classes import BATCH_KINDS
 from normtools.formats.manifest import Target
 from normtools.layers.config_edits import note_edits
 from normtools.layers.walk import Norm
-from normtools.reports.base import Skipped
 from normtools.reports.outcome import Evidence, Verdict
 from normtools.reports.surgery import LayerEdit, SurgeryReport
-from normtools.running.devices import resolve_device
 from normtools.running.transaction import rehearsal, transaction
 from normtools.scoring.comparison import Comparison
 from normtools.scoring.outcome import AGREEMENT, unknown
 from normtools.scoring.unlabelled import SEARCH_SAMPLES, Predictor
 from normtools.scoring.validator import Validator
-from normtools.surgery.centring import Centring, plan_centring, with_varied_input
 from normtools.surgery.checking import EditCheck, require_running
 from normtools.surgery.deriving import derive, has_seen_data
 from normtools.surgery.distilling import Distilled, distil
 from normtools.surgery.fitting import fit, measure_original
 from normtools.surgery.freezing import edited
 from normtools.surgery.holdout import Holdout
-from normtools.surgery.inplace import overwriting_activations, switch_off
+from normtools.surgery.inplace import switch_off
 from normtools.surgery.judging import Judge, choose_groups
 from normtools.surgery.planning import Step
 from normtools.surgery.proposal import Proposal, propose
@@ -42,16 +36,14 @@ from normtools.surgery.replace import build_replacement
 from normtools.surgery.sharing import unshare
 from normtools.surgery.side_by_side import LayerError, side_by_side
 from normtools.surgery.stand_in import Fitted
-from normtools.surgery.wiring import Wiring, wiring
+from normtools.surgery.survey import Survey, survey, survey_without_data
 
-_TRIED_SIDE = 224
 _DERIVED = "The new values were derived from the stored statistics. Data (--data) lets them be fitted and judged."
 _UNWIRED = "No layer was rebalanced, which costs accuracy; give the input's shape (--input-shape, or example=)."
 _UNSEEN = {"group": "groups were chosen cautiously", "instance": "an instance norm that meets a 1×1 map will fail"}
 _OPACUS = 'The model overwrites the outputs of layers in place, so Opacus needs grad_sample_mode="ew"'
 _BEYOND_OPACUS = ", which cannot train {} norms there; swap to group for it"
 _EXACT = "Nothing was left for the LayerNorms to subtract, so the swap is exact in eval mode."
-_NEEDS_DATA = "it cannot be swapped exactly, because {}; with --data (data= in Python) it is fitted instead"
 
 
 @dataclass
@@ -70,44 +62,20 @@ class SwapJob:
     verdict: Verdict | None = None
     needs_labels: bool = False
     notes: list[str] = field(default_factory=list)
-    _run: Callable[[], object] | None = None
-    _example_samples: int = 0
-    _wires: dict[Norm, Wiring] = field(default_factory=dict)
-    _overwriting: list[nn.Module] | None = field(default_factory=list)
+    _survey: Survey = field(default_factory=Survey)
     _unreached: set[Norm] = field(default_factory=set)
     _errors: dict[Norm, LayerError] = field(default_factory=dict)
 
-    @property
-    def _to_rms(self) -> bool:
-        """True for the swap that can be exact, from LayerNorm to RMSNorm."""
-        return self.to == "rms" and any(norm.entry.kind == "layer" for norm in self.norms)
-
-    @property
-    def _inexact(self) -> list[Step]:
-        """The steps that change what their layer computes."""
-        return [step for step in self.proposal.steps if not self._to_rms or step.norm in self.proposal.centring.inexact]
-
     def plan_without_data(self, example: Any, forward: Forward | None) -> None:
         """Plan the swap, and derive the new values from the stored statistics."""
-        if example is not None:
-            self._look_at(example, forward)
-        elif not self._to_rms:
-            with suppress(Exception):  # This input is ours, and the swap works without it.
-                self._look_unaided()
-        elif (declared := declared_example(self.model)) is not None:
-            self._look_at(declared, None)
-        else:
-            raise ArgumentError("a swap of LayerNorms has to run the model; give --input-shape or --data (example=)")
-        self._plan()
-        if self._to_rms:
-            self._keep_only_exact_steps()
-            return
+        self._survey = survey_without_data(self.model, example, forward, self.norms, self.to)
+        self._plan(only_exact=True)
         self.proposal.fitted = self._derived(self.proposal.steps)
         if self.proposal.fitted:
-            self.notes += [_DERIVED, _UNWIRED] if self.rebalance and not self._wires else [_DERIVED]
-        if not any(wire.shapes for wire in self._wires.values()) and self.to in _UNSEEN and self.groups != 1:
+            self.notes += [_DERIVED, _UNWIRED] if self.rebalance and not self._survey.wires else [_DERIVED]
+        if not any(wire.shapes for wire in self._survey.wires.values()) and self.to in _UNSEEN and self.groups != 1:
             self.notes.append(f"Input sizes were not seen, so {_UNSEEN[self.to]}; data or an example shows them.")
-        if self.proposal.steps and not self.dry_run:
+        if self.proposal.inexact and not self.dry_run:
             self.verdict = unknown("Without data, nothing shows what the model has kept.")
 
     def work_out(self, engine: Engine, validator: Validator | None, with_data: bool) -> None:
@@ -119,12 +87,12 @@ class SwapJob:
             return
         engine.require_data()
         if example := engine.example:
-            self._look(engine.runner, example)
-        self._plan()
+            self._survey = survey(engine.runner, example, self.norms, self.to)
+        self._plan(only_exact=False)
         if not self.proposal.steps or (self.dry_run and self.groups != "auto"):
             return
         self.proposal.prepare(self.model)
-        if self._inexact:
+        if self.proposal.inexact:
             self._fit(engine, predictor, validator)
         elif validator:
             self._try_out()
@@ -132,7 +100,7 @@ class SwapJob:
 
     def commit(self, keep_inplace: bool, device: torch.device | None) -> SurgeryReport:
         """Edit the real model. `device` is where the example runs, if not where the model is."""
-        steps, switched = self.proposal.steps, [] if keep_inplace else self._overwriting or []
+        steps, switched = self.proposal.steps, [] if keep_inplace else self._survey.overwriting or []
         if self.dry_run or not steps:
             made = [build_replacement(step.norm, step.edit) for step in steps]
         else:
@@ -142,9 +110,9 @@ class SwapJob:
                 f"inplace is switched off in {count(len(switched), 'activation')}, as Opacus needs; "
                 "outputs stay the same."
             )
-        elif steps and self._overwriting != []:
+        elif steps and self._survey.overwriting != []:
             self.notes.append(f"{_OPACUS}{'' if self.to == 'group' else _BEYOND_OPACUS.format(self.to)}.")
-        if steps and not (self._inexact or self.dry_run):
+        if steps and not (self.proposal.inexact or self.dry_run):
             self.verdict = self.verdict or Verdict("same", Evidence(_EXACT))
             self.notes += ["There was nothing to distil."] if self.distill else []
         return replace(
@@ -155,56 +123,20 @@ class SwapJob:
             _shifts=tuple(error.shift for error in self._errors.values()),
         )
 
-    def _look_at(self, example: Any, forward: Forward | None) -> None:
-        runner = ModelRunner(self.model, resolve_device(None, self.model), forward, False)
-        self._look(runner, runner.adapt(0, example))
-
-    def _look(self, runner: ModelRunner, batch: Batch) -> None:
-        """Trace the model, to learn each norm's wiring, what can be centred, and which activations write in place."""
-        run = partial(runner, with_varied_input(batch) if self._to_rms else batch)
-        self._wires = wiring(self.model, self.norms, run)
-        if self.to != "batch" and all(norm.entry.kind in BATCH_KINDS for norm in self.norms):
-            self._overwriting = overwriting_activations(self.model, run)
-        self._run, self._example_samples = run, batch.samples
-
-    def _look_unaided(self) -> None:
-        """Run the input that the model declares, or else a picture, which shows the wiring but not the real sizes."""
-        if (declared := declared_example(self.model)) is not None:
-            self._look_at(declared, None)
-        elif channels := image_channels(self.model):
-            self._look_at(declared_example(self.model, (channels, _TRIED_SIDE, _TRIED_SIDE)), None)
-            self._wires = {norm: wire._replace(shapes=[]) for norm, wire in self._wires.items()}
-
     def _derived(self, steps: list[Step]) -> dict[Norm, Fitted]:
         return {step.norm: derive(step, self.rebalance) for step in steps if has_seen_data(step.norm)}
 
     def _propose(self, groups: int) -> Proposal:
-        return propose(self.norms, self._wires, self.to, groups, self.rebalance)
+        return propose(self.norms, self._survey.wires, self.to, groups, self.rebalance)
 
-    def _plan(self) -> None:
+    def _plan(self, only_exact: bool) -> None:
         self.proposal = self._propose(1 if self.groups == "auto" else self.groups)
-        if self._to_rms:
-            self._plan_centring()
-
-    def _plan_centring(self) -> None:
-        norms = [step.norm for step in self.proposal.steps]
-        if self._run and self.rebalance and norms:
-            self.proposal.centring = plan_centring(self.model, norms, self._run)
-        else:
-            self.proposal.centring = Centring(inexact=dict.fromkeys(norms, "rebalancing is switched off"))
-
-    def _keep_only_exact_steps(self) -> None:
-        """Skip the LayerNorms that would need a fit, and centre nothing for their sake."""
-        if inexact := self.proposal.centring.inexact:
-            self.proposal.skipped += [Skipped(norm.name, _NEEDS_DATA.format(why)) for norm, why in inexact.items()]
-            self.proposal.steps = [step for step in self.proposal.steps if step.norm not in inexact]
-            self._plan_centring()
-            self._keep_only_exact_steps()
+        self.proposal.centre(self.model, self._survey.run, only_exact)
 
     def _fit(self, engine: Engine, predictor: Predictor, validator: Validator | None) -> None:
         """Choose the groups, fit the new values, distil, and judge the result."""
         holdout = Holdout(engine)
-        targets = measure_original(engine, holdout, self._inexact)
+        targets = measure_original(engine, holdout, self.proposal.inexact)
         if self.distill and not holdout.held:
             raise DataError(
                 "there is too little data to hold any out, which distilling needs; give 100 samples or more, "
@@ -218,7 +150,7 @@ class SwapJob:
             self.report = replace(self.report, trials=trials)
         if self.dry_run:
             return
-        steps = self._inexact
+        steps = self.proposal.inexact
         self._unreached = {step.norm for step in steps if step.norm not in targets}
         self.proposal.fitted = self._derived([step for step in steps if step.norm in self._unreached])
         self.proposal.fitted |= fit(engine, holdout, steps, self.rebalance, targets)
@@ -250,10 +182,10 @@ class SwapJob:
 
     def _try_out(self) -> None:
         """Run the edited model once, so that a failure gets the check's message and not a scoring pass's."""
-        if self._run:
+        if self._survey.run:
             with rehearsal(self.model) as changes:
                 self.proposal.carry_out(changes)
-                require_running(self._run, "the swap")
+                require_running(self._survey.run, "the swap")
 
     def _judge(self, judge: Judge) -> None:
         with rehearsal(self.model) as changes:
@@ -268,7 +200,8 @@ class SwapJob:
 
     def _edit(self, switched: list[nn.Module], device: torch.device | None) -> list[nn.Module]:
         old = [step.norm.module for step in self.proposal.steps]
-        check = self._run and EditCheck(self.model, self._run, device, partial(self.proposal.stand_in, self.model), old)
+        run = self._survey.run
+        check = run and EditCheck(self.model, run, device, partial(self.proposal.stand_in, self.model), old)
         with transaction(self.model) as changes:
             shared = unshare(changes, self.model, self.proposal.units(self.model))
             made = self.proposal.carry_out(changes, shared)
@@ -276,8 +209,8 @@ class SwapJob:
                 switch_off(module)
             if check:
                 outputs = check.verify("the swap", [step.norm for step in self.proposal.steps], made)
-                if not self._inexact:
-                    comparison = Comparison().add(self.proposal.centring.original, outputs, self._example_samples)
+                if not self.proposal.inexact:
+                    comparison = Comparison().add(self.proposal.centring.original, outputs, self._survey.samples)
                     self.report = replace(self.report, agreement=comparison.result())
             self.proposal.write_distilled(changes)
             note_edits(self.model)
@@ -291,14 +224,10 @@ class SwapJob:
             notes.append(f"not reached by the data, so its weight and bias were {how}")
         elif why := self.proposal.centring.inexact.get(step.norm):
             notes.append(f"fitted and not exact, because {why}")
-        elif values is not None and self.rebalance and step.producer is None and self._wires:
-            notes.append(f"not rebalanced, because {self._wires[step.norm].reason or 'several layers feed it'}")
-        if (
-            values is not None
-            and (values.weight is None or values.bias is None)
-            and self.to != "batch"
-            and not self._to_rms
-        ):
+        elif values is not None and self.rebalance and step.producer is None and self._survey.wires:
+            notes.append(f"not rebalanced, because {self._survey.wires[step.norm].reason or 'several layers feed it'}")
+        lacking = values is not None and (values.weight is None or values.bias is None)
+        if lacking and step.norm.entry.kind in BATCH_KINDS and self.to != "batch":
             notes.append("only partly matched, because it has no weight or no bias")
         error = self._errors.get(step.norm)
         return replace(edited(step.norm, new), error=error and error.distance, note="; ".join(notes) or None)
