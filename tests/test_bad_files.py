@@ -55,7 +55,7 @@ BAD = {
     "wrong size": (container({"a": entry(0, 8, (10**12,))}, bytes(8)), "offsets"),
     "huge header": (struct.pack("<Q", 2**40) + b"{", "limit"),
     "deep header": (container(b'{"a":' + b"[" * 100_000), "nested"),
-    "newer manifest": (with_manifest('{"version": 3}'), "upgrade"),
+    "newer manifest": (with_manifest('{"version": 4}'), "upgrade"),
     "manifest without version": (with_manifest("{}"), "version"),
     "index in a code page": ('{"weight_map": {"é": "x"}}'.encode("cp1252"), "as UTF-8"),
     "manifest not json": (with_manifest("{"), "not valid JSON"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import normtools as nt
 from encoders import Encoder, sequences
@@ -109,14 +110,30 @@ def test_held_out_samples_are_never_trained_on():
     model, x, seen = Encoder(), sequences(50), set()
     model.register_forward_pre_hook(lambda _, args: seen.update(args[0][:, 0, 0].tolist() * torch.is_grad_enabled()))
     report = nt.swap(model, "batch", source="layer", data=x, distill=12)
-    assert len(seen) == report.samples == 40 and report.evidence.samples == 10  # They alone judge it, too.
+    assert len(seen) == report.samples == 40
+
+
+def test_gradient_checkpointing_changes_nothing():
+    original, x = calibrated()[:6], pictures(40)
+    saving = Net(lambda self, x: checkpoint(self.body, x, use_reentrant=False), body=nn.Identity())
+    saving.body = copy.deepcopy(original)
+    assert nt.swap(saving, groups=2, data=x, distill=5).distilled
+    torch.testing.assert_close(saving.body.state_dict(), swapped(original, groups=2, data=x, distill=5)[0].state_dict())
 
 
 def test_a_worse_swap_suggests_distilling():
     model = calibrated()
     model[11].bias.data -= outputs(model, pictures(200)).mean(0)
-    report = nt.swap(model, "instance", data=pictures(100))
+    report = swapped(model, to="instance", data=pictures(100))[1]
     assert report.outcome == "worse" and report.suggestion == {"distill": 200}
+    report = nt.swap(model, "instance", data=pictures(100), distill=1)  # Too few are held out to tell by themselves.
+    assert report.outcome == "worse" and "distill" not in report.suggestion
+
+
+def test_samples_that_it_was_trained_on_cannot_show_that_it_is_as_good():
+    model = calibrated()
+    model[11].bias.data[0] += 100
+    assert nt.swap(model, groups=1, data=pictures(50), distill=1).evidence.samples == 10
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 import normtools as nt
 from encoders import WIDTH, Encoder, sequences, torch_encoder, with_random_affines
 from support import DEVICES, Net, outputs, pictures, precision, unchanged
+from text_models import tiny_t5
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 to_rms = partial(nt.swap, to="rms", source="layer")
@@ -126,6 +127,7 @@ def test_tied_weights_stay_and_the_library_opens_the_result():
     assert len(report.layers) == 4 and "tied" in reasons(report)["transformer.ln_f"]
     assert model.transformer.wte.weight.equal(embedding)
     nt.save(model, "folded")
+    assert (loaded := nt.load("folded")).lm_head.weight is loaded.transformer.wte.weight
     assert_close(logits(transformers.AutoModelForCausalLM.from_pretrained("folded"), x), before)
 
 
@@ -189,13 +191,34 @@ def test_a_model_that_shares_the_blocks_keeps_its_outputs():
     assert outputs(other, x).equal(before)
 
 
+def test_a_head_that_the_user_untied_loads_as_it_was_saved():
+    model, x = gpt2(), TOKENS()
+    before = logits(model, x)
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
+    to_rms(model)
+    nt.save(model, "untied.safetensors")
+    assert_close(logits(nt.load("untied.safetensors"), x), before)
+
+
+def test_a_folder_keeps_the_generation_config_and_the_tokenizer(run):
+    tiny_t5("t5")
+    transformers.GenerationConfig(decoder_start_token_id=0, num_beams=3, languages={"en": 4}).save_pretrained("t5")
+    run("fold t5 --affine -o folded")
+    run("fold t5 --affine -o folded.safetensors")
+    for model in (transformers.AutoModelForSeq2SeqLM.from_pretrained("folded"), nt.load("folded.safetensors")):
+        assert (model.generation_config.num_beams, model.generation_config.languages) == (3, {"en": 4})
+    assert transformers.AutoTokenizer.from_pretrained("folded")("the cat")["input_ids"] == [3, 4]
+
+
 def pruned():
     model = Encoder()
     model.embed.weight.data[::2, ::2] = 0
     return model
 
 
-@pytest.mark.parametrize(("build", "draw", "reason"), [(gpt2, TOKENS, "wte.*tied"), (pruned, sequences, "pruned")])
+@pytest.mark.parametrize(
+    ("build", "draw", "reason"), [(gpt2, TOKENS, "wte and lm_head.*tied"), (pruned, sequences, "pruned")]
+)
 def test_without_data_no_inexact_swap_is_made(build, draw, reason):
     model, x = build(), draw()
     with unchanged(model), pytest.raises(nt.ModelError, match=f"{reason}.*--data"):
@@ -214,7 +237,7 @@ def test_without_data_a_post_norm_network_swaps_only_its_first_norm():
     before, weight = outputs(model, x), model.blocks[1].down.weight.clone()
     report = to_rms(model, example=sequences())
     assert [layer.name for layer in report.layers] == ["blocks.0"] and "post-norm" in reasons(report)["last"]
-    assert model.blocks[1].down.weight.equal(weight)
+    assert "leaves 3 LayerNorms" in report.evidence.reason and model.blocks[1].down.weight.equal(weight)
     assert_close(outputs(model, x), before)
 
 
@@ -269,6 +292,13 @@ def test_fixed_statistics_are_per_feature_and_then_fold(norm, source, device):
     before = outputs(model, short := sequences(3, 5))
     assert len(nt.fold(model, x[:2]).layers) == 3 and not kinds(model)
     assert_close(outputs(model, short), before)
+
+
+def test_embeddings_that_fixed_statistics_ruin_are_called_worse():
+    model, x = nn.Sequential(nn.Linear(5, WIDTH, bias=False), nn.LayerNorm(WIDTH), nn.Flatten()), sequences(100) - 0.5
+    assert to_batch(copy.deepcopy(model).append(nn.Tanh()), data=x).outcome == "unknown"
+    x[:, 0] *= 1000  # One huge token sets the scale, and all others vanish.
+    assert to_batch(model.append(nn.Tanh()), data=x).outcome == "worse"
 
 
 @pytest.mark.parametrize("norm_first", [True, False])

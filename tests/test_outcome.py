@@ -207,7 +207,7 @@ def test_a_ruinous_swap_is_worse_and_the_default_finds_a_sound_one(validated):
     ruined, before = copy.deepcopy(model), accuracy(model, x, y)
     with pytest.warns(nt.NormToolsWarning, match="made the model worse"):
         report = nt.swap(ruined, groups=8, rebalance=False, **options)
-    assert (report.outcome, report.suggestion) == ("worse", {"groups": "auto"})
+    assert (report.outcome, report.suggestion) == ("worse", {"groups": "auto", "distill": 200})
     if validated:
         assert (report.evidence.before, report.evidence.after) == pytest.approx((before, accuracy(ruined, x, y)))
     report = nt.swap(model, **options)

@@ -119,7 +119,7 @@ def test_the_commands_that_drift_suggests_run_also_the_second_time(run):
     nt.save(model, "drifted.safetensors")
     nt.recalibrate(model, x, keep=0)
     nt.save(model, "sound.safetensors")
-    for name, expected in (("sound", "--input-shape 3,12,12"), ("drifted", "recalibrated.s"), ("drifted", "ed-2.s")):
+    for name, expected in (("sound", "inspect sound.s"), ("drifted", "recalibrated.s"), ("drifted", "ed-2.s")):
         report = json.loads(run(f"drift {name}.safetensors --factory support:cnn --data x.npy --json").stdout)
         assert expected in report["command"]
         run(report["command"].split()[1:])

@@ -309,7 +309,10 @@ def test_a_layer_that_uses_batch_statistics_in_eval_mode_is_left_alone():
     assert torch.equal(model.a.running_mean, before)
 
 
-def test_a_transformer_encoder_keeps_its_fast_path():
+def test_a_transformer_encoder_keeps_its_fast_path(request):
+    torch.set_warn_always(True)  # An earlier test may have used up the warning.
+    request.addfinalizer(lambda: torch.set_warn_always(False))
+
     def forward(self, x):
         padding = (torch.arange(6) >= 4).expand(len(x), 6)
         return self.norm(self.encoder(x, src_key_padding_mask=padding).mean(1))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+import normtools as nt
 from normtools.errors import printable
 from normtools.reports.base import Report
 from normtools_cli.options import OutputOptions
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from normtools.checkpoints.loaded_model import LoadedModel
 
 Judged = TypeVar("Judged", "CalibrationReport", "SurgeryReport")
+_ROUNDED = "These figures are for float32. Saving in the source's half precision rounds the new weights once more."
 _REFUSED = 3
 _TYPED = click.core.ParameterSource.COMMANDLINE
 _COLOURS = {"BETTER": "green", "SAME": None, "WORSE": "red", "UNKNOWN": "yellow"}
@@ -104,6 +106,8 @@ def finish(loaded: LoadedModel, report: Report, out: OutputOptions, stats_only: 
     """Save the model, if there is an output, and then deliver the report."""
     saved = None
     if out.output is not None:
+        if isinstance(report, nt.SurgeryReport) and report.agreement and loaded.half_precision:
+            report = replace(report, notes=(*report.notes, _ROUNDED))
         saved = loaded.save(out.output, keep_format=out.keep_format, stats_only=stats_only, overwrite=out.force)
     deliver(report, out, saved)
 

@@ -51,7 +51,7 @@ def print_header(*cells):
 
 def sentences(tokenizer, count, skip=0):
     """Padded batches of English sentences from Python's own manual, which every installation has."""
-    prose = re.findall(r"(?<=\. )[A-Z][A-Za-z ,'-]{40,160}\.", " ".join(" ".join(topics.values()).split()))
+    prose = re.findall(r"(?<=\. )[A-Z][^.*=>]{30,200}\.", " ".join(" ".join(topics.values()).split()))
     chosen = random.Random(0).sample(sorted(set(prose)), count + skip)[skip:]
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     options = {"padding": True, "return_tensors": "pt", "return_token_type_ids": False}

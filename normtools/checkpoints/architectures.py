@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -37,7 +37,7 @@ def build(description: Description, architecture: Architecture) -> nn.Module:
                 return torchvision_models.build_torchvision(architecture)
             cls, config = _transformers_parts(architecture)
             model: nn.Module = cls.from_config(config) if architecture.name == "AutoModel" else cls(config)
-            return model
+            return _with_generation_config(model, architecture)
     except NormToolsError:
         raise
     except Exception as error:  # Constructors reject odd arguments in many ways.
@@ -193,7 +193,18 @@ def load_with_transformers(architecture: Architecture, state: State, source: obj
         )
     if unused := sorted(key for key in info["unexpected_keys"] if not key.endswith(COUNTER)):
         warn(f"{architecture.name} does not use {some(unused)} from {source}, so saving it leaves them out")
-    return model, sorted(key for key in info["missing_keys"] if not key.endswith(COUNTER))
+    missing = sorted(key for key in info["missing_keys"] if not key.endswith(COUNTER))
+    return _with_generation_config(model, architecture), missing
+
+
+def _with_generation_config(model: Any, architecture: Architecture) -> nn.Module:
+    """Give a transformers model the saved settings for `generate`, without which Whisper knows no languages."""
+    if architecture.generation and model.can_generate():
+        try:
+            model.generation_config = type(model.generation_config).from_dict(_safe(architecture.generation))
+        except (ValueError, TypeError) as error:
+            raise CheckpointError(f"the generation config is malformed ({brief(error)}); repair it") from None
+    return cast(nn.Module, model)
 
 
 def _transformers_parts(architecture: Architecture) -> tuple[Any, Any]:

@@ -79,7 +79,10 @@ def is_pruned(manifest: Manifest, state: State) -> bool:
 def transformers_architecture(model: Any) -> Architecture:
     config = with_edits(json.loads(model.config.to_json_string(use_diff=False)), None)
     config.pop("_name_or_path", None)
-    return Architecture("transformers", type(model).__name__, config)
+    settings = getattr(model, "generation_config", None)
+    return Architecture(
+        "transformers", type(model).__name__, config, settings and json.loads(settings.to_json_string())
+    )
 
 
 def _guesses(model: Any) -> list[Architecture]:

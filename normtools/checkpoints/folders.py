@@ -8,7 +8,14 @@ from torch import nn
 
 from normtools.data.model_info import timm_config
 from normtools.errors import CheckpointError
-from normtools.formats.config import COMBINED_CONFIG, CONFIG, IMAGE_PART, PROCESSOR_CONFIG, label_names
+from normtools.formats.config import (
+    COMBINED_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    IMAGE_PART,
+    PROCESSOR_CONFIG,
+    label_names,
+)
 from normtools.formats.inventory import inventory
 from normtools.formats.json_files import read_object
 from normtools.formats.locate import WEIGHTS
@@ -55,7 +62,7 @@ def _for_transformers(architecture: Architecture, manifest: Manifest, folder: Pa
     if any(old.get(name) != new.get(name) for name in ("model_type", "quantization_config")):
         _require_replaceable(old, new, folder)
         old = {}
-    configs = {CONFIG: old | new}
+    configs = {CONFIG: old | new} | ({GENERATION_CONFIG: architecture.generation} if architecture.generation else {})
     if manifest.preprocessing and (processor := manifest.preprocessing.processor):
         configs[PROCESSOR_CONFIG] = _with_processor_fields(processor, _existing(folder / PROCESSOR_CONFIG))
         combined = _existing(folder / COMBINED_CONFIG)

@@ -1,5 +1,7 @@
 """Load a model, and save it again in the same dtypes, for front ends such as the CLI."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ from normtools.checkpoints.origins import origin_in
 from normtools.checkpoints.saving import check_target, widen, write
 from normtools.checkpoints.writing_back import check_write_back, write_back
 from normtools.data.model_info import declared_example
+from normtools.data.text_set import load_tokenizer
 from normtools.data.transforms import record_preprocessing
-from normtools.errors import warn
+from normtools.errors import DataError, warn
+from normtools.formats.atomic import atomic
 from normtools.formats.inventory import inventory
 from normtools.formats.locate import WEIGHTS, Source, locate
 from normtools.formats.overwriting import names_a_torch_file
@@ -70,10 +74,28 @@ class LoadedModel:
             if origin := origin_in(self.model, target / WEIGHTS if target.is_dir() else target):
                 require_unchanged(origin.stamps)  # In place, a newer epoch would be lost.
             write(self.model, path, stats_only, self._dtypes, overwrite)
+            self._copy_tokenizer(target)
         recorded = target.is_dir() or inventory(target).ours
         if not recorded and self._saved_settings not in (None, description_of(self.model).preprocessing):
             warn(f"{path} has no place for preprocessing settings; use the ones that you gave with it")
         return saved
+
+    @property
+    def half_precision(self) -> bool:
+        """True if saving rounds the weights to 16 bits, as the source has them."""
+        return any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in self._dtypes.values())
+
+    def _copy_tokenizer(self, folder: Path) -> None:
+        """Put the tokenizer of a source folder or hub id, if it has one, into an output folder that has none."""
+        source, vocabulary = (
+            Path(self._source).expanduser(),
+            getattr(getattr(self.model, "config", None), "vocab_size", 0),
+        )
+        if vocabulary and folder.is_dir() and not (source.is_file() or any(folder.glob("tokenizer*"))):
+            with suppress(DataError):
+                tokenizer = load_tokenizer(os.fspath(self._source), vocabulary)
+                with atomic(folder) as scratch:
+                    tokenizer.save_pretrained(scratch)
 
     def _copies_source(self, path: Source, keep_format: bool) -> bool:
         if keep_format or not names_a_torch_file(path):

@@ -26,13 +26,13 @@ from normtools.checkpoints.weights import (
 from normtools.data.model_info import timm_config
 from normtools.errors import CheckpointError, brief, some, warn
 from normtools.formats.config import Description
-from normtools.formats.keys import COUNTER, STATISTICS
+from normtools.formats.keys import COUNTER, STATISTICS, join
 from normtools.formats.locate import Source
 from normtools.formats.manifest import Manifest
 from normtools.formats.stamps import require_unchanged
 from normtools.formats.weight_sets import Weights
 from normtools.layers.history import set_measured_values
-from normtools.layers.walk import is_transformers, norms, unwrap, walk
+from normtools.layers.walk import is_transformers, norms, paths, unwrap, walk
 from normtools.running.transaction import Transaction, transaction
 from normtools.running.undo import interruptible
 
@@ -88,6 +88,7 @@ def _warn_of_losses(unused: list[str], extra_state: list[str], source: Source) -
 
 def _load(changes: Transaction, model: nn.Module, values: State, source: Source, built: bool) -> None:
     """Load `values`, which are keyed as `plain_keys` gives, into the model."""
+    _untie(model, values)
     fitted = model.state_dict(keep_vars=True)  # It carries the versions that some layers' loading code asks for.
     names = {key: name for key, name in plain_keys(model, fitted).items() if name in values}
     own = {key: fitted[key] for key in names if not nn.parameter.is_lazy(fitted[key])}
@@ -105,6 +106,20 @@ def _load(changes: Transaction, model: nn.Module, values: State, source: Source,
             model.load_state_dict(fitted, strict=False)
     except RuntimeError as error:
         raise CheckpointError(f"{source} does not fit the model ({brief(error)}); {_CHECK}") from None
+
+
+def _untie(model: nn.Module, values: State) -> None:
+    """Give a layer a parameter of its own where the model ties two for which the file has different values."""
+    first: dict[Tensor, Tensor] = {}
+    for module, names in paths(model).items():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            value = values.get(join(names[0], name))
+            if (
+                value is not None
+                and first.setdefault(parameter, value) is not value
+                and not first[parameter].equal(value)
+            ):
+                setattr(module, name, nn.Parameter(parameter.detach().clone(), parameter.requires_grad))
 
 
 def _size_quantisers(model: nn.Module, state: State) -> None:

@@ -44,7 +44,7 @@ def texts(
     lines = _read_lines(file)
     chosen = shuffled(len(lines), seed)[:max_samples]
     name, vocabulary = os.fspath(tokenizer or core.name_or_path), core.get_input_embeddings().num_embeddings
-    tokenize = _load_tokenizer(name, vocabulary)
+    tokenize = load_tokenizer(name, vocabulary)
     limit = min(tokenize.model_max_length, getattr(core.config, "max_position_embeddings", None) or 2**31)
     rows = [tokenize(lines[index], truncation=True, max_length=limit)["input_ids"] for index in shard_of(chosen, shard)]
     if any(token >= vocabulary for row in rows for token in row):
@@ -69,7 +69,8 @@ def _read_lines(file: Path) -> list[str]:
     return lines
 
 
-def _load_tokenizer(name: str, vocabulary: int) -> Any:
+def load_tokenizer(name: str, vocabulary: int) -> Any:
+    """Return the tokenizer in a folder or hub repository, for a model with so many tokens."""
     import transformers
 
     if not name:

@@ -8,6 +8,7 @@ from normtools.formats.json_files import read_object
 from normtools.formats.manifest import KEY, Architecture, Manifest, Preprocessing, from_json, read_manifest
 
 CONFIG, PROCESSOR_CONFIG = "config.json", "preprocessor_config.json"
+GENERATION_CONFIG = "generation_config.json"
 COMBINED_CONFIG, IMAGE_PART = "processor_config.json", "image_processor"  # transformers looks here first.
 
 
@@ -26,7 +27,7 @@ def read_description(folder: Path) -> Description:
         if "architecture" in config:
             return _describe_timm(config)
         if "model_type" in config:
-            return _describe_transformers(config, _read_processor(folder))
+            return _describe_transformers(config, folder)
     except ValueError as error:
         raise CheckpointError(f"{path} is malformed: {error}; repair it or move it away") from None
     return Description()
@@ -65,11 +66,12 @@ def label_names(names: object) -> tuple[str, ...] | None:
     return tuple(map(str, names)) if isinstance(names, (list, tuple)) and names else None
 
 
-def _describe_transformers(config: dict[str, Any], processor: dict[str, Any] | None) -> Description:
-    classes = config.get("architectures")
+def _describe_transformers(config: dict[str, Any], folder: Path) -> Description:
+    classes, processor = config.get("architectures"), _read_processor(folder)
+    generation = _read_if_present(folder / GENERATION_CONFIG) or None
     name = classes[0] if isinstance(classes, list) and classes else "AutoModel"
     return Description(
-        from_json(Architecture, {"library": "transformers", "name": name, "args": config}),
+        from_json(Architecture, {"library": "transformers", "name": name, "args": config, "generation": generation}),
         Preprocessing(processor=processor) if processor else None,
     )
 

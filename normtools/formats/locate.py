@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from normtools.errors import CheckpointError, brief, some, warn
-from normtools.formats.config import COMBINED_CONFIG, CONFIG, PROCESSOR_CONFIG
+from normtools.formats.config import COMBINED_CONFIG, CONFIG, GENERATION_CONFIG, PROCESSOR_CONFIG
 from normtools.formats.safetensors_file import read_index
 
 WEIGHTS = "model.safetensors"
@@ -101,7 +101,8 @@ def _download(repo: str, revision: str | None) -> Path:
         read_index(weights, lambda shard: first_of([shard]))
     unreachable.clear()
     config = fetch(CONFIG)
-    if config and b"model_type" in config.read_bytes() and any([fetch(COMBINED_CONFIG), fetch(PROCESSOR_CONFIG)]):
+    optional = (COMBINED_CONFIG, PROCESSOR_CONFIG, GENERATION_CONFIG)
+    if config and b"model_type" in config.read_bytes() and any(list(map(fetch, optional))):
         unreachable.clear()
     if unreachable:
         warn(f"the hub could not be reached, and {some(unreachable)} of {repo} is not in the cache, if it has one")

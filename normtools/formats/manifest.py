@@ -14,8 +14,8 @@ from normtools.reports.base import plain
 from normtools.reports.inspection import Finite, Int64, NormRecord
 
 KEY = "normtools"
-# Version 2 is the same without edits of layer and RMS norms. Version 1 also lacks swaps to batch, torchvision
-# architectures and `published`.
+# Version 2 is the same without edits of layer and RMS norms, and `generation`. Version 1 also lacks swaps to batch,
+# torchvision architectures and `published`.
 VERSION = 3
 # Where a module keeps its history, and so where a pickle of it does.
 EDITS_ATTRIBUTE, RECALIBRATED_ATTRIBUTE = "_normtools_edits", "_normtools_recalibrated"
@@ -30,11 +30,12 @@ Record = TypeVar("Record")
 
 @dataclass(frozen=True)
 class Architecture:
-    """A name in a library's own registry, with its arguments or transformers' config."""
+    """A name in a library's own registry, with its arguments or transformers' config and generation config."""
 
     library: Literal["timm", "transformers", "torchvision"]
     name: str
     args: dict[str, Any] = field(default_factory=dict)
+    generation: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ from normtools.running.trees import tensors
 
 _LARGEST_ROOT = math.sqrt(FP16_MAX)
 _CONCERNS = (
-    "This concerns norms computed step by step in fp16, as in converted ONNX, TensorRT, Core ML or hand-written code; "
-    "torch's own kernels accumulate in float32. Keep it in float32, or use bfloat16."
+    "This concerns norms computed step by step in fp16, as in converted ONNX, TensorRT or Core ML models. torch's own "
+    "kernels accumulate in float32, as does code that first calls float(). Keep it in float32, or use bfloat16."
 )
+_NEAR_THE_LIMIT = "Its input is over half of fp16's 65,504, so other data may overflow in any runtime, torch included. "
 _MESSAGES: dict[Overflow, str] = {
     "input": "Its input reaches {peaks.input:,.0f}, beyond fp16's 65,504, so it overflows before the norm in any "
     "runtime, torch included. Keep the layers that make and carry it in float32 too, or use bfloat16.",
@@ -98,7 +99,8 @@ class Headroom:
         if overflow is None:
             return info, []
         code = "fp16-sum-overflow" if overflow == "sum" else "fp16-input-overflow"
-        return info, [finding(code, info.name, _MESSAGES[overflow].format(peaks=peaks))]
+        near = _NEAR_THE_LIMIT if FP16_MAX / 2 < peaks.input <= FP16_MAX else ""
+        return info, [finding(code, info.name, near + _MESSAGES[overflow].format(peaks=peaks))]
 
 
 def _overflow(peaks: Peaks, limit: float) -> Overflow | None:

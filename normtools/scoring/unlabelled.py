@@ -1,5 +1,6 @@
 """Run the engine's model on a sample of its data, and read its predictions. All ranks get those of all."""
 
+import copy
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,12 @@ class Predictor:
         self.batches = engine.sample(min(size, max(engine.room // (_BYTES_PER_LOGIT * logits), LEAST_SAMPLES)))
         self._predictions: list[list[Prediction] | None] = []
         self._has_nan = False
+
+    def on(self, batches: list[Batch]) -> "Predictor":
+        """Return a predictor like this one, for other samples."""
+        other = copy.copy(self)
+        other.batches, other._predictions = batches, []
+        return other
 
     def predict(self) -> Outputs:
         self._engine.run(self.batches, self.add)

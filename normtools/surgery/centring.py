@@ -221,5 +221,7 @@ def _why_inexact(model: nn.Module, inputs: Iterable[Value], centred: Collection[
     if any(map(lookup, layers)):
         return "another norm's output is part of its input, as in a post-norm network"
     if tied := [layer for layer in layers if layer not in centred and layer in tied_modules(model)]:
-        return f"{paths(model)[tied[0]][0]} writes to its input, and its weight is tied to a use that centring changes"
+        weight = tied[0].get_parameter("weight")
+        holders = [names[0] for module, names in paths(model).items() if module._parameters.get("weight") is weight]
+        return f"{' and '.join(holders)} have one tied weight, which would have to be centred for only one of them"
     return "something that writes to its input has an activation, other uses, or pruned or depthwise weights"

@@ -27,6 +27,8 @@ def consumers(flow: Flow, norm: Norm, tied: Collection[nn.Module]) -> tuple[nn.M
     for user in (user for output in outputs for user in output.users):
         if user.op in ("add", "add_"):
             return "its output also goes into a sum, as in a post-norm network"
+        if user.op == "dropout":
+            return "dropout follows it, so the fold would not hold in training"
         if user.op not in _PRODUCTS:
             return f"its output goes to {(user.op or '').strip('_')}, which is no linear layer"
         results.setdefault(user.module, []).append(user)

@@ -91,14 +91,15 @@ def _batches(engine: Engine, data: list[Batch], fit: Mapping[Norm, LayerError], 
 
 def _loss(pair: SideBySide, batch: Batch, device: torch.device) -> Tensor:
     """Return the mean, over the calls of the new layers, of the squared error beside the original's variance."""
-    parts = []
+    gaps: list[tuple[Tensor, Tensor]] = []
 
+    # Squared only after the forward, since a graph recorded inside it would break gradient checkpointing.
     def visit(norm: Norm, original: Tensor, swapped: Tensor, x: Tensor) -> None:
-        weight = original.float().var().reciprocal().nan_to_num(0, 0, 0)
-        parts.append(((swapped - original).float().square().mean() * weight).to(device))
+        gaps.append((swapped - original, original.float().var().reciprocal().nan_to_num(0, 0, 0)))
 
     with torch.enable_grad():
         pair.run(batch, visit)
+        parts = [(gap.float().square().mean() * weight).to(device) for gap, weight in gaps]
         if not any(part.requires_grad for part in parts):
             raise ModelError(
                 "no gradient reaches the swapped layers, as when the forward runs under no_grad; leave distill out"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from normtools.data.runner import Forward, ModelRunner
-from normtools.errors import ModelError
+from normtools.errors import ModelError, some
 from normtools.formats.manifest import Edit
 from normtools.layers.config_edits import note_edits
 from normtools.layers.walk import Norm, Patterns, paths, select, with_batch_statistics
@@ -24,6 +24,7 @@ from normtools.surgery.affine import Affine, find_affines
 from normtools.surgery.checking import CheckFailed, EditCheck, comparable
 from normtools.surgery.eligibility import replaceable, without_statistics
 from normtools.surgery.freezing import edited
+from normtools.surgery.linear_layers import input_parameters
 from normtools.surgery.replace import apply_edit, output_channels
 from normtools.surgery.sharing import unshare
 from normtools.surgery.wiring import Wiring, wiring
@@ -114,6 +115,8 @@ def _fold_all(
     names, done = paths(changes.model), []
     units = [(norm.module, *(wire.producers or wire.consumers)) for norm, wire in wires.items()]
     shared = unshare(changes, changes.model, units)
+    after_affines = (layer for norm, wire in wires.items() if norm in affines for layer in wire.consumers)
+    unbiased = [layer for layer in after_affines if input_parameters(layer)[1] is None]
     for norm, wire in wires.items():
         own, affine = replace(norm, module=shared.own(norm.module)), affines.get(norm)
         scale, shift = affine.scale_and_shift(own.module) if affine else scale_and_shift(norm)
@@ -125,7 +128,9 @@ def _fold_all(
         new = affine.reset(changes, own.module) if affine else apply_edit(changes, own, Edit("fold"))
         into = ", ".join(names[layer][0] for layer in wire.producers or wire.consumers)
         done.append(replace(edited(norm, new), into=into))
-    return tuple(done), shared.notes
+    gained = [names[layer][0] for layer in unbiased if input_parameters(shared.own(layer))[1] is not None]
+    notes = [f"{some(gained)} gained a bias, so open the saved model with normtools, or use its recipe."]
+    return tuple(done), shared.notes + (notes if gained else [])
 
 
 def _one_larger(tensor: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class Judge:
             return _CLOSENESS, _closeness(self._values, self._output_values())
         after = self._predictor.predict().predictions
         if not all(each.single for each in self._predictions):
-            return AGREEMENT, (agreement(self._predictions, after) or (0.0,))[0] if after else math.nan
+            return AGREEMENT, (agreement(self._predictions, after) or (math.nan,))[0] if after else math.nan
         return _OVERLAP, _overlap(self._predictions, after) if after else math.nan
 
     def margin(self, best: float) -> float:
@@ -125,7 +125,7 @@ def choose_groups(
         score, lower = -math.inf if math.isnan(score) else score, judge.lower_is_better
         trials.append(SwapTrial(groups, proposal.rebalance, metric, -score if lower else score, lower_is_better=lower))
         best = max(trial.gain for trial in trials)
-        if score < best - judge.margin(best):  # Still more groups would keep still less.
+        if chosen and (score == -math.inf or score < best - judge.margin(best)):  # Still more would keep still less.
             break
         chosen = groups
     return tuple(replace(trial, chosen=trial.groups == chosen) for trial in reversed(trials))

@@ -1,5 +1,6 @@
 """The layers that multiply their input by a weight and add a bias, and where each keeps those."""
 
+import inspect
 from collections import Counter
 from typing import Any
 
@@ -25,9 +26,10 @@ def input_parameters(layer: nn.Module) -> tuple[Any, Any]:
 
 def is_plain(layer: nn.Module) -> bool:
     """Return True if the layer is known to apply its `input_parameters`, as they are, to its input."""
-    known = (type(layer).forward in _PLAIN_FORWARDS or is_conv1d(layer)) and not has_own_forward(layer)
+    if inspect.getattr_static(type(layer), "forward") not in _PLAIN_FORWARDS and not is_conv1d(layer):
+        return False
     weight = input_parameters(layer)[0]
-    return known and weight is not None and not packed_parts(weight)
+    return weight is not None and not packed_parts(weight) and not has_own_forward(layer)
 
 
 def feature_axis(layer: object) -> int:

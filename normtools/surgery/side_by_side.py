@@ -91,7 +91,9 @@ class SideBySide:
         comparison, seen = Comparison(), dict[Norm, list[list[Moments]]]()
 
         def visit(norm: Norm, original: Tensor, swapped: Tensor, x: Tensor) -> None:
-            seen.setdefault(norm, []).append([measure(t) for t in (original, swapped, widened(original) - swapped, x)])
+            with torch.no_grad():  # The forward may be recording a graph.
+                parts = [measure(t) for t in (original, swapped, widened(original) - swapped, x)]
+            seen.setdefault(norm, []).append(parts)
 
         def add(batch: Batch) -> None:
             comparison.add(*self.run(batch, visit), batch.samples)

@@ -43,6 +43,8 @@ _UNWIRED = "No layer was rebalanced, which costs accuracy; give the input's shap
 _UNSEEN = {"group": "groups were chosen cautiously", "instance": "an instance norm that meets a 1×1 map will fail"}
 _OPACUS = 'The model overwrites the outputs of layers in place, so Opacus needs grad_sample_mode="ew"'
 _BEYOND_OPACUS = ", which cannot train {} norms there; swap to group for it"
+_UNRELATED = 0.9  # Outputs this far from the original's, beside their size, are hardly closer than zeros are.
+_HELD_OUT = "After distilling, only the fifth of the data that was held out counts."
 _EXACT = "Nothing was left for the LayerNorms to subtract, so the swap is exact in eval mode."
 
 
@@ -113,7 +115,8 @@ class SwapJob:
         elif steps and self._survey.overwriting != []:
             self.notes.append(f"{_OPACUS}{'' if self.to == 'group' else _BEYOND_OPACUS.format(self.to)}.")
         if steps and not (self.proposal.inexact or self.dry_run):
-            self.verdict = self.verdict or Verdict("same", Evidence(_EXACT))
+            left = f" But it leaves {count(len(self.proposal.skipped), 'LayerNorm')}." if self.proposal.skipped else ""
+            self.verdict = self.verdict or Verdict("same", Evidence(f"{_EXACT}{left}"))
             self.notes += ["There was nothing to distil."] if self.distill else []
         return replace(
             self.report,
@@ -155,21 +158,20 @@ class SwapJob:
         self.proposal.fitted = self._derived([step for step in steps if step.norm in self._unreached])
         self.proposal.fitted |= fit(engine, holdout, steps, self.rebalance, targets)
         self._try_out()
+        by_held_out = None
         if self.distill:
             data = holdout.keep()
-            predictor.batches = holdout.held  # The other samples would flatter a model that was trained on them.
-            by_held_out = Judge(engine, predictor, None)
+            by_held_out = Judge(engine, predictor.on(holdout.held), None)
             by_held_out.begin_search()
             with side_by_side(engine, self.proposal, targets) as pair:
                 self._adopt(distil(engine, pair, self.proposal.steps, self.distill, data, holdout.held, by_held_out))
-            judge = judge if validator else by_held_out
         elif not holdout.held:
             self.notes.append("There was too little data to hold any out, so the errors flatter the fit.")
         with side_by_side(engine, self.proposal, targets) as pair:
             self._errors, agreement = pair.compare(holdout.held or predictor.batches[:1])
         agreed = agreement if holdout.held else None
         self.report = replace(self.report, fitted=True, samples=holdout.samples, agreement=agreed)
-        self._judge(judge)
+        self._judge(judge, None if validator else by_held_out)
 
     def _adopt(self, found: Distilled) -> None:
         self.proposal.distilled = found.values
@@ -187,11 +189,19 @@ class SwapJob:
                 self.proposal.carry_out(changes)
                 require_running(self._survey.run, "the swap")
 
-    def _judge(self, judge: Judge) -> None:
+    def _judge(self, judge: Judge, by_held_out: Judge | None = None) -> None:
+        """Set the verdict. Samples that the model was trained on flatter it, so they can show only that it is worse."""
         with rehearsal(self.model) as changes:
             self.proposal.carry_out(changes)
             self.proposal.write_distilled(changes)
-            self.verdict = outcome, evidence = judge.verdict()
+            outcome, evidence = judge.verdict()
+            if by_held_out and outcome != "worse" and evidence.samples:
+                outcome, evidence = by_held_out.verdict()
+                evidence = replace(evidence, reason=f"{evidence.reason} {_HELD_OUT}")
+        gap = self.report.agreement and self.report.agreement.relative_error
+        if gap and not gap < _UNRELATED and outcome == "unknown" and not evidence.samples:  # As for embeddings.
+            outcome, evidence = "worse", Evidence(f"Against the original, {self.report.agreement}.")
+        self.verdict = Verdict(outcome, evidence)
         self.needs_labels = judge.needs_labels
         untracked = self.to == "batch" and any(norm.entry.kind == "batch" for norm in self.norms)
         if untracked and outcome == "worse" and evidence.metric == AGREEMENT:

@@ -165,16 +165,16 @@ def _advice(job: SwapJob) -> tuple[dict[str, str | int], str]:
         return {}, ""
     if not job.report.fitted:
         return {"data": "DATA"}, "Give data to fit it on."
-    if job.verdict.outcome == "worse" and not job.distill:
-        fewer = ", or fewer groups" if any((step.edit.groups or 1) > 1 for step in job.proposal.steps) else ""
-        return {
-            "distill": _USUAL_STEPS
-        }, f"On the original, try --distill {_USUAL_STEPS} (distill={_USUAL_STEPS}){fewer}."
-    if job.verdict.outcome == "worse" and job.to != "batch" and not job.proposal.centring.inexact:
+    options: dict[str, str | int] = {}
+    if job.verdict.outcome == "worse":
         best = max(job.report.trials, key=lambda trial: (trial.gain, -trial.groups), default=None)
-        if best is None and (job.to, job.groups) != ("group", 1):
-            auto: dict[str, str | int] = {"groups": "auto"} if job.to == "group" else {"to": "group", "groups": "auto"}
-            return auto, 'On the original, try --groups auto (groups="auto").'
         if best and not best.chosen:
-            return {"groups": best.groups}, "Fine-tune it, or take fewer groups."
+            options = {"groups": best.groups}
+        elif not best and job.to == "group" and job.groups != 1:
+            options = {"groups": "auto"}
+        elif job.distill and job.to not in ("group", "batch") and not job.proposal.centring.inexact:
+            options = {"to": "group", "groups": "auto"}
+        options |= {} if job.distill else {"distill": _USUAL_STEPS}
+    if options:
+        return options, f"On the original, try {' '.join(f'--{name} {value}' for name, value in options.items())}."
     return {"validate": "LABELLED_DATA"} if job.needs_labels else {}, "Fine-tune it, or keep the original."

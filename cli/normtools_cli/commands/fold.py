@@ -28,7 +28,7 @@ def command(
     input_shape: tuple[int, ...] | None,
     out: OutputOptions,
 ) -> None:
-    """Merge BatchNorm into the layer before or after it, for inference.
+    """Merge BatchNorm, or the weights of LayerNorm, into the layers next to it.
 
     \b
     Example:
