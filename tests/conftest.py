@@ -1,6 +1,7 @@
 """torch is imported where it is used, so that the process that only starts the workers need not wait for it."""
 
 import copy
+import gc
 import os
 import shutil
 from contextlib import nullcontext
@@ -19,6 +20,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The models are tiny, so a core does m
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.register_profile("fuzz", deadline=None, database=None, max_examples=5000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_out_of_the_collectors_sight():
+    """Every edit scans the heap for models that share its layers, and the libraries of all tests make that slow."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
