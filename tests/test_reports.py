@@ -121,7 +121,7 @@ def test_the_commands_that_drift_suggests_run_also_the_second_time(run):
     nt.save(model, "sound.safetensors")
     for name, expected in (("sound", "inspect sound.s"), ("drifted", "recalibrated.s"), ("drifted", "ed-2.s")):
         report = json.loads(run(f"drift {name}.safetensors --factory support:cnn --data x.npy --json").stdout)
-        assert expected in report["command"]
+        assert expected in report["command"] and "--data x.npy" in report["command"]
         run(report["command"].split()[1:])
 
 

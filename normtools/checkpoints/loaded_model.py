@@ -87,10 +87,8 @@ class LoadedModel:
 
     def _copy_tokenizer(self, folder: Path) -> None:
         """Put the tokenizer of a source folder or hub id, if it has one, into an output folder that has none."""
-        source, vocabulary = (
-            Path(self._source).expanduser(),
-            getattr(getattr(self.model, "config", None), "vocab_size", 0),
-        )
+        source = Path(self._source).expanduser()
+        vocabulary = getattr(getattr(self.model, "config", None), "vocab_size", 0)
         if vocabulary and folder.is_dir() and not (source.is_file() or any(folder.glob("tokenizer*"))):
             with suppress(DataError):
                 tokenizer = load_tokenizer(os.fspath(self._source), vocabulary)

@@ -193,10 +193,3 @@ def _from_numpy(leaf: object) -> object:
     if not (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub"):
         return leaf
     return torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
-
-
-def example_call(model: nn.Module, example: Any, device: torch.device, forward: Forward | None) -> Callable[[], Any]:
-    """Return a function that runs the model on one example batch."""
-    runner = ModelRunner(model, device, forward, False)
-    batch = runner.adapt(0, example)
-    return lambda: runner(batch)

@@ -100,10 +100,11 @@ def plan_centring(model: nn.Module, norms: Sequence[Norm], run: Callable[[], obj
         with _watching_means(norms) as means:
             if not same_outputs(plan.original, rerun(), tolerance):
                 return Centring(inexact=dict.fromkeys(norms, "centring the layers before it changed the outputs"))
-        flow = trace(model, rerun, [norm.module for norm in norms])
-        for norm in norms:
-            if not all(mean.square().mean().sqrt() <= tolerance for mean in means[norm]):
-                plan.inexact[norm] = _why_inexact(model, [call.input for call in flow.calls[norm.module]], writing)
+        inexact = [n for n in norms if not all(mean.square().mean().sqrt() <= tolerance for mean in means[n])]
+        if inexact:
+            flow, tied = trace(model, rerun, [norm.module for norm in inexact]), tied_modules(model) - writing
+            for norm in inexact:
+                plan.inexact[norm] = _why_inexact(model, [call.input for call in flow.calls[norm.module]], tied)
     if plan.writers:
         scales = f", and {count(len(plan.scales), 'scale')} of channels moved into them" if plan.scales else ""
         plan.notes.append(f"The weights of {count(len(writing), 'layer')} before the norms were centred{scales}.")
@@ -207,7 +208,7 @@ def _channel_scales(model: nn.Module, flow: Flow) -> dict[nn.Module, Held]:
     return found
 
 
-def _why_inexact(model: nn.Module, inputs: Iterable[Value], centred: Collection[nn.Module]) -> str:
+def _why_inexact(model: nn.Module, inputs: Iterable[Value], tied: Collection[nn.Module]) -> str:
     """Name what keeps a mean in a norm's inputs, by following them back to the layers that wrote them."""
     waiting, sources = list(inputs), dict[Value, None]()
     layers: list[nn.Module] = []
@@ -220,8 +221,8 @@ def _why_inexact(model: nn.Module, inputs: Iterable[Value], centred: Collection[
                 waiting += value.inputs
     if any(map(lookup, layers)):
         return "another norm's output is part of its input, as in a post-norm network"
-    if tied := [layer for layer in layers if layer not in centred and layer in tied_modules(model)]:
-        weight = tied[0].get_parameter("weight")
+    if blocked := [layer for layer in layers if layer in tied]:
+        weight = blocked[0].get_parameter("weight")
         holders = [names[0] for module, names in paths(model).items() if module._parameters.get("weight") is weight]
         return f"{' and '.join(holders)} have one tied weight, which would have to be centred for only one of them"
     return "something that writes to its input has an activation, other uses, or pruned or depthwise weights"

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from normtools.errors import ModelError
-from normtools.formats.classes import BATCH_KINDS, FUSED, groups_of, trailing_dims
+from normtools.formats.classes import BATCH_KINDS, FUSED, PER_POSITION_KINDS, groups_of, trailing_dims
 from normtools.formats.keys import COUNTER, STATISTICS
 from normtools.layers.catalog import own_tensor, running_statistics
 from normtools.layers.walk import (
@@ -128,7 +128,7 @@ def as_catalogued(norm: Norm, x: Tensor) -> Tensor:
     mean, var, weight, bias = (None if t is None else t.flatten() for t in held)
     if norm.entry.kind in ("instance", "group"):
         return F.group_norm(x, groups_of(norm.module, norm.entry) or x.shape[1], weight, bias, norm.eps or 0.0)
-    if norm.entry.kind in ("layer", "rms"):
+    if norm.entry.kind in PER_POSITION_KINDS:
         rows = x.movedim(1, -1)
         rows = rows - rows.mean(-1, keepdim=True) if norm.entry.centered else rows
         rows = F.rms_norm(rows, [x.shape[1]], None if weight is None else weight.to(x), norm.eps)

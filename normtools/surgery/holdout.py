@@ -39,9 +39,11 @@ class Holdout:
     def keep(self) -> list[Batch]:
         """Read the data once more, and return as many of the batches to fit on as there is room for."""
         kept: list[Batch] = []
+        room = self._engine.room
         for batch in self:
-            if not kept or sum(each.nbytes for each in (*kept, batch)) <= self._engine.room:
+            if not kept or batch.nbytes <= room:
                 kept.append(batch)
+                room -= batch.nbytes
         if count_samples(kept) < self.samples:
             self._engine.notes.append(f"Distilling used the {count_samples(kept):,} samples that fit within memory.")
         return kept

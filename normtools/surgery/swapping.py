@@ -12,7 +12,7 @@ from normtools.engine.confirming import confirm_guesses
 from normtools.engine.engine import engine_for
 from normtools.errors import ArgumentError, ModelError, some, warn
 from normtools.formats.classes import PER_POSITION_KINDS, PER_SAMPLE_KINDS
-from normtools.formats.manifest import Target
+from normtools.formats.manifest import Edit, Target
 from normtools.layers.catalog import running_statistics
 from normtools.layers.walk import Patterns, nothing_to_do
 from normtools.reports.inspection import Kind
@@ -23,17 +23,11 @@ from normtools.scoring.tasks import MetricOption, require_metric
 from normtools.scoring.validation import Validate, validator_for
 from normtools.surgery.deriving import has_seen_data
 from normtools.surgery.eligibility import replaceable
+from normtools.surgery.replace import can_edit
 from normtools.surgery.swap_job import SwapJob
 
 _USUAL_GROUPS, _USUAL_STEPS = 32, 200
-# What each source can become.
-_TARGETS: dict[Kind, tuple[Target, ...]] = {
-    "batch": get_args(Target),
-    "layer": ("rms", "batch"),
-    "rms": ("batch",),
-    "group": ("batch",),
-    "instance": ("batch",),
-}
+_SOURCES: tuple[Kind, ...] = ("batch", "layer", "rms", "group", "instance")
 _UNTRACKED = (
     "these layers keep no statistics to derive new values from, so their weights and biases were only copied: {}; "
     "if the model is trained, give about a hundred unlabelled samples with --data (data= in Python)"
@@ -129,10 +123,11 @@ def swap(
 def _check(to: Target, source: Kind | None, groups: Any, rebalance: bool | None, data: object) -> None:
     if to not in get_args(Target):
         raise ArgumentError(f"to is {to!r}; choose from {', '.join(get_args(Target))}")
-    if source is not None and source not in _TARGETS:
-        raise ArgumentError(f"source is {source!r}; choose from {', '.join(_TARGETS)}")
-    if source is not None and to not in _TARGETS[source]:
-        raise ArgumentError(f"{source} norms cannot become {to} norms; swap them to {' or '.join(_TARGETS[source])}")
+    if source is not None and source not in _SOURCES:
+        raise ArgumentError(f"source is {source!r}; choose from {', '.join(_SOURCES)}")
+    if source is not None and not can_edit(source, Edit("swap", to=to)):
+        targets = [target for target in get_args(Target) if can_edit(source, Edit("swap", to=target))]
+        raise ArgumentError(f"{source} norms cannot become {to} norms; swap them to {' or '.join(targets)}")
     if groups != "auto":
         require_positive("groups", groups)
     elif to != "group":
